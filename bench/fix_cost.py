@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safegrad.verification.runner import Runner
-from safegrad.verification.runs import Program
+from safegrad.verification.runs import Horizon, Program, Setup
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
@@ -106,8 +106,9 @@ def scaling() -> None:
     sizes = {"base": (128, 3, 5), "10x the steps": (128, 3, 50), "10x the parameters": (464, 3, 5)}
     seconds = {label: large(label, "transformer.py", *size) for label, size in sizes.items()}
     fixed = (ROOT / "bench" / "programs" / "transformer.py").read_text().replace("hidden +=", "hidden = hidden +")
-    with project(fixed) as folder, Runner({}, sys.executable, "auto", 50, 600) as runner:
-        runs = (runner.run(Program(("python", "train.py", *map(str, size)), folder), {}) for size in sizes.values())
+    with project(fixed) as folder, Runner({}, sys.executable, "auto", Horizon(), 600) as runner:
+        programs = (Program(("python", "train.py", *map(str, size)), folder) for size in sizes.values())
+        runs = (runner.run(program, {}, Setup(Horizon())) for program in programs)
         records = dict(zip(sizes, (len(json.dumps(run.records)) for run in runs), strict=True))
     for label in list(sizes)[1:]:
         print(f"{label}: {seconds[label] / seconds['base']:.1f}x the time of the base, ", end="")

@@ -30,7 +30,11 @@ Python = Annotated[str | None, typer.Option(metavar="EXE", help="The interpreter
 Device = Annotated[
     str | None, typer.Option(metavar="auto|cuda|cpu", help="auto, the default, uses CUDA if torch sees it.")
 ]
-Steps = Annotated[int | None, typer.Option(metavar="N", help="Stop each run after N optimizer steps (50).")]
+Steps = Annotated[int | None, typer.Option(metavar="N", help="Stop each run after exactly N optimizer steps.")]
+Seconds = Annotated[
+    float | None, typer.Option(metavar="S", help="Without --steps, a run trains for 50 steps and this long (30).")
+]
+Prefer = Annotated[str | None, typer.Option(metavar="NAME", help="The reading that you meant, as a report names it.")]
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="The longest that one run may take (600).")]
 Select = Annotated[
     list[str] | None, typer.Option(metavar="CODES", help="Report only these rules; SG1 means all SG1xx.")
@@ -63,12 +67,11 @@ def fix(
     interactive: Annotated[bool, typer.Option("--interactive", help="Ask before each patch.")] = False,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Run nothing; use static findings only.")] = False,
     unsafe_fixes: Annotated[bool | None, typer.Option(help="Also write unverified patches.")] = None,
-    prefer: Annotated[
-        str | None, typer.Option(metavar="snapshot|cut|replay", help="Which to take of a choice.")
-    ] = None,
+    prefer: Prefer = None,
     python: Python = None,
     device: Device = None,
     steps: Steps = None,
+    seconds: Seconds = None,
     timeout: Timeout = None,
     select: Select = None,
     ignore: Ignore = None,
@@ -108,9 +111,11 @@ def verify(
     context: typer.Context,
     paths: Annotated[list[Path], typer.Argument(metavar="OLD NEW", help="Two files or two folders.")],
     against: Annotated[str | None, typer.Option(metavar="GIT-REF", help="Take OLD from git; give one path.")] = None,
+    prefer: Prefer = None,
     python: Python = None,
     device: Device = None,
     steps: Steps = None,
+    seconds: Seconds = None,
     timeout: Timeout = None,
     exclude: Exclude = None,
 ) -> None:

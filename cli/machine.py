@@ -71,6 +71,7 @@ def _json_finding(report: Report, result: Result, finding: Finding, fix: str | N
             "status": result.status,
             "device": verdict and verdict.device,
             "reference": verdict and verdict.reference,
+            "obligation": verdict and verdict.obligation,
             "message": summary,
             "details": details,
             "written": _is_repaired(report, fix),

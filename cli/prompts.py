@@ -32,6 +32,20 @@ class Prompts:
         answer = self._ask("Which one?", {**numbers, "quit": "take none, nor any later patch"})
         return 0 if answer == "quit" else int(answer) - 1
 
+    def decide(self, readings: Sequence[Result]) -> int | None:
+        # "all" accepts verified patches. It does not say what the program means.
+        if self.standing_answer is False:
+            return None
+        standing = self.standing_answer
+        numbers = {str(number): f"review reading {number}" for number in range(1, len(readings) + 1)}
+        for number, result in zip(numbers, readings, strict=True):
+            terminal.show(["", f"Reading {number}:"], sys.stderr)
+            self._present(result)
+        others = {"none": "leave this program as it is", "quit": "take none, nor any later patch"}
+        answer = self._ask("Which one did you mean?", {**numbers, **others})
+        self.standing_answer = False if answer == "quit" else standing
+        return None if answer in others else int(answer) - 1
+
     def accepts(self, part: Result) -> bool:
         if self.standing_answer is not None:
             return self.standing_answer

@@ -9,14 +9,16 @@ from ..analysis.findings import Site
 from ..analysis.syntax import Syntax, syntax_of
 from ..source.text import Edit, Sources, Span
 
+# How a patch treats an old or a cut graph, which spares trying it against references that it cannot equal.
+Treatment = Literal["same", "detached", "recomputed", "reconnected", "connected"]
+
 
 @dataclass(frozen=True)
 class Candidate:
     title: str
     edits: tuple[Edit, ...]
     rank: int  # the lowest is tried first
-    # How it treats an old or a cut graph, which spares trying it against references that it cannot equal.
-    gives: Literal["same", "detached", "recomputed", "reconnected"] = "same"
+    gives: Treatment = "same"
     keeps_values: bool = False  # true of clones: safe even if nothing can be run
 
 

@@ -9,11 +9,12 @@ from .expressions import set_keyword
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    calls = dict.fromkeys(project.calls([site.span for site in finding.expressions("cuts")], "grad"))
+    is_spent = finding.kind == "spent"
+    spans = finding.stack("spent")[:1] if is_spent else [site.span for site in finding.expressions("cuts")]
     edits = tuple(
         set_keyword(syntax, call, "create_graph", "True")
-        for syntax, call in calls
+        for syntax, call in dict.fromkeys(project.calls(spans, "grad", "backward"))
         if not is_true(keyword(call, "create_graph"))
     )
     if edits:
-        yield Candidate("create the gradient's graph", edits, 10, "reconnected")
+        yield Candidate("create the gradient's graph", edits, 10, "connected" if is_spent else "reconnected")

@@ -54,7 +54,7 @@ def _ways(finding: Finding, project: Project, syntax: Syntax, holders: list[Hold
         return
     every: dict[str, str] = {}
     for _, read, site in project.expressions(finding.expressions("reads")):
-        owners = _owners(read, holders)
+        owners = owners_of(read, holders)
         if not owners:
             continue
         yield from ((11, call) for holder in owners.values() for call in holder.detaching_calls[:1])
@@ -69,7 +69,7 @@ def _ways(finding: Finding, project: Project, syntax: Syntax, holders: list[Hold
         yield 19, "\n".join(reversed(every.values()))
 
 
-def _owners(read: ast.expr, holders: list[Holder]) -> dict[str, Holder]:
+def owners_of(read: ast.expr, holders: list[Holder]) -> dict[str, Holder]:
     """How the code around the backward names the variable or attribute that the next step reads."""
     if isinstance(read, ast.Name):
         pattern = rf"{re.escape(read.id)}(?=$|\[)"

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from ..analysis.findings import Finding
-from ..analysis.syntax import Syntax, called_name, keyword
+from ..analysis.syntax import called_name, keyword
 from .candidate import Candidate, Project
 from .expressions import drop_keyword, replace
 from .statements import indent_unit, indented, module_name, replace_statements, source_of, wrap
@@ -30,18 +30,9 @@ def _under_no_grad(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, writer in project.find(finding.stack("written")[:1]):
         torch, imports = module_name(syntax, "torch")
         statement, header = syntax.statement(writer), f"with {torch}.no_grad():"
-        if _clamps_into_another_name(syntax, writer, statement):
-            continue
         block = syntax.block(statement)
         above = block[: block.index(statement)][-1:]
         if above and syntax.text(above[0]).startswith(header):
             text = source_of(syntax, above) + indented(source_of(syntax, [statement]), indent_unit(syntax))
             yield Candidate("update under `no_grad`", (replace_statements(syntax, [*above, statement], text),), 9)
         yield Candidate("update under `no_grad`", (*imports, wrap(syntax, statement, header)), 10)
-
-
-def _clamps_into_another_name(syntax: Syntax, writer: ast.AST, statement: ast.stmt) -> bool:
-    """`scale = raw.clamp_(min=0)` may mean a bounded copy, and not a projection of `raw`."""
-    if not (isinstance(writer, ast.Call) and called_name(writer).startswith(("clamp", "clip"))):
-        return False
-    return not syntax.text(statement).startswith(syntax.text(writer.func).rpartition(".")[0])

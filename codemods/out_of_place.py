@@ -21,7 +21,12 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         return
     for syntax, call in project.calls(finding.stack("module")[:1], ""):
         yield from (Candidate("turn `inplace` off", (edit,), 15) for edit in _inplace_off(syntax, call))
-    for syntax, writer in project.find(finding.stack("written")[:1]):
+    yield from at(finding, project, "written")
+
+
+def at(finding: Finding, project: Project, role: str) -> Iterator[Candidate]:
+    """For the operation that has this role in the finding, if it is a write."""
+    for syntax, writer in project.find(finding.stack(role)[:1]):
         writer = writer.value if isinstance(writer, ast.Expr) else writer
         if isinstance(writer, ast.AugAssign):
             yield Candidate(TITLE, (_assign(syntax, writer),), _rank(finding, syntax, writer, writer.target))

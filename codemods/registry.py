@@ -1,7 +1,8 @@
 """Which codemods are offered for which kind of fault."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib import import_module
 
 import libcst as cst
@@ -37,19 +38,33 @@ CODEMODS = {
     "jvp_closure": ("compiled-jvp",),
     "reconnect": ("no-graph", "numpy"),
     "grad_mode": ("no-graph",),
-    "create_graph": ("no-graph",),
+    "numpy_to_torch": ("numpy",),
+    "create_graph": ("no-graph", "spent"),
 }
 
 
 def candidates(finding: Finding, sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
     """Each distinct patch that parses, with the patched sources, in the order in which to try them."""
-    found: list[Candidate] = []
-    for name in (name for name, kinds in CODEMODS.items() if finding.kind in kinds):
-        propose = import_module(f".{name}", __package__).propose
-        # libcst recurses over long sums, and may not know the newest syntax.
-        with contextlib.suppress(NotApplicable, RecursionError, cst.ParserSyntaxError):
-            for candidate in propose(finding, Project(sources)):
-                found.append(candidate)
+    modules = (import_module(f".{name}", __package__) for name, kinds in CODEMODS.items() if finding.kind in kinds)
+    found = [each for module in modules for each in _proposed(partial(module.propose, finding, Project(sources)))]
+    return _patches(found, sources)
+
+
+def applied(propose: Callable[[], Iterable[Candidate]], sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
+    """The same for one codemod."""
+    return _patches(_proposed(propose), sources)
+
+
+def _proposed(propose: Callable[[], Iterable[Candidate]]) -> list[Candidate]:
+    found = []
+    # libcst recurses over long sums, and may not know the newest syntax.
+    with contextlib.suppress(NotApplicable, RecursionError, cst.ParserSyntaxError):
+        for candidate in propose():
+            found.append(candidate)
+    return found
+
+
+def _patches(found: list[Candidate], sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
     seen: set[object] = {()}
     for candidate in sorted(found, key=lambda candidate: candidate.rank):
         try:

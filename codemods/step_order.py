@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from ..analysis.findings import Finding
 from ..analysis.syntax import Syntax, called_name, dotted, keyword, statements_in
-from ..source.text import Edit
+from ..source.text import Edit, Span
 from .candidate import Candidate, Project
 from .expressions import set_keyword
 from .statements import insert_after, remove, source_of
+
+RESTRICT = "restrict the backward to its own parameters"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -16,7 +18,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         return
     for syntax, backward in project.calls(finding.stack("read")[:1], "backward"):
         restrictions = list(_restrictions(syntax, backward))
-        yield from (Candidate("restrict the backward to its own parameters", (edit,), 40) for edit in restrictions)
+        yield from (Candidate(RESTRICT, (edit,), 40) for edit in restrictions)
         statement = syntax.statement(backward)
         for step_syntax, node in project.find(finding.stack("stepped")):
             step = step_syntax.statement(node)
@@ -25,6 +27,12 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
                 yield Candidate("step after the second backward", move, 42)
                 for edit in restrictions:
                     yield Candidate("step after the second backward, and restrict that backward", (*move, edit), 44)
+
+
+def restrict(backwards: list[Span], project: Project) -> Iterator[Candidate]:
+    for syntax, backward in project.calls(backwards, "backward"):
+        for edit in list(_restrictions(syntax, backward))[:1]:
+            yield Candidate(RESTRICT, (edit,), 40)
 
 
 def _restrictions(syntax: Syntax, backward: ast.Call) -> Iterator[Edit]:

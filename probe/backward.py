@@ -1,4 +1,4 @@
-"""Runs a backward under the retain, cut or replay aid, reports stale graphs, and says when a reference is void."""
+"""Runs a backward as the reading says, reports stale graphs, and notes what speaks against the reading."""
 
 from __future__ import annotations
 
@@ -9,67 +9,88 @@ from typing import Any
 import torch
 
 from . import holders, internals, places
+from .cuts import Cuts, constant_key
 from .faults import Faults, extend
 from .graph import Graph
+from .growth import Growth
 from .history import History, Mark, Operation, before, between, mark_behind, node_of, sites
 from .internals import Node
 from .ledger import Delivery, Ledger
-from .record import Aid, Fault, Place, Site
+from .record import Fault, Place, Plan, Site
 from .recorder import Run
 from .replay import Replay, Unrepeatable
 from .snapshot import Snapshots
 from .staleness import Staleness, union
-from .totals import unemptied
-from .windows import Windows
 
 MOST_EDGES = 2000
+SECOND_BACKWARD = "Trying to backward through the graph a second time"
 
 
 class Backwards:
-    def __init__(
-        self, aids: Collection[Aid], history: History, faults: Faults, ledger: Ledger, snapshots: Snapshots
-    ) -> None:
-        self.aids, self.history, self.faults, self.ledger, self.snapshots = aids, history, faults, ledger, snapshots
+    def __init__(self, plan: Plan, history: History, faults: Faults, ledger: Ledger, snapshots: Snapshots) -> None:
+        self.aids, self.intended = plan["aids"], plan["intended"]
+        self.history, self.faults, self.ledger, self.snapshots = history, faults, ledger, snapshots
         self.previous: Operation | None = None
-        self.windows = Windows()
+        self.cuts = Cuts(plan, history, faults, ledger)
+        self.growth = Growth(faults)
         self.retained = False  # whether the program itself kept the previous graph
+        self.differentiated: set[places.Frames] = set()
+        self.faults_placed = 0  # how many have had their parameters noted
         # Edges towards dead nodes: the parent's leaves, the child's, and the expressions that passed the child on.
         self.edges: list[tuple[Fault, Delivery, int, int, list[Site]]] = []
 
     def run(self, run: Run, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any:
         backward = Operation("backward", places.here())
+        is_meant_to_fail = bool(self.intended) and places.key(backward.frames) in self.intended
         with internals.unobserved():
             for root in roots:
                 self.history.mark(getattr(root, "grad_fn", None), backward)
             found = Staleness(graph, self.ledger)
-            is_cutting = "cut" in self.aids and bool(found.cause)
-            aided = Staleness(found.graph, self.ledger, self._is_left_over) if is_cutting else found
-            delivery = Delivery(backward, union(found.reach, found.graph.roots))
-            self._doubt(aided, delivery)
+            if is_meant_to_fail and found.any_freed:
+                raise RuntimeError(SECOND_BACKWARD)
+            cut = self.cuts.choose(found, backward)
+            rest = Staleness(graph.without(cut), self.ledger) if cut else found
+            delivery = Delivery(backward, union(found.reach, graph.roots))
+            self.cuts.note(found, rest, cut, delivery)
+            self._doubt_old_weights(rest, delivery)
             # A replay leaves nothing to report, yet the backward is no less at fault.
             delivery.faulty = "replay" in self.aids and bool(found.cause)
-            self._note_repeats(aided, delivery, roots)
-            cuts = [child.register_prehook(_no_gradients) for _, child in aided.frontier() if is_cutting]
+            self._note_repeats(found, cut, delivery, roots)
+            self.growth.note(rest, backward)
+            hooks = [node.register_prehook(_no_gradients) for node in cut]
         if "replay" in self.aids:
-            roots = self._replayed(roots, found)
-        self.snapshots.backward, self.snapshots.step_overwrote = backward, None
-        self.snapshots.stale_before = max((cause.clock for cause in found.cause.values()), default=0)
+            roots = self._replayed(roots, rest)
+        stale_before = max((cause.clock for cause in found.cause.values()), default=0)
         try:
-            result = run(roots, retain or "retain" in self.aids)
+            with self.snapshots.during(backward, stale_before, is_meant_to_fail):
+                result = run(roots, retain or "retain" in self.aids)
         finally:
-            self.snapshots.backward = None
-            for cut in cuts:
-                cut.remove()
+            for hook in hooks:
+                hook.remove()
         with internals.unobserved():
             if found.any_freed or self.snapshots.step_overwrote is not None:
                 self._report(found, delivery)
+            self._note_reach(found, delivery)
             self._settle(found, delivery, retain, accumulates)
         return result
+
+    def _note_reach(self, found: Staleness, delivery: Delivery) -> None:
+        """Notes the leaves behind the faults that are new. One that was seen before the backward may reach any."""
+        new = self.faults.record["faults"][self.faults_placed :]
+        self.faults_placed += len(new)
+        if any(fault["kind"] != "overwritten" for fault in new):
+            self.ledger.behind_faults |= delivery.leaves
+        elif new:
+            savers = (node for node, mark in found.marks.items() if mark.operation in self.snapshots.savers)
+            self.ledger.behind_faults |= union(found.reach, savers) or delivery.leaves
 
     def _settle(self, found: Staleness, delivery: Delivery, retain: bool, accumulates: bool) -> None:
         for mark in found.marks.values():
             mark.visit = mark.visit or delivery.backward
             mark.freed = mark.freed or (None if retain else delivery.backward)
+        # Call paths are shared, and their identities are far quicker to hash.
+        paths = {id(mark.operation.frames): mark.operation.frames for mark in found.marks.values()}
+        self.differentiated.update(paths.values())
         if accumulates:
             self.ledger.deliver(delivery)
         else:
@@ -80,57 +101,37 @@ class Backwards:
 
     def _replayed(self, roots: Any, found: Staleness) -> Any:
         try:
-            return Replay(found).roots(roots)
+            return Replay(found, self.faults).roots(roots)
         except Unrepeatable as error:
-            self.faults.void("replay", str(error))
+            self.faults.give_up(str(error))
             return roots
 
-    def _doubt(self, found: Staleness, delivery: Delivery) -> None:
-        roots, doubts = found.graph.roots, delivery.doubts
+    def _doubt_old_weights(self, found: Staleness, delivery: Delivery) -> None:
         at = f"the backward at {places.describe(delivery.backward.frames)}"
-        older = f"{at} sends `{{}}` a gradient through a graph older than its last step"
-        if "replay" in self.aids:
-            fresh = "the loss also evaluates `{}` afresh, so its old value may be meant as a constant"
-            doubts.append((found.reused_weights(), "replay", fresh))
-        elif "cut" not in self.aids:
-            doubts.append((union(found.old, roots), "snapshot", older))
-        else:
-            doubts.append(
-                (delivery.leaves & ~union(found.fresh_reach, roots), "cut", f"{at} would no longer reach `{{}}`")
-            )
-            doubts.append((union(found.fresh_old, roots), "cut", older))
-            for _, child in found.frontier():
-                mark = found.marks[child]
-                value = f"the value made at {places.describe(mark.operation.frames)} depends on `{{}}` and"
-                mark.cut_at = mark.cut_at or self.faults.step()
-                is_carried = self._is_carried(mark, found.cause[child])
-                if mark.cut_at < self.faults.step():
-                    guard = self.windows.guard(mark.operation) if is_carried else "cut"
-                    doubts.append((found.reach[child], guard, f"{value} is used at several steps"))
-                elif not is_carried:
-                    doubts.append((found.reach[child], "cut", f"{value} is not state that each step renews"))
-            if (total := unemptied(found)) is not None:
-                made = places.describe(found.marks[total].operation.frames)
-                pooled = f"the loss pools the value made at {made} with later ones, so a reset may be missing"
-                doubts.append((found.reach[total], "cut", pooled))
-            self.windows.note(delivery.backward, [found.marks[child].operation for _, child in found.frontier()])
 
-    def _note_repeats(self, found: Staleness, delivery: Delivery, roots: Any) -> None:
+        def evaluated_afresh(name: str) -> None:
+            reason = f"the loss also evaluates `{name}` afresh, so its old value may be meant as a constant"
+            self.faults.doubt(reason, "cut")
+
+        def sent_through_old_graph(name: str) -> None:
+            self.faults.misaccount(f"{at} sends `{name}` a gradient through a graph older than its last step")
+
+        if old := union(found.old, found.graph.roots):
+            if "replay" in self.aids:
+                delivery.objections.append((found.reused_weights(), evaluated_afresh))
+            elif found.cause:
+                delivery.objections.append((old, sent_through_old_graph))
+
+    def _note_repeats(self, found: Staleness, cut: Collection[Node], delivery: Delivery, roots: Any) -> None:
         """Finds earlier losses inside this one, unless they are all that is cut off, as from a running total."""
         if len(roots) == 1 and isinstance(roots[0], torch.Tensor) and roots[0].numel() == 1:
             delivery.loss = mark_behind(roots[0])
+        if not found.any_freed:
+            return
         losses = {earlier.loss: earlier for earlier in self.ledger.waiting() if earlier.loss}
-        cut = {found.marks[child] for _, child in found.frontier()} if "cut" in self.aids else set()
-        if losses and not (cut and cut <= losses.keys()):
+        cut_marks = {found.marks[node] for node in cut}
+        if not (cut_marks and cut_marks <= losses.keys()):
             delivery.repeats = [losses[mark] for mark in found.marks.values() if mark in losses and mark.freed]
-
-    def _is_left_over(self, mark: Mark) -> bool:
-        """Whether a node is spent and belongs to an earlier round. A graph that two losses share is not cut."""
-        return mark.visit is not None and (mark.outdated is not None or self._is_carried(mark, mark.visit))
-
-    def _is_carried(self, mark: Mark, cause: Operation) -> bool:
-        """Whether the lines that made a node have run again since it went stale."""
-        return self.history.last_run.get(mark.operation.frames, 0) > cause.clock
 
     def _report(self, found: Staleness, delivery: Delivery) -> None:
         delivery.faulty, backward = True, delivery.backward
@@ -139,13 +140,16 @@ class Backwards:
         for parent, child in found.frontier():
             mark, cause = found.marks[child], found.cause[child]
             use = backward if parent is None else found.marks[parent].operation
-            is_carried = self._is_carried(mark, cause)
-            kind = "spent" if found.any_freed or (is_carried and mark.visit) else "stale"
+            is_carried = self.history.has_run_since(mark.operation, cause)
+            # The newest state may not have reached the last loss, as an LSTM's does not.
+            is_spent = self.previous is not None and mark.operation.clock < self.previous.clock
+            kind = "spent" if found.any_freed or (is_carried and is_spent) else "stale"
             is_new = (kind, (backward.frames[:1], mark.operation.frames[:1])) not in self.faults.known
             fault = self.report_edge(kind, mark, cause, use, backward)
             if is_new:
                 fault["facts"].update(
                     carried=is_carried,
+                    constant=constant_key(backward, mark.operation),
                     freed=found.any_freed,
                     silent=not (found.any_freed or self.snapshots.step_overwrote),
                 )
@@ -157,7 +161,6 @@ class Backwards:
     def report_edge(self, kind: str, mark: Mark, cause: Operation, use: Operation, backward: Operation) -> Fault:
         stacks = {"made": mark.operation.frames, "used": use.frames, "read": backward.frames}
         stacks["stepped" if cause.name == "step" else "spent"] = cause.frames
-        # The newest state may not have reached the last loss, though what lies behind it did.
         if spender := mark.visit or (self.previous if kind == "spent" else None):
             stacks.setdefault("spent", spender.frames)
         reads = between(mark.reads, cause.clock, use.clock, most=10_000)
@@ -179,7 +182,10 @@ class Backwards:
             self.edges.append((fault, delivery, found.reach[parent], found.reach[child], reads))
 
     def finish(self) -> None:
-        self.windows.settle(self.faults)
+        self.cuts.finish()
+        for frames in self.differentiated:
+            for path, line, _, end_line, _ in places.resolve(frames):
+                self.faults.record["differentiated"].setdefault(path, []).extend(range(line, end_line + 1))
         # Names the expressions behind which every gradient was thrown away.
         for fault, delivery, parent, child, reads in self.edges:
             if parent & delivery.consumed and not child & delivery.consumed:

@@ -23,6 +23,7 @@ class Region:
     compiler: str  # "compile", "fullgraph", "aot_function" or "aot_module"
     made: Frames
     definition: Place | None
+    backend: str
     modules: list[Site] = field(default_factory=list)  # the calls in it of modules that have weights
 
 
@@ -32,6 +33,9 @@ class Eager:
         self.active: list[tuple[Region, Frames]] = []
         self.jvps: list[tuple[Fault, int]] = []
         self.entry_depth = 0
+        self.disabled = 0  # how many calls of functions that are exempt from compilation are under way
+        self.compiled_weights: set[int] = set()
+        self.eager_paths: set[Frames] = set()
 
     def install(self) -> None:
         torch.compile = self._compile
@@ -39,22 +43,54 @@ class Eager:
             lambda fn, *_, **__: self._wrap(fn, "aot_function"),
             lambda mod, *_, **__: self._wrap(mod, "aot_module"),
         )
+        internals.replace_disable(self._disable)
         internals.watch_jvp(self._jvp)
         torch.nn.modules.module.register_module_forward_pre_hook(self._enter_module)
 
     def _compile(self, model: Any = None, **options: Any) -> Any:
         if model is None:
             return functools.partial(self._compile, **options)
-        return (
-            model
-            if options.get("disable")
-            else self._wrap(model, "fullgraph" if options.get("fullgraph") else "compile")
-        )
+        if options.get("disable"):
+            return model
+        backend = options.get("backend") or "inductor"
+        compiler = "fullgraph" if options.get("fullgraph") else "compile"
+        return self._wrap(model, compiler, backend if isinstance(backend, str) else "a backend of its own")
 
-    def _wrap(self, target: Any, compiler: str) -> Any:
+    def _disable(self, target: Any) -> Any:
+        """None for what is not the program's own: torch exempts much of itself."""
+        is_module = isinstance(target, torch.nn.Module)
+        code = getattr(target, "__code__", None)
+        if not is_module and not (code and places.is_users(code.co_filename)):
+            return None
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self.disabled += 1
+            try:
+                return target(*args, **kwargs)
+            finally:
+                self.disabled -= 1
+
+        return internals.compiled_module(target, run) if is_module else functools.wraps(target)(run)
+
+    def note_operation(self, frames: Frames, inputs: list[torch.Tensor]) -> None:
+        """Called for each differentiable operation."""
+        if not self.active or self.disabled:
+            self.eager_paths.add(frames[:1])
+            return
+        region = self.active[0][0]
+        settings = f"{region.backend}, fullgraph" if region.compiler == "fullgraph" else region.backend
+        self.faults.record["compilation"]["lines"][places.key(frames[:1])] = settings
+        self.compiled_weights.update(id(tensor) for tensor in inputs if isinstance(tensor, torch.nn.Parameter))
+
+    def finish(self) -> None:
+        compilation = self.faults.record["compilation"]
+        compilation["eager_lines"] = sorted(set(map(places.key, self.eager_paths)))
+        compilation["weights"] = len(self.compiled_weights)
+
+    def _wrap(self, target: Any, compiler: str, backend: str = "aot_autograd") -> Any:
         self.faults.record["compiled"] = True
         is_module = isinstance(target, torch.nn.Module)
-        region = Region(compiler, places.here(), _definition(target))
+        region = Region(compiler, places.here(), _definition(target), backend)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             self.active.append((region, places.here()))

@@ -43,7 +43,7 @@ def kind_of(error: BaseException) -> str:
     return next((kind for kind, fragment in KINDS if fragment in message), "other")
 
 
-def describe_failure(error: BaseException, step: int) -> Failure:
+def describe_failure(error: BaseException, step: int, iteration: int) -> Failure:
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     first_line = textwrap.shorten(str(error).strip().partition("\n")[0], LONGEST_MESSAGE, placeholder=" ...")
     return Failure(
@@ -51,5 +51,6 @@ def describe_failure(error: BaseException, step: int) -> Failure:
         message=f"{type(error).__name__}: {first_line}".rstrip(": "),
         stack=resolve(raised_at(error.__traceback__)),
         step=step,
+        iteration=iteration,
         in_compiler=any(part.startswith(COMPILER_FILES) for file in files for part in file.split(os.sep)),
     )

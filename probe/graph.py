@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
@@ -33,6 +34,19 @@ class Graph:
                 pending.append((node, True))
                 pending.extend((child, False) for child in self.children[node])
         return order
+
+    def without(self, cut: Collection[Node]) -> Graph:
+        """The part that gradients still reach if they stop at these nodes."""
+        rest = copy.copy(self)
+        rest.roots = [root for root in self.roots if root not in cut]
+        rest.children = {}
+        reached = set(rest.roots)
+        for node in reversed(self.nodes):
+            if node in reached:
+                rest.children[node] = [child for child in self.children[node] if child not in cut]
+                reached.update(rest.children[node])
+        rest.nodes = [node for node in self.nodes if node in reached]
+        return rest
 
     def _keep_paths_to(self, inputs: Sequence[torch.Tensor]) -> None:
         leaves = {id(tensor) for tensor in inputs}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ MOST_EVENTS = 200_000
 # A graph can have millions of nodes.
 COMPACT: dict[str, Any] = {"slots": True} if sys.version_info >= (3, 10) else {}
 _ticks = itertools.count(1)
+# Each marked node holds one reference to this, and nothing else does.
+_ALIVE = object()
 
 
 def tick() -> int:
@@ -65,7 +68,7 @@ class Mark:
     visit: Operation | None = None  # the first backward that ran it
     freed: Operation | None = None
     outdated: Operation | None = None  # the step that changed a weight behind it
-    cut_at: int | None = None  # the first step at which it was found stale
+    cut_at: int | None = None  # the first moment at which it was cut
     holders: tuple[tuple[Place, str, list[str]], ...] = ()
 
 
@@ -80,6 +83,10 @@ class History:
             self.storages[address] = Storage()
         return self.storages[address]
 
+    def has_run_since(self, operation: Operation, event: Operation) -> bool:
+        """Whether the lines that made a node have made another since the event."""
+        return self.last_run.get(operation.frames, 0) > event.clock
+
     def renew(self, address: int) -> None:
         """Forgets the storage that was freed from this address."""
         self.storages.pop(address, None)
@@ -90,10 +97,15 @@ class History:
         while pending:
             top = pending.pop()
             if top is not None and not is_leaf(top) and "safegrad" not in top.metadata:
-                top.metadata["safegrad"] = Mark(operation)
+                top.metadata.update(safegrad=Mark(operation), safegrad_alive=_ALIVE)
                 self.last_run[operation.frames] = operation.clock
                 pending += [child for child, _ in top.next_functions]
         return mark_of(node)
+
+
+def nodes_alive() -> int:
+    """Up to a constant."""
+    return sys.getrefcount(_ALIVE)
 
 
 def mark_of(node: Node) -> Mark | None:
@@ -163,6 +175,6 @@ def map_tensors(function: Any, value: Any, kind: type = torch.Tensor) -> Any:
         return function(value)
     if type(value) in (list, tuple):
         return type(value)(map_tensors(function, member, kind) for member in value)
-    if type(value) is dict:
-        return {key: map_tensors(function, member, kind) for key, member in value.items()}
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, map_tensors(function, member, kind)) for key, member in value.items())
     return value

@@ -41,11 +41,12 @@ class Inference:
                 self.derived[operation] = (weights, set())
         elif torch.is_grad_enabled():
             for _, steps in known:
-                steps.add(self.faults.step())
+                steps.add(self.faults.moment())
 
     def finish(self, untrained: Collection[int]) -> None:
         """`untrained` has the ids of the parameters that an optimizer holds and has never had a gradient for."""
         for made, (weights, steps) in self.derived.items():
             if len(steps) > 1 and not weights.isdisjoint(untrained):
                 at = places.describe(made.frames)
-                self.faults.void("legal", f"keeping the value made at {at} leaves an optimizer's weight untrained")
+                reason = f"keeping the value made at {at} leaves an optimizer's weight untrained"
+                self.faults.doubt(reason, "replay")

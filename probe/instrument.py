@@ -1,9 +1,11 @@
-"""Rewrites a module's syntax tree so that it reports each value it computes and each statement it runs."""
+"""Rewrites a module's syntax tree so that it reports each value it computes and each branch it takes."""
 
 from __future__ import annotations
 
 import ast
 from typing import Any
+
+from .record import conditional_parts
 
 TAP, RAN = "__safegrad_tap__", "__safegrad_ran__"
 TAPPED = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp)
@@ -17,15 +19,20 @@ def instrument(tree: ast.Module, path: str) -> ast.Module:
         for _, value in _fields(node):
             order += [child for child in (value if isinstance(value, list) else [value]) if isinstance(child, ast.AST)]
     for node in reversed(order):
+        conditional = conditional_parts(node)
         for field, value in _fields(node):
             if isinstance(value, list):
-                setattr(node, field, [new for child in value for new in _rewritten(child, path)])
+                setattr(node, field, [new for child in value for new in _rewritten(child, path, conditional)])
             elif field != "func" and isinstance(value, ast.expr):
-                setattr(node, field, _rewritten(value, path)[0])
+                setattr(node, field, _rewritten(value, path, conditional)[0])
     return tree
 
 
-def _rewritten(node: Any, path: str) -> list[Any]:
+def _rewritten(node: Any, path: str, conditional: list[ast.expr]) -> list[Any]:
+    if node in conditional:
+        # The report returns None, so the expression keeps its value.
+        reported = [_call(RAN, node, path), *_rewritten(node, path, [])]
+        return [ast.copy_location(ast.BoolOp(ast.Or(), reported), node)]
     if isinstance(node, ast.stmt) and not _must_come_first(node):
         return [ast.copy_location(ast.Expr(_call(RAN, node, path)), node), node]
     if isinstance(node, TAPPED) and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):

@@ -51,6 +51,14 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return is_stand_in or tensor.is_meta
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """False for a stand-in, and for a tensor whose storage sharding has freed."""
+    if is_lazy(tensor) or is_traced(tensor) or tensor.is_nested:
+        return False
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return not is_plain or not tensor.numel() or bool(address(unwrapped(tensor)))
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether it belongs to a lazy module, and has no shape yet."""
     return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
@@ -95,27 +103,54 @@ def module_depth() -> int:
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
 
 
-def watch_modules(callback: Callable[[torch.nn.Module], None]) -> None:
+def watch_modules(callback: Callable[[torch.nn.Module], None], copies_too: bool = False) -> None:
     """Calls back with each module as it is built, except while Dynamo traces."""
-    initialise = torch.nn.Module.__init__
+    _call_after(torch.nn.Module, "__init__", callback)
+    if copies_too:
+        # Neither `deepcopy` nor unpickling calls `__init__`.
+        _call_after(torch.nn.Module, "__setstate__", callback)
 
-    @functools.wraps(initialise)
-    def watched(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        initialise(module, *args, **kwargs)
+
+def watch_schedulers(callback: Callable[[Any], None]) -> None:
+    schedulers = torch.optim.lr_scheduler
+    # The second has a constructor that does not call its base's.
+    for kind in (schedulers.LRScheduler, schedulers.ReduceLROnPlateau):
+        _call_after(kind, "__init__", callback)
+
+
+def _call_after(kind: type, name: str, callback: Callable[[Any], None]) -> None:
+    method = getattr(kind, name)
+
+    @functools.wraps(method)
+    def watched(instance: Any, *args: Any, **kwargs: Any) -> None:
+        method(instance, *args, **kwargs)
         if not torch._dynamo.is_compiling():
-            callback(module)
+            callback(instance)
 
-    torch.nn.Module.__init__ = watched
+    setattr(kind, name, watched)
+
+
+def skips_step(optimizer: Any) -> bool:
+    """GradScaler calls a fused optimizer even after an overflow, and leaves it to the kernel to do nothing."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    return isinstance(found_inf, torch.Tensor) and bool(found_inf.any())
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return vars(module).get("_buffers", {})
 
 
+def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return vars(module).get("_parameters", {})
+
+
+def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
+
+
 def module_members(module: torch.nn.Module) -> dict[str, Any]:
     """A module's children, parameters, buffers and plain attributes."""
-    plain = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
-    return {**module._modules, **module._parameters, **module._buffers, **plain}
+    return {**module._modules, **module._parameters, **module._buffers, **plain_attributes(module)}
 
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
@@ -171,6 +206,37 @@ def hook_saved_tensors(pack: Callable[[torch.Tensor], Any], unpack: Callable[[An
     hooks.__enter__()
 
 
+def wrap_own_hooks(wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """Passes the saved-tensor hooks that the program installs from now on through `wrap(pack, unpack)`."""
+    kind = torch.autograd.graph.saved_tensors_hooks
+    initialise = kind.__init__
+
+    def wrapping(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        # Checkpointing saves nothing, and recomputes under hooks of its own.
+        is_checkpoint = "checkpoint" in type(hooks).__module__
+        initialise(hooks, *((pack_hook, unpack_hook) if is_checkpoint else wrap(pack_hook, unpack_hook)))
+
+    kind.__init__ = wrapping  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def replace_disable(wrap: Callable[[Any], Any]) -> None:
+    """`torch.compiler.disable` gives what `wrap` makes of its argument, unless that is None."""
+    disable = torch._dynamo.disable
+
+    def replacement(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if fn is None:
+            return lambda target: replacement(target, *args, **kwargs)
+        return wrap(fn) or disable(fn, *args, **kwargs)
+
+    torch._dynamo.disable = replacement
+
+
+def disable_grad_scalers() -> None:
+    """Their kernels take no float64, which needs no scaling either."""
+    kind = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+    _call_after(kind, "__init__", lambda scaler: setattr(scaler, "_enabled", False))
+
+
 def replace_aot(aot_function: Callable[..., Any], aot_module: Callable[..., Any]) -> None:
     """Takes effect on `functorch.compile`, which is imported later and copies these names."""
     module = importlib.import_module("torch._functorch.aot_autograd")
@@ -203,6 +269,14 @@ def watch_jvp(around: Callable[[], Any]) -> None:
 
 def has_compiled() -> bool:
     return bool(torch._dynamo.utils.counters["frames"] or torch._dynamo.utils.counters["stats"])
+
+
+def dynamo_graphs() -> int:
+    return torch._dynamo.utils.counters["stats"].get("unique_graphs", 0)
+
+
+def suppresses_errors() -> bool:
+    return bool(torch._dynamo.config.suppress_errors)
 
 
 def may_use_tf32() -> bool:

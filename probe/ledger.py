@@ -1,6 +1,6 @@
 """Follows each backward's gradients until a step consumes them or the program discards them.
 
-A reference is void only if a gradient that it gets wrong is consumed, and that is known later than the backward.
+An objection to a reading counts only if the gradient in question is consumed, which is known later than the backward.
 Sets of leaves are bit masks.
 """
 
@@ -16,6 +16,9 @@ import torch
 from . import internals, places
 from .faults import Faults
 from .history import Mark, Operation
+from .record import Reach, Step
+
+MOST_PENDING = 256
 
 
 @dataclass(eq=False)
@@ -25,8 +28,8 @@ class Delivery:
     backward: Operation
     leaves: int
     faulty: bool = False
-    # Leaves, the reference that is void if one of them is consumed, and why, with {} for the leaf's name.
-    doubts: list[tuple[int, str, str]] = field(default_factory=list)
+    # Leaves, and what to call with the name of the first of them that is consumed.
+    objections: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
     loss: Mark | None = None  # if it started from one scalar
     repeats: list[Delivery] = field(default_factory=list)  # earlier ones whose loss is a part of this one's
     consumed: int = 0
@@ -44,6 +47,7 @@ class Ledger:
         self.deliveries: list[Delivery] = []
         self.returned: set[int] = set()  # leaves whose gradients `autograd.grad` has returned since their last step
         self.last_steps: dict[int, Operation] = {}
+        self.behind_faults = 0  # leaves that a new fault has reached, and that no optimizer has stepped since
 
     def install(self) -> None:
         """`zero_grad` touches nothing where a cut left no gradient, so it cannot be seen among the operations."""
@@ -89,7 +93,10 @@ class Ledger:
     def deliver(self, delivery: Delivery) -> None:
         self.deliveries.append(delivery)
         for index in _indices(delivery.leaves):
-            self.pending.setdefault(index, []).append(delivery)
+            pending = self.pending.setdefault(index, [])
+            pending.append(delivery)
+            # A leaf that nothing steps or clears, such as a teacher's, would collect every backward of a long run.
+            del pending[:-MOST_PENDING]
 
     def hand_over(self, delivery: Delivery) -> None:
         """What the program does with the results of `autograd.grad` is not followed, so they count as consumed."""
@@ -112,6 +119,18 @@ class Ledger:
         index = self.indices.get(id(leaf))
         return leaf if index in self.pending or index in self.returned else None
 
+    def note_reach(self, parameters: list[torch.Tensor], step: Step) -> None:
+        bits = [self.bit(parameter) if parameter.grad is not None else 0 for parameter in parameters]
+        reached = [index for index, bit in enumerate(bits) if bit & self.behind_faults]
+        if reached:
+            self.faults.record["reaches"].append(
+                Reach(optimizer=step["optimizer"], step=step["step"], parameters=reached)
+            )
+            self.behind_faults &= ~sum(set(bits))
+
+    def name_of_first(self, leaves: int) -> str:
+        return self.name(self.leaves[next(_indices(leaves))])
+
     def step(self, leaves: list[torch.Tensor], step: Operation, by_optimizer: bool) -> None:
         if by_optimizer and self.deliveries and all(leaf.grad is None for leaf in leaves):
             self.deliveries[-1].idle_step = step
@@ -130,35 +149,34 @@ class Ledger:
 
     def consume(self, delivery: Delivery, leaves: int) -> None:
         delivery.consumed |= leaves
-        for doubted, reference, reason in delivery.doubts:
-            if doubted & leaves and reference not in self.faults.record["voids"]:
-                self.faults.void(
-                    reference, reason.replace("{}", self.name(self.leaves[next(_indices(doubted & leaves))]))
-                )
+        for entry in [entry for entry in delivery.objections if entry[0] & leaves]:
+            delivery.objections.remove(entry)
+            doubted, raise_objection = entry
+            raise_objection(self.name_of_first(doubted & leaves))
 
     def _check_for_leak(self, leaf: torch.Tensor, deliveries: list[Delivery], step: Operation) -> None:
-        foreign = [delivery for delivery in deliveries if delivery.first_step is not step]
+        foreign = [delivery.backward for delivery in deliveries if delivery.first_step is not step]
         if foreign and len(foreign) < len(deliveries) and any(delivery.faulty for delivery in deliveries):
-            source = places.describe(foreign[0].backward.frames)
+            source = places.describe(foreign[0].frames)
             reason = f"the backward at {source} belongs to another optimizer, yet its gradient leaks into "
-            self._void_all(f"{reason}`{self.name(leaf)}`")
+            self.faults.misaccount(f"{reason}`{self.name(leaf)}`", "restrict", foreign[0].frames)
 
     def _check_for_repeat(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
-            for earlier in (earlier for earlier in delivery.repeats if earlier in deliveries):
-                first, second = (places.describe(each.backward.frames) for each in (earlier, delivery))
-                self._void_all(f"the loss of the backward at {first} would be counted again by that at {second}")
-
-    def _void_all(self, reason: str) -> None:
-        for reference in ("snapshot", "cut", "replay"):
-            self.faults.void(reference, reason)
+            for earlier in (earlier.backward for earlier in delivery.repeats if earlier in deliveries):
+                first, second = places.describe(earlier.frames), places.describe(delivery.backward.frames)
+                reason = f"the loss of the backward at {first} would be counted again by that at {second}"
+                self.faults.misaccount(reason, "once", earlier.frames)
 
     def finish(self, stopped: bool) -> None:
         """Gradients that no step consumed are what the program was after, unless it was stopped before the step."""
+        used = {delivery.backward.frames for delivery in self.deliveries if delivery.first_step}
+        unused = {delivery.backward.frames for delivery in self.deliveries} - used
+        self.faults.record["unused"] = sorted(set(map(places.key, unused)) - set(map(places.key, used)))
         for delivery in self.deliveries:
             if delivery.faulty and delivery.idle_step and not delivery.consumed:
                 step, backward = (places.describe(each.frames) for each in (delivery.idle_step, delivery.backward))
-                self._void_all(
+                self.faults.misaccount(
                     f"the step at {step} gets no gradient, so the backward at {backward} may have the wrong loss"
                 )
             if not delivery.consumed and not (stopped and self.last_steps):

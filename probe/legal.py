@@ -92,18 +92,18 @@ class LegalWrites:
         earlier = self.initialised.get((write.frames[:1], id(leaf)))
         if self.ledger.has_had_gradient(leaf) and internals.module_depth() == 0:
             if carries_gradient:
-                self.faults.void(
-                    "legal", f"{at} updates a leaf with a value that has a graph, which `no_grad` would lose"
+                self.faults.doubt(
+                    f"{at} updates a leaf with a value that has a graph, which `no_grad` would lose", "copy"
                 )
             elif earlier and write.name not in PROJECTIONS:
-                self.faults.void("legal", f"{at} comes before each forward: it may be an update or part of the loss")
+                self.faults.doubt(f"{at} comes before each forward: it may be an update or part of the loss", "copy")
             return "update"
         if carries_gradient:
             return "copy" if is_parameter else "scratch"
         if internals.module_depth() and not is_parameter:
             return "copy"
         if internals.module_depth():
-            self.faults.void("legal", f"{at} changes a parameter in a forward: it may be an update or part of the loss")
+            self.faults.doubt(f"{at} changes a parameter in a forward: it may be an update or part of the loss", "copy")
         self.initialised[write.frames[:1], id(leaf)] = (leaf, write)
         return "update"
 
@@ -204,20 +204,20 @@ class LegalWrites:
             source_is_constant = bool(owned) and id(source) not in owned and not is_trained(source)
             if not follows_the_source and not source_is_constant:
                 at = places.describe(write.frames)
-                self.faults.void("legal", f"the write at {at} may be meant to pass gradients to the weights it reads")
+                self.faults.doubt(f"the write at {at} may be meant to pass gradients to the weights it reads", "copy")
         for leaf, write in self.initialised.values():
             if not isinstance(leaf, torch.nn.Parameter) and not self.ledger.is_trained(leaf):
                 at = places.describe(write.frames)
-                self.faults.void(
-                    "legal", f"the write at {at} may set up the input, or be a part of what is differentiated"
+                self.faults.doubt(
+                    f"the write at {at} may set up the input, or be a part of what is differentiated", "copy"
                 )
         for at in (places.describe(write.frames) for leaf, write in self.descended.items() if leaf in owned):
-            self.faults.void(
-                "legal", f"an optimizer trains what {at} writes to, so that may be an inner step on a copy"
+            self.faults.doubt(
+                f"an optimizer trains what {at} writes to, so that may be an inner step on a copy", "copy"
             )
         self.inference.finish(set(owned) - self.ledger.trained())
         if any(self.ledger.is_trained(leaf) for leaf in self.scratch_leaves):
-            self.faults.void("legal", "a tensor that is trained is also filled with values that have a graph")
+            self.faults.doubt("a tensor that is trained is also filled with values that have a graph", "copy")
 
 
 def _own_memory(tensor: torch.Tensor) -> torch.Tensor:

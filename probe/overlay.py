@@ -10,8 +10,8 @@ import runpy
 import sys
 import types
 from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
-from importlib.util import decode_source
+from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
 from typing import Any
 
 from .record import Plan
@@ -22,6 +22,8 @@ Transform = Callable[[ast.Module, str], ast.Module]
 class Overlay:
     def __init__(self, plan: Plan, transforms: list[Transform]) -> None:
         self.texts, self.files, self.transforms = plan["overlay"], set(plan["files"]), transforms
+        self.lacking = {path for path, contents in plan["layered"].items() if contents is None}
+        self.added = {path for path in self.texts if not os.path.exists(path)}
         self.after_import: dict[str, Callable[[Any], None]] = {}
 
     def covers(self, filename: str) -> bool:
@@ -66,10 +68,38 @@ class Overlay:
             if module.__name__ in self.after_import:
                 self.after_import[module.__name__](module)
 
-        exec_module = SourceFileLoader.exec_module
+        def find_spec(finder: Any, fullname: str, target: Any = None) -> ModuleSpec | None:
+            spec = self._added_module(finder.path, fullname) or find_on_disk(finder, fullname, target)
+            return None if spec and spec.origin and os.path.realpath(spec.origin) in self.lacking else spec
+
+        exec_module, find_on_disk = SourceFileLoader.exec_module, FileFinder.find_spec
+        if self.added or self.lacking:
+            FileFinder.find_spec = find_spec  # pyright: ignore[reportAttributeAccessIssue]
+            sys.path_hooks.append(self._finder_of_added_folder)
         SourceFileLoader.exec_module = run_module  # pyright: ignore[reportAttributeAccessIssue]
         SourceFileLoader.get_code = load_module  # pyright: ignore[reportAttributeAccessIssue]
         runpy._get_code_from_file = load_script  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _added_module(self, folder: str, fullname: str) -> ModuleSpec | None:
+        """The import system lists folders past the file layer, and so would miss what a patch adds."""
+        stem = os.path.join(os.path.realpath(folder), fullname.rpartition(".")[2])
+        for path in (os.path.join(stem, "__init__.py"), stem + ".py"):
+            if path in self.added:
+                return spec_from_file_location(fullname, path)
+        has_code = os.path.exists(stem + ".py") or os.path.exists(os.path.join(stem, "__init__.py"))
+        if has_code or not self._has_added(stem):
+            return None
+        namespace = ModuleSpec(fullname, None, is_package=True)
+        namespace.submodule_search_locations = [stem]
+        return namespace
+
+    def _finder_of_added_folder(self, folder: str) -> FileFinder:
+        if not self._has_added(os.path.realpath(folder)):
+            raise ImportError(folder)
+        return FileFinder(folder)
+
+    def _has_added(self, folder: str) -> bool:
+        return any(path.startswith(folder + os.sep) for path in self.added)
 
     def run_script(self, script: str) -> None:
         """Runs a file as `python script` does. Its variables stay alive, as they do there, until the process ends."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import linecache
 import os
 import sys
 from collections.abc import Iterator
@@ -77,6 +78,20 @@ def _is_projects(filename: str) -> bool:
 def describe(frames: Frames) -> str:
     place = innermost(in_project(frames) or frames)
     return f"{os.path.basename(place[0])}:{place[1]}" if place else "an unknown line"
+
+
+def key(frames: Frames) -> str:
+    """Names a call path by the text of its lines, so that it keeps its name in a program that is patched elsewhere."""
+    return "\n".join(_text(code, line) for code, _, line in frames)
+
+
+def line_text(frames: Frames) -> str:
+    """The innermost line that is the project's own, or nothing."""
+    return next((_text(code, line) for code, _, line in in_project(frames)), "")
+
+
+def _text(code: CodeType, line: int) -> str:
+    return linecache.getline(code.co_filename, line or 1).strip()
 
 
 @cache

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+import ast
 from typing import Any, Literal, TypedDict
 
 PLAN_VARIABLE = "SAFEGRAD_PLAN"
 # A detached cache is right at the step of the fault, and wrong from the next.
 STEPS_PAST_FAULT = 3
+DEFAULT_STEPS = 50
 
-# The ways in which the probe can carry a program past a fault. A reference is a set of them.
+# What the probe does to a program besides recording it. A reference is a set of these.
 Aid = Literal[
     "snapshot",  # copy saved tensors, and compile nothing; every other aid builds on this one
+    # These carry a program past a fault.
     "retain",  # free no graph
-    "connect",  # give each gradient a graph, to see whether the program differentiates through one
-    "cut",  # send no gradient into spent nodes
+    "connect",  # give each gradient a graph, as `create_graph=True` does
+    "cut",  # send no gradient into what an earlier step has spent
+    "cut-state",  # the same, but only for state that each step renews
     "replay",  # redo outdated operations at the current weights
     "legal",  # do a refused write in a way that autograd allows
     "expanded",  # give expanded tensors memory of their own
     "function-views",  # copy the views that custom Functions return
     "inference",  # treat inference mode as `no_grad`
     "sink",  # detach on the way into numpy or deepcopy
-    "shake",  # disturb what goes into a sink, to see whether training depends on it
     "loose",  # pass over a backward that has no graph
-    "double",  # compute in float64, for finite differences
+    # These bring out what an ordinary run would not show.
+    "shake",  # disturb what goes into a sink, to see whether training depends on it
+    "double",  # compute in float64, to tell rounding from a real difference
+    "frozen",  # undo each optimizer step, so that only the forward values count
+    "awake",  # give a weight to the terms that are multiplied by zero
+    "aliases",  # sample what other names see of the tensors that are written in place
+    "stops",  # count the ways by which values leave the graph
 ]
 
 # Path, line, column, end line, end column. The columns are -1 where only the line is known.
@@ -34,22 +43,38 @@ Sketch = list[float]
 
 
 class Nudge(TypedDict):
-    """For finite differences: move the parameters this far along a fixed direction before this step."""
+    """For finite differences: move an optimizer's parameters this far along a fixed direction before this step."""
 
+    optimizer: int
     step: int
     size: float
 
 
+class Slope(TypedDict):
+    """What the nudged step gave."""
+
+    losses: list[float | None]  # None for a loss that is no scalar
+    gradient: float  # along the direction
+    is_alone: bool  # whether no other optimizer stepped after the nudge
+
+
 class Plan(TypedDict):
     folder: str  # where records go
-    files: list[str]  # the project's files
+    files: list[str]  # the project's Python files
     overlay: dict[str, str]  # texts to run in place of files
+    # Files that this version has in another state than the disk: where each one's contents are, or None if it lacks it.
+    layered: dict[str, str | None]
     scratch: str  # where the program's writes go
     writable: list[str]  # folders that it may really write to
+    # A run is stopped once it has had both. With no seconds, it is stopped after exactly that many steps.
     steps: int
-    patience: float | None  # seconds after which a run stops once it is three steps past the last new fault
+    seconds: float
+    is_tentative: bool  # whether an objection is reason enough to stop it early
     cuda_on_cpu: bool
     aids: list[Aid]  # none: the program runs as it is, compiled and with autograd's checks on
+    # These name code by `places.key`.
+    constants: list[str]  # values that a backward takes as constants
+    intended: list[str]  # errors that the program catches on purpose, and writes that it undoes
     jitter: bool  # move each parameter by one rounding error, to measure how such errors grow
     nudge: Nudge | None
 
@@ -58,6 +83,7 @@ class Tensor(TypedDict):
     name: str
     shape: list[int]
     epsilon: float
+    is_frozen: bool  # whether it requires no grad
     value: Sketch | None
     grad: Sketch | None
 
@@ -65,21 +91,60 @@ class Tensor(TypedDict):
 class Step(TypedDict):
     """What an optimizer consumed, and the weights that it left."""
 
-    step: int
+    step: int  # by the optimizer's own count
+    iteration: int  # by the program's: see `horizon`
     optimizer: int
-    rates: list[float]
+    settings: dict[str, float]  # the learning rates and the like, where they differ from its last step's
     parameters: list[Tensor]
-    buffers: list[Tensor]
+    state: list[Tensor]  # see `state`
 
 
 class Backward(TypedDict):
-    step: int
-    place: Place | None
+    iteration: int
     accumulates: bool  # False for `autograd.grad`
     consumed: bool  # by an optimizer
+    continues: bool  # whether it adds to the gradients that the backward before it left
     loss: float | None
-    nodes: int
     leaves: list[Tensor]
+
+
+class GraphSize(TypedDict):
+    """The graph nodes at one backward."""
+
+    place: Place | None
+    iteration: int
+    kept: int  # those that it ran and that hold saved tensors from earlier iterations
+    alive: int  # all that exist
+
+
+class Readout(TypedDict):
+    """A value that left torch."""
+
+    line: str  # the text of the line that took it out
+    iteration: int
+    value: Sketch
+    in_training: bool  # False under `no_grad`, for a value without a graph
+
+
+class Sample(TypedDict):
+    value: Sketch
+    is_written: bool  # whether the program has written to its memory in place
+
+
+class Reach(TypedDict):
+    """The parameters of one optimizer that lie behind a fault, and its first step that consumed their gradients."""
+
+    optimizer: int
+    step: int
+    parameters: list[int]
+
+
+class Compilation(TypedDict):
+    """Which differentiable work the program asked to have compiled."""
+
+    lines: dict[str, str]  # by their text, with the compiler and its settings
+    eager_lines: list[str]
+    weights: int  # how many the compiled lines used
 
 
 class Site(TypedDict):
@@ -92,9 +157,25 @@ class Site(TypedDict):
 class Fault(TypedDict):
     kind: str
     step: int
+    iteration: int
     stacks: dict[str, Stack]
     sites: dict[str, list[Site]]
     facts: dict[str, Any]
+
+
+class Objection(TypedDict):
+    """What a run shows against the reading that it follows.
+
+    rival       another reading is plausible too
+    accounting  a gradient is lost, counted twice, or consumed by the wrong optimizer
+    unrunnable  the probe could not follow the reading
+    """
+
+    kind: Literal["rival", "accounting", "unrunnable"]
+    reason: str
+    rival: str | None  # the reading that may hold instead
+    stack: Stack  # of the backward in question
+    constant: str | None  # the value in question, as `Plan.constants` names it
 
 
 class Failure(TypedDict):
@@ -102,6 +183,7 @@ class Failure(TypedDict):
     message: str
     stack: Stack
     step: int
+    iteration: int
     in_compiler: bool
 
 
@@ -110,19 +192,52 @@ class Record(TypedDict):
     torch: str
     devices: list[str]
     stopped: bool
-    limit: int  # the steps after which it was stopped
-    coarsest: float  # the largest rounding error of the half-precision or TF32 arithmetic that it used
+    iterations: int
     compiled: bool
-    failure: Failure | None
+    dynamo_graphs: int
+    suppresses_errors: bool  # whether Dynamo was told to fall back to eager code
+    failure: Failure | None  # the exception that ended it
+    caught: dict[str, Failure]  # autograd's errors in a backward, which the program may have caught
     steps: list[Step]
     backwards: list[Backward]
-    buffers: list[Tensor]  # when the program ended
-    slope: float | None  # with a nudge: the consumed gradients along its direction
+    state: list[Tensor]  # when the program ended
+    state_names: list[str]  # all that it had at any time
+    opened: list[str]  # of the plan's layered files
+    slope: Slope | None
+    # The rest is filled in by aided runs only.
+    coarsest: float  # the largest rounding error of the half-precision or TF32 arithmetic that it used
     faults: list[Fault]
-    voids: dict[str, str]  # why a reference proves nothing
-    readouts: dict[str, list[Sketch]]  # values that left torch, by the text of the line that took them out
-    ran: dict[str, list[int]]  # first lines of the statements that ran
+    objections: list[Objection]
+    reaches: list[Reach]
+    unused: list[str]  # backward calls whose gradients no step ever consumed
+    undone: list[str]  # writes to saved tensors that the program took back after the backward
+    graphs: list[GraphSize]
+    readouts: list[Readout]
+    samples: dict[str, Sample]
+    compilation: Compilation
+    dormant: dict[str, int | None]  # terms that were multiplied by zero, and the iteration at which that ended
+    reads_gradients: bool  # whether the program's own code reads a `.grad`, or calls `autograd.grad`
+    stops: int  # the calls of `detach` and the like that cut a loss off from weights
+    exits: dict[str, int]  # the calls of `.item()` and the like on values that depend on weights, by line
+    ran: list[Place]  # statements and conditional parts
+    constructing: list[Place]  # those of them that ran only inside a constructor
+    differentiated: dict[str, list[int]]  # the lines whose operations a backward ran through
     packages: dict[str, str]  # for files outside the project that a fault names: their package and its version
+
+
+def conditional_parts(node: ast.AST) -> list[ast.expr]:
+    """The parts of an expression that may not run though it does. `Record.ran` names those that did."""
+    if isinstance(node, ast.IfExp):
+        return [node.body, node.orelse]
+    if isinstance(node, ast.BoolOp):
+        return node.values[1:]
+    if isinstance(node, ast.Lambda):
+        return [node.body]
+    if isinstance(node, (ast.ListComp, ast.SetComp, ast.GeneratorExp)):
+        return [node.elt]
+    if isinstance(node, ast.DictComp):
+        return [node.key, node.value]
+    return list(node.ifs) if isinstance(node, ast.comprehension) else []
 
 
 def blank_record() -> Record:
@@ -131,17 +246,34 @@ def blank_record() -> Record:
         torch="",
         devices=[],
         stopped=False,
-        limit=0,
-        coarsest=0.0,
+        iterations=0,
         compiled=False,
+        dynamo_graphs=0,
+        suppresses_errors=False,
         failure=None,
+        caught={},
         steps=[],
         backwards=[],
-        buffers=[],
+        state=[],
+        state_names=[],
+        opened=[],
         slope=None,
+        coarsest=0.0,
         faults=[],
-        voids={},
-        readouts={},
-        ran={},
+        objections=[],
+        reaches=[],
+        unused=[],
+        undone=[],
+        graphs=[],
+        readouts=[],
+        samples={},
+        compilation=Compilation(lines={}, eager_lines=[], weights=0),
+        dormant={},
+        reads_gradients=False,
+        stops=0,
+        exits={},
+        ran=[],
+        constructing=[],
+        differentiated={},
         packages={},
     )

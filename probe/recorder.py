@@ -1,10 +1,9 @@
-"""Records what every run is judged by: the gradients that are consumed, the weights and the buffers."""
+"""Records what every run is judged by: the gradients that are consumed, the weights and the other state."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -12,84 +11,74 @@ from typing import Any, Protocol
 import torch
 
 from . import holders, internals, places
-from .buffers import Buffers
 from .failures import describe_failure
 from .graph import Graph
+from .horizon import Horizon
 from .perturbation import Perturbation
-from .record import STEPS_PAST_FAULT, Backward, Plan, Record, Step, Tensor
-from .sketch import describe
+from .record import Backward, Plan, Record, Step, Tensor
+from .sketch import describe, sketch
+from .state import State, settings_of
 
 Run = Callable[[Any, bool], Any]
-MOST_ACCUMULATED = 64  # backward passes to a step, before an optimizer is taken to be unused
+MOST_WAITING = 1024  # backward passes whose gradients no optimizer has consumed yet
 
 
 class Listener(Protocol):
     def backward(self, run: Run, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any: ...
 
-    def before_step(self, parameters: list[torch.Tensor]) -> None: ...
+    def before_step(self) -> None: ...
 
-    def after_step(self, parameters: list[torch.Tensor]) -> None: ...
+    def after_step(self, parameters: list[torch.Tensor], step: Step | None) -> None:
+        """`step` is None if the optimizer skipped it."""
+        ...
 
 
 class Recorder:
     def __init__(self, plan: Plan, record: Record, stop: Callable[[], None]) -> None:
-        self.record, self.limit, self.stop = record, plan["steps"], stop
-        self.creates_graphs = "connect" in plan["aids"]
+        self.record, self.stop = record, stop
+        self.creates_graphs, self.intended = "connect" in plan["aids"], plan["intended"]
         self.listener: Listener | None = None
+        self.horizon = Horizon(plan, record, stop)
         self.perturbation = Perturbation(plan, record)
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.step_counts: list[int] = []
+        self.settings: dict[int, dict[str, float]] = {}  # each optimizer's, at its last step
         self.owners: dict[int, int] = {}  # each parameter's optimizer
-        self.patience, self.started = plan["patience"], 0.0
-        self.backward_counts = {True: 0, False: 0}
-        self.buffers = Buffers()
+        self.state = State(self.owners)
         self.names: dict[int, str] = {}
         self.unconsumed: list[tuple[Backward, set[int]]] = []
+        self.left_by_hand: dict[int, Tensor] = {}  # the leaves of the last backward that no optimizer was to consume
         self.consumed: list[Tensor] = []
+        self.is_skipping = False
         self.ignored: set[int] = set()  # leaves whose gradients mean nothing
         self.nested_leaves: list[torch.Tensor] | None = None
 
     def install(self) -> None:
         internals.intercept_backward(self._backward, self.creates_graphs)
         internals.watch_steps(self._before_step, self._after_step)
-        self.buffers.install()
+        self.state.install()
         add_param_group = torch.optim.Optimizer.add_param_group
 
         @functools.wraps(add_param_group)
         def watched(optimizer: Any, param_group: Any) -> None:
             add_param_group(optimizer, param_group)
-            self.owners.update(dict.fromkeys(map(id, _parameters(optimizer)), self._number(optimizer)))
-            self.perturbation.adopt(optimizer.param_groups[-1]["params"])
+            number = self._number(optimizer)
+            self.owners.update(dict.fromkeys(map(id, _parameters(optimizer)), number))
+            self.perturbation.adopt(number, optimizer.param_groups[-1]["params"])
 
         torch.optim.Optimizer.add_param_group = watched  # pyright: ignore[reportAttributeAccessIssue]
 
     @property
-    def step(self) -> int:
-        """The step under way, from 1. A program without an optimizer takes one with each backward."""
-        if self.step_counts:
-            return max(self.step_counts) + 1
-        return (self.backward_counts[True] or self.backward_counts[False]) + 1
+    def iteration(self) -> int:
+        """The one under way, from 1. It may be one too high where optimizers take turns."""
+        is_counted = self.nested_leaves is not None and not self.step_counts
+        return self.horizon.iterations + (not is_counted)
 
     @property
-    def shown_step(self) -> int:
-        """Where optimizers take turns, a backward belongs to the step of the one that has yet to take it."""
+    def step(self) -> int:
+        """As the user counts: a backward belongs to the next step of the optimizer that holds its leaves."""
         owners = {self.owners[id(leaf)] for leaf in self.nested_leaves or () if id(leaf) in self.owners}
-        return min((self.step_counts[owner] + 1 for owner in owners), default=self.step)
-
-    def _stop_if_due(self, steps_taken: int) -> None:
-        self.started = self.started or time.monotonic()
-        faults = [fault["step"] for fault in self.record["faults"] if not fault["facts"].get("silent")]
-        is_slow = self.patience is not None and time.monotonic() - self.started > self.patience
-        # Ranks have to stop together, so they do not go by the clock.
-        has_enough = (
-            is_slow
-            and self.record["process"] == "main"
-            and bool(faults)
-            and steps_taken >= max(faults) + STEPS_PAST_FAULT
-        )
-        if steps_taken >= self.limit or has_enough:
-            self.record["limit"] = steps_taken
-            self.stop()
+        return min((self.step_counts[owner] + 1 for owner in owners), default=self.iteration)
 
     def name(self, tensor: torch.Tensor) -> str:
         if id(tensor) not in self.names:
@@ -101,7 +90,9 @@ class Recorder:
     def _number(self, optimizer: Any) -> int:
         if optimizer not in self.optimizers:
             self.optimizers[optimizer] = len(self.step_counts)
+            self.state.optimizers.append((len(self.step_counts), optimizer))
             self.step_counts.append(0)
+            self.horizon.note_optimizer()
         return self.optimizers[optimizer]
 
     def _backward(self, run: Run, roots: Any, retain: bool, inputs: Any, accumulates: bool) -> Any:
@@ -114,20 +105,37 @@ class Recorder:
             # Reentrant checkpointing runs a backward inside the backward.
             self.nested_leaves += graph.leaves
             return run(roots, retain)
-        if not self.step_counts:
-            self._stop_if_due(self.step - 1)
-        elif not any(self.step_counts) and self.backward_counts[True] >= MOST_ACCUMULATED * self.limit:
-            self._stop_if_due(self.limit)
         leaves = graph.leaves
+        is_by_hand = not any(id(leaf) in self.owners for leaf in leaves)
+        self.horizon.before_backward(accumulates, is_by_hand)
+        with internals.unobserved():
+            continues = accumulates and is_by_hand and self._continues(leaves)
         with self._outermost(leaves):
+            iteration = self.iteration
             if self.listener is None or internals.in_transform():
                 result = run(roots, retain)
             else:
                 result = self.listener.backward(run, roots, retain, graph, accumulates)
         with internals.unobserved():
+            event = Backward(
+                iteration=iteration,
+                accumulates=accumulates,
+                consumed=False,
+                continues=continues,
+                loss=_scalar(tensors),
+                leaves=[],
+            )
             pairs = [(leaf, leaf.grad) for leaf in leaves] if accumulates else list(zip(inputs, result))
-            self._note_backward(tensors, pairs, len(graph.nodes), accumulates)
+            self._note_backward(event, pairs, is_by_hand)
         return result
+
+    def _continues(self, leaves: list[torch.Tensor]) -> bool:
+        """Whether the leaves that the last backward reached too have been left alone since, with their gradients."""
+        shared = [(leaf, self.left_by_hand[id(leaf)]) for leaf in leaves if id(leaf) in self.left_by_hand]
+        for leaf, earlier in shared:
+            if leaf.grad is None or sketch(leaf.grad) != earlier["grad"] or sketch(leaf) != earlier["value"]:
+                return False
+        return bool(shared)
 
     @contextlib.contextmanager
     def _outermost(self, leaves: list[torch.Tensor]) -> Iterator[None]:
@@ -136,86 +144,107 @@ class Recorder:
             yield
         except RuntimeError as error:
             # Noted here, because the program or its launcher may swallow the exception.
-            failure = describe_failure(error, self.shown_step)
-            if failure["kind"] != "other" and self.record["failure"] is None:
-                self.record["failure"] = {**failure, "stack": places.resolve(places.here())}
+            failure, here = describe_failure(error, self.step, self.iteration), places.here()
+            if failure["kind"] != "other" and places.key(here) not in self.intended:
+                self.record["caught"].setdefault(places.key(here), {**failure, "stack": places.resolve(here)})
             raise
         finally:
             self.nested_leaves = None
 
-    def _note_backward(self, roots: list[torch.Tensor], pairs: list[Any], nodes: int, accumulates: bool) -> None:
+    def _note_backward(self, event: Backward, pairs: list[Any], is_by_hand: bool) -> None:
         pairs = [
             (leaf, grad) for leaf, grad in pairs if isinstance(leaf, torch.Tensor) and id(leaf) not in self.ignored
         ]
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.record["process"] = f"rank {torch.distributed.get_rank()}"
         self._note_devices([leaf for leaf, _ in pairs])
-        is_scalar = len(roots) == 1 and roots[0].numel() == 1 and not internals.in_transform()
-        name = self.name if accumulates else lambda _: "a result of autograd.grad"
-        event = Backward(
-            step=self.step,
-            place=places.innermost(places.here()),
-            accumulates=accumulates,
-            consumed=False,
-            loss=float(roots[0].detach().real) if is_scalar else None,
-            nodes=nodes,
-            leaves=[describe(name(leaf), leaf, grad) for leaf, grad in pairs],
-        )
+        name = self.name if event["accumulates"] else lambda _: "a result of autograd.grad"
+        event["leaves"] = [describe(name(leaf), leaf, grad) for leaf, grad in pairs]
         self.record["backwards"].append(event)
-        self.backward_counts[accumulates] += 1
-        self.buffers.keep_alive()
-        if accumulates:
-            self.unconsumed.append((event, {id(leaf) for leaf, _ in pairs}))
+        self.state.keep_alive()
+        if event["accumulates"]:
+            identities = [id(leaf) for leaf, _ in pairs]
+            self.left_by_hand = dict(zip(identities, event["leaves"])) if is_by_hand else {}
+            self.unconsumed.append((event, set(identities)))
+            self.perturbation.losses.append(event["loss"])
 
     def _note_devices(self, tensors: list[torch.Tensor]) -> None:
         self.record["devices"] = sorted({*self.record["devices"], *(tensor.device.type for tensor in tensors)})
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._stop_if_due(self.step_counts[self._number(optimizer)])
+        number = self._number(optimizer)
         with internals.unobserved():
-            self.consumed = self._gradients(optimizer)
+            self.is_skipping = internals.skips_step(optimizer)
+            if not self.is_skipping:
+                self.horizon.before_step(number, self.step_counts[number])
+                self.consumed = _gradients(optimizer)
+                self.perturbation.before_step(number, self.step_counts[number] + 1, _parameters(optimizer))
             if self.listener and not _has_closure(args, kwargs):
-                self.listener.before_step(_parameters(optimizer))
+                self.listener.before_step()
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        number, parameters = self._number(optimizer), _parameters(optimizer)
         with internals.unobserved():
-            # A closure computes the gradients during the step.
-            consumed = self._gradients(optimizer) if _has_closure(args, kwargs) else self.consumed
-            weights = [describe(self.name(parameter), parameter, None) for parameter in parameters]
-            for weight, before in zip(weights, consumed):
-                weight["grad"] = before["grad"]
-            step = self.step_counts[number] + 1
-            rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-            self.record["steps"].append(
-                Step(step=step, optimizer=number, rates=rates, parameters=weights, buffers=self.buffers.describe())
-            )
-            self._note_devices(parameters)
-            self._mark_consumed({id(parameter) for parameter in parameters})
-            self.step_counts[number] += 1
-            self.perturbation.after_step(self.step)
+            step = None if self.is_skipping else self._note_step(optimizer, _has_closure(args, kwargs))
             if self.listener:
-                self.listener.after_step(parameters)
+                self.listener.after_step(_parameters(optimizer), step)
 
-    def _gradients(self, optimizer: Any) -> list[Tensor]:
-        self.perturbation.before_step(self.step, _parameters(optimizer))
-        return [describe("", parameter, parameter.grad, with_value=False) for parameter in _parameters(optimizer)]
+    def _note_step(self, optimizer: Any, has_closure: bool) -> Step:
+        number, parameters = self._number(optimizer), _parameters(optimizer)
+        self.step_counts[number] += 1
+        count = self.step_counts[number]
+        if has_closure:
+            # A closure computes the gradients during the step.
+            self.consumed = _gradients(optimizer)
+            self.perturbation.measure(number, count, parameters)
+        if self.record["slope"]:
+            self.stop()
+        self.perturbation.after_step(number, count, parameters)
+        weights = [describe(self.name(parameter), parameter, None) for parameter in parameters]
+        for weight, before in zip(weights, self.consumed):
+            weight["grad"] = before["grad"]
+        earlier = self.settings.get(number, {})
+        self.settings[number] = settings_of(optimizer)
+        step = Step(
+            step=count,
+            iteration=self.horizon.iterations,
+            optimizer=number,
+            settings={name: value for name, value in self.settings[number].items() if earlier.get(name) != value},
+            parameters=weights,
+            state=self.state.at_step(self.horizon.iterations),
+        )
+        self.record["steps"].append(step)
+        self._note_devices(parameters)
+        self._mark_consumed({id(parameter) for parameter in parameters})
+        return step
 
     def _mark_consumed(self, parameters: set[int]) -> None:
         for event, leaves in self.unconsumed:
             if leaves & parameters:
                 event["consumed"], event["leaves"] = True, []
-        self.unconsumed = [(event, leaves) for event, leaves in self.unconsumed if not event["consumed"]]
+        # One that has waited this long is not an optimizer's, and a long run must not look at it at every step.
+        waiting = [(event, leaves) for event, leaves in self.unconsumed if not event["consumed"]]
+        self.unconsumed = waiting[-MOST_WAITING:]
 
     def finish(self) -> None:
+        self.record["dynamo_graphs"] = internals.dynamo_graphs()
+        self.record["suppresses_errors"] = internals.suppresses_errors()
         self.record["compiled"] = self.record["compiled"] or internals.has_compiled()
         if not self.record["stopped"] and self.record["failure"] is None:
-            with internals.unobserved():
-                self.record["buffers"] = self.buffers.describe()
+            self.record["state"] = self.state.at_end()
+        self.record["state_names"] = sorted(self.state.names)
 
 
 def _parameters(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _gradients(optimizer: Any) -> list[Tensor]:
+    return [describe("", parameter, parameter.grad, with_value=False) for parameter in _parameters(optimizer)]
+
+
+def _scalar(roots: list[torch.Tensor]) -> float | None:
+    is_scalar = len(roots) == 1 and roots[0].numel() == 1 and not internals.in_transform()
+    return float(roots[0].detach().real) if is_scalar else None
 
 
 def _has_closure(args: Any, kwargs: Any) -> bool:

@@ -36,14 +36,16 @@ AUDITED = {
 }
 
 
-def redirect_writes(plan: Plan, overlay: Overlay) -> None:
+def redirect_writes(plan: Plan, overlay: Overlay) -> Scratch:
     scratch = Scratch(plan["scratch"], plan["writable"])
+    scratch.lay(plan["layered"])
     sys.dont_write_bytecode = True
     _redirect_opening(scratch)
     _redirect_entries(scratch)
     _redirect_listing(scratch)
     _redirect_native_writers(scratch, overlay)
     sys.addaudithook(functools.partial(_refuse_writes, scratch))
+    return scratch
 
 
 def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -192,7 +194,11 @@ def _redirect_listing(scratch: Scratch) -> None:
 
 def _redirect_native_writers(scratch: Scratch, overlay: Overlay) -> None:
     """These open their files in C++ or Rust."""
-    fresh = functools.partial(scratch.for_writing, keep=False)
+
+    def fresh(path: Any) -> Any:
+        scratch.note_opened(scratch.absolute(path))
+        return scratch.for_writing(path, keep=False)
+
     _map_argument(torch, "save", 1, "f", fresh)
     _map_argument(torch.jit, "save", 1, "f", fresh)
     _map_argument(vars(torch.jit)["RecursiveScriptModule"], "save", 1, "f", fresh)
@@ -221,6 +227,8 @@ def _redirect_native_writers(scratch: Scratch, overlay: Overlay) -> None:
 def _refuse_writes(scratch: Scratch, event: str, args: tuple[Any, ...]) -> None:
     if event != "open" and event not in AUDITED:
         return
+    if event == "open" and isinstance(args[0], str):
+        scratch.note_opened(args[0])
     for index in AUDITED.get(event, (0,) if event == "open" and args[2] & WRITE_FLAGS else ()):
         path = args[index]
         if not isinstance(path, int) and not scratch.is_writable(os.path.abspath(os.fsdecode(path))):

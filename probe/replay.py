@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from . import internals
+from .faults import Faults
 from .history import Operation, map_tensors, tensors_in
 from .internals import Node
 from .places import Frames, describe
@@ -16,8 +17,8 @@ from .staleness import Staleness
 
 
 class Unrepeatable(Exception):
-    def __init__(self, frames: Frames, why: str = "cannot be redone") -> None:
-        super().__init__(f"the operation at {describe(frames)} {why}")
+    def __init__(self, frames: Frames) -> None:
+        super().__init__(f"the operation at {describe(frames)} cannot be redone")
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ def _are_equal(operands: list[torch.Tensor]) -> bool:
 
 
 class Replay:
-    def __init__(self, found: Staleness) -> None:
-        self.found = found
+    def __init__(self, found: Staleness, faults: Faults) -> None:
+        self.found, self.faults = found, faults
         self.results: dict[Operation, list[torch.Tensor]] = {}
 
     def roots(self, roots: Any) -> tuple[torch.Tensor, ...]:
@@ -77,7 +78,7 @@ class Replay:
         before = [operand.value for operand in steps.args if isinstance(operand, Operand)]
         if _are_equal([value for value in args if isinstance(value, torch.Tensor)]) and not _are_equal(before):
             why = "would then compare a value with itself, so the old one may be meant as a constant"
-            raise Unrepeatable(operation.frames, why)
+            self.faults.doubt(f"the operation at {describe(operation.frames)} {why}", "cut")
         results = results_of(steps.function(*args, **kwargs), args)
         if [result.shape for result in results] != steps.shapes:
             raise Unrepeatable(operation.frames)

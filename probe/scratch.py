@@ -32,6 +32,24 @@ class Scratch:
     def __init__(self, folder: str, writable: list[str]) -> None:
         self.upper, self.deleted = os.path.join(folder, "files"), os.path.join(folder, "deleted")
         self.writable = tuple(path.rstrip(os.sep) + os.sep for path in writable)
+        self.layered: set[str] = set()
+        self.opened: set[str] = set()  # of those
+
+    def lay(self, files: dict[str, str | None]) -> None:
+        """Starts the layer with other contents for some files, and without others. A run's first process does it."""
+        self.layered = set(files)
+        if not self.is_unused():
+            return
+        for path, contents in files.items():
+            self._make_folders(self.upper + os.path.dirname(path))
+            if contents is not None:
+                shutil.copy(contents, self.upper + path)
+            elif _mode(path):
+                self.delete(path, folder=False)
+
+    def note_opened(self, path: str) -> None:
+        if self.layered and self.as_seen(path) in self.layered:
+            self.opened.add(self.as_seen(path))
 
     def is_unused(self) -> bool:
         return not _mode(self.upper)

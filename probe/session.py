@@ -43,7 +43,7 @@ class Session:
         Session.current = self
         announce_group(self.plan["folder"])
         make_repeatable()
-        redirect_writes(self.plan, self.overlay)
+        self.scratch = redirect_writes(self.plan, self.overlay)
         if self.plan["cuda_on_cpu"]:
             devices.install()
         places.project_files.update(self.plan["files"])
@@ -65,7 +65,7 @@ class Session:
             # A forked child, such as a data loader's worker, must not report its parent's past as its own.
             if not self.name.endswith(f"-{os.getpid()}"):
                 self.name = f"{time.time_ns()}-{os.getpid()}"
-                self.record.update(steps=[], backwards=[], faults=[], readouts={})
+                self.record.update(steps=[], backwards=[], faults=[], readouts=[], graphs=[], caught={}, iterations=0)
             try:
                 run(process)
             except SystemExit as leaving:
@@ -85,7 +85,7 @@ class Session:
 
     def fail(self, error: BaseException) -> None:
         if self.record["failure"] is None:
-            self.record["failure"] = describe_failure(error, self.recorder.step)
+            self.record["failure"] = describe_failure(error, self.recorder.step, self.recorder.iteration)
 
     def stop(self) -> None:
         """Ends the process at the step limit. An exception could be caught, and would run the program's cleanup."""
@@ -101,6 +101,7 @@ class Session:
             self.recorder.finish()
             if self.tracker:
                 self.tracker.finish()
+        self.record["opened"] = sorted(self.scratch.opened)
         self.record["packages"] = self._packages()
         path = os.path.join(self.plan["folder"], self.name)
         with open(path + ".part", "w", encoding="utf-8") as stream:
@@ -109,7 +110,7 @@ class Session:
 
     def _packages(self) -> dict[str, str]:
         stacks = [stack for fault in self.record["faults"] for stack in fault["stacks"].values()]
-        stacks += [self.record["failure"]["stack"]] if self.record["failure"] else []
+        stacks += [failure["stack"] for failure in (self.record["failure"], *self.record["caught"].values()) if failure]
         paths = {place[0] for stack in stacks for place in stack[:1]} - set(self.plan["files"])
         packages = {}
         for distribution in metadata.distributions() if paths else ():

@@ -41,6 +41,8 @@ def sketch(tensor: torch.Tensor) -> Sketch:
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     tensor = internals.unwrapped(tensor).detach()
     tensor = getattr(tensor, "to_local", lambda: tensor)()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     if tensor.is_complex():
@@ -55,6 +57,7 @@ def describe(name: str, value: torch.Tensor, grad: torch.Tensor | None, with_val
         name=name,
         shape=[] if is_lazy else list(value.shape),
         epsilon=torch.finfo(value.dtype if inexact else torch.float64).eps,
+        is_frozen=not value.requires_grad,
         value=sketch(value) if with_value and not is_lazy else None,
         grad=None if grad is None else sketch(grad),
     )

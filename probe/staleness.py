@@ -12,16 +12,13 @@ from .ledger import Ledger
 
 
 class Masks(dict[Node, int]):
-    """Stores only the masks that differ from another table's, or from zero. A graph can have millions of nodes."""
-
-    def __init__(self, usual: Masks | None = None) -> None:
-        self.usual = usual
+    """Stores only the masks that are not zero. A graph can have millions of nodes."""
 
     def __missing__(self, node: Node) -> int:
-        return 0 if self.usual is None else self.usual[node]
+        return 0
 
     def __setitem__(self, node: Node, mask: int) -> None:
-        if mask != self[node]:
+        if mask:
             super().__setitem__(node, mask)
 
 
@@ -36,9 +33,7 @@ class Staleness:
         self.graph, self.counts = graph, counts
         self.marks: dict[Node, Mark] = {}
         self.reach = Masks()  # the leaves behind a node
-        self.fresh_reach = Masks(self.reach)  # those that it reaches without crossing the frontier
         self.old = Masks()  # those behind it that were stepped after it, or a node behind it, was made
-        self.fresh_old = Masks(self.old)
         self.cause: dict[Node, Operation] = {}  # for a stale node: the backward or step that made it so
         self.leads_to_dead: set[Node] = set()
         self.any_freed = False
@@ -68,8 +63,6 @@ class Staleness:
             self.cause[node] = max(causes, key=lambda cause: cause.clock)
         if causes or any(child in self.leads_to_dead for child in children):
             self.leads_to_dead.add(node)
-        self.fresh_reach[node] = 0 if causes else union(self.fresh_reach, children)
-        self.fresh_old[node] = (own_old | union(self.fresh_old, children)) & self.fresh_reach[node]
 
     def frontier(self) -> list[tuple[Node | None, Node]]:
         """Edges from a fresh node, or from the backward itself, to a stale node, in the order they were made."""

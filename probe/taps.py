@@ -9,28 +9,33 @@ from typing import Any
 import torch
 
 from . import internals, places
+from .aliases import Aliases
 from .history import History, Operation, Read, append, extent, mark_of, node_of, tick
 from .instrument import RAN, TAP
-from .record import Place
+from .record import Place, Record
 
 MOST_MEMBERS = 64
 CONTAINERS = (list, tuple, dict, deque)
 
 
 class Taps:
-    def __init__(self, history: History) -> None:
-        self.history = history
-        self.statements: set[Place] = set()
+    def __init__(self, history: History, aliases: Aliases | None) -> None:
+        self.history, self.aliases = history, aliases
+        self.outside_constructors: set[Place] = set()
+        self.in_constructors: set[Place] = set()
 
     def install(self) -> None:
         setattr(builtins, TAP, self.tap)
-        setattr(builtins, RAN, self.statements.add)
+        setattr(builtins, RAN, self.note_ran)
 
-    def ran(self) -> dict[str, list[int]]:
-        lines: dict[str, list[int]] = {}
-        for path, line, *_ in list(self.statements):
-            lines.setdefault(path, []).append(line)
-        return lines
+    def note_ran(self, place: Place) -> None:
+        if place not in self.outside_constructors:
+            is_constructing = any(frame.f_code.co_name == "__init__" for frame in places.user_frames())
+            (self.in_constructors if is_constructing else self.outside_constructors).add(place)
+
+    def finish(self, record: Record) -> None:
+        record["ran"] = list(self.outside_constructors | self.in_constructors)
+        record["constructing"] = list(self.in_constructors - self.outside_constructors)
 
     def tap(self, value: Any, place: Place) -> Any:
         kind = type(value)
@@ -40,12 +45,16 @@ class Taps:
                     read = Read(tick(), place, "tensor", extent(value))
                     append(self.history.storage(value).reads, read)
                     self._file_under_node(value, read)
+                    if self.aliases:
+                        self.aliases.read(place, [value])
         elif issubclass(kind, CONTAINERS):
             found: list[torch.Tensor] = []
             layout = _layout(value, found, 3)
             with internals.unobserved():
                 for tensor in found:
                     self._file_under_node(tensor, Read(tick(), place, layout))
+                if self.aliases:
+                    self.aliases.read(place, found)
         return value
 
     def _file_under_node(self, tensor: torch.Tensor, read: Read) -> None:

@@ -2,29 +2,60 @@
 
 from __future__ import annotations
 
-from .history import Operation
+from collections import Counter
+
 from .internals import Node
 from .staleness import Staleness
 
 SUMS = ("AddBackward", "SubBackward")
 JOINS = ("CatBackward", "StackBackward")
+ADDING = (*SUMS, *JOINS, "CopySlices", "IndexAddBackward", "IndexPutBackward", "ScatterAddBackward", "Addc", "Addmm")
+# What a total may go through between two additions, and still be a total.
+KEEPING = (*ADDING, "DivBackward", "CloneBackward", "ToCopyBackward")
 LINEAR = (*SUMS, "MulBackward", "DivBackward", "NegBackward", "SumBackward", "MeanBackward", "ToCopyBackward")
 
+Edge = tuple["Node | None", Node]
 
-def unemptied(found: Staleness) -> Node | None:
-    """A stale value that a term of the loss pools with this step's, where emptying it would change the gradients."""
+
+def unemptied(found: Staleness, cut: list[Edge]) -> Node | None:
+    """An old value that the loss pools with this step's."""
+    readers = Counter(child for _, child in set(cut))
+    for parent, child in cut:
+        if parent is not None and readers[child] == 1 and _only_accumulates(found, parent, child):
+            return child
+    return _pooled_in_a_term(found, set(readers))
+
+
+def _only_accumulates(found: Staleness, addition: Node, old: Node) -> bool:
+    """Whether the old value is the last result of this same addition. State also decays, or feeds a model."""
+    if not _kind(addition).startswith(ADDING):
+        return False
+    pending, seen = [old], {old}
+    while pending:
+        node = pending.pop()
+        if node in found.marks and _kind(node).startswith(KEEPING):
+            if found.marks[node].operation.frames == found.marks[addition].operation.frames:
+                return True
+            further = set(found.graph.children[node]) - seen
+            seen |= further
+            pending += further
+    return False
+
+
+def _pooled_in_a_term(found: Staleness, cut: set[Node]) -> Node | None:
+    """An old loss under a function of the sum of losses, or old entries in a collection that is joined."""
     pending = [(root, True) for root in found.graph.roots]
     seen = set(pending)
     while pending:
         node, is_linear = pending.pop()
-        if node in found.cause or node not in found.leads_to_dead:
+        if node in cut or node not in found.leads_to_dead:
             continue
-        children, kind = found.graph.children[node], type(node).__name__
+        children, kind = found.graph.children[node], _kind(node)
         # Inside a term, a difference compares with the old value, as with a baseline.
         is_sum = kind.startswith(SUMS if is_linear else "AddBackward") and found.marks[node].operation.is_scalar
-        for child in (child for child in children if child in found.cause):
-            made = found.marks[child].operation
-            if (is_sum and not is_linear) or (kind.startswith(JOINS) and _grows(child, made)):
+        for child in cut.intersection(children):
+            grows = found.marks[child].operation.is_scalar or _kind(child).startswith(JOINS)
+            if (is_sum and not is_linear) or (kind.startswith(JOINS) and grows):
                 return child
         # Any other branching combines the value with something else, as a model does with its state.
         if len(children) == 1 or is_sum or kind.startswith(JOINS):
@@ -34,5 +65,5 @@ def unemptied(found: Staleness) -> Node | None:
     return None
 
 
-def _grows(node: Node, operation: Operation) -> bool:
-    return operation.is_scalar or type(node).__name__.startswith(JOINS)
+def _kind(node: Node) -> str:
+    return type(node).__name__.rpartition("::")[2]

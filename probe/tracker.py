@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import internals, places, replay
+from . import internals, places, replay, widening
+from .aliases import Aliases
 from .backward import Backwards
+from .dormant import Dormant
 from .eager import Eager
 from .exits import Exits
 from .faults import Faults
@@ -18,9 +20,10 @@ from .graph import Graph
 from .history import History, Operation, append, mark_behind, mark_of, tensors_in
 from .ledger import Ledger
 from .legal import LegalWrites
-from .record import Plan
+from .record import Plan, Step
 from .recorder import Recorder, Run
 from .snapshot import SELF_UPDATING, Snapshots
+from .stops import Stops
 from .taps import Taps
 
 QUERIES = frozenset(
@@ -30,6 +33,9 @@ HALF = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat1
 TF32 = 2.0**-10
 # Attributes that compute something.
 COMPUTED = frozenset(("data", "T", "mT", "H", "mH", "real", "imag"))
+UNINITIALISED = frozenset(("empty", "empty_like", "new_empty"))
+# An attribute that says where a module was built. Its copies inherit it.
+BUILDER = "_safegrad_builder"
 
 
 class Tracker(TorchFunctionMode):
@@ -37,35 +43,42 @@ class Tracker(TorchFunctionMode):
         super().__init__()
         self.aids, self.recorder = frozenset(plan["aids"]), recorder
         self.history = History()
-        self.faults = Faults(recorder.record, lambda: recorder.step, lambda: recorder.shown_step)
-        self.taps = Taps(self.history)
+        self.faults = Faults(recorder)
+        self.aliases = Aliases(self.history, self.faults) if "aliases" in self.aids else None
+        self.stops = Stops() if "stops" in self.aids else None
+        self.taps = Taps(self.history, self.aliases)
         self.eager = Eager(self.faults)
         self.ledger = Ledger(self.faults, recorder.name)
-        self.snapshots = Snapshots(self.history, self.faults)
-        self.backwards = Backwards(self.aids, self.history, self.faults, self.ledger, self.snapshots)
+        self.snapshots = Snapshots(self.history, self.faults, plan["intended"])
+        self.backwards = Backwards(plan, self.history, self.faults, self.ledger, self.snapshots)
         self.legal = LegalWrites(self.aids, self.history, self.faults, self.ledger)
-        self.exits = Exits(self.aids, self.history, self.faults)
+        self.exits = Exits(plan, self.history, self.faults)
+        self.dormant = Dormant(self.aids, self.faults)
         self.builders: dict[int, places.Frames] = {}
         self.stepping: Operation | None = None
 
     def install(self) -> None:
-        for part in (self.taps, self.eager, self.ledger, self.snapshots, self.legal):
+        for part in (self.taps, self.eager, self.ledger, self.snapshots, self.legal, self.exits):
             part.install()
         self.recorder.listener = self
         internals.watch_modules(self._note_module)
         internals.watch_buffer_broadcast(self._note_broadcast)
         if "double" in self.aids:
-            torch.set_default_dtype(torch.float64)
-            torch.FloatTensor = torch.DoubleTensor
+            widening.install()
         self.__enter__()
 
     def finish(self) -> None:
-        self.ledger.finish(self.recorder.record["stopped"])
-        self.backwards.finish()
+        record = self.recorder.record
+        self.ledger.finish(record["stopped"])
+        for part in (self.backwards, self.snapshots, self.eager):
+            part.finish()
         self.legal.finish(self.recorder.owners)
-        if "cuda" in self.recorder.record["devices"] and internals.may_use_tf32():
-            self.recorder.record["coarsest"] = max(self.recorder.record["coarsest"], TF32)
-        self.recorder.record["ran"] = self.taps.ran()
+        self.exits.finish(self.ledger)
+        self.taps.finish(record)
+        if self.stops:
+            self.stops.finish(record)
+        if "cuda" in record["devices"] and internals.may_use_tf32() and "double" not in self.aids:
+            record["coarsest"] = max(record["coarsest"], TF32)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -74,6 +87,8 @@ class Tracker(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
+            if name == "grad" and places.is_users(sys._getframe(1).f_code.co_filename):
+                self.recorder.record["reads_gradients"] = True
             if name not in COMPUTED:
                 return func(*args, **kwargs)
         if name in QUERIES:
@@ -84,22 +99,32 @@ class Tracker(TorchFunctionMode):
                 return self.legal.call(func, args, kwargs, Operation(name, places.here()))
             return func(*args, **kwargs)
         if "double" in self.aids:
-            func, args, kwargs = _in_double(func, args, kwargs)
+            func, args, kwargs = widening.widen(func, args, kwargs)
         is_frozen = name in SELF_UPDATING and kwargs.get(SELF_UPDATING[name]) is False
         operation = Operation(f"frozen_{name}" if is_frozen else name, places.here())
+        args, kwargs = self.backwards.cuts.shed(operation, (args, kwargs))
         inputs = [t for t in tensors_in([*args, *kwargs.values()], 3) if not internals.is_lazy(t)]
         self.exits.note(operation, inputs)
+        if self.stops:
+            self.stops.before(operation, inputs)
         if self.exits.refuses(operation, args, kwargs):
             return self.exits.carry(func, args, kwargs, operation)
         if name in ("backward", "grad"):
+            self.recorder.record["reads_gradients"] |= name == "grad"
             return func(*args, **kwargs)
-        return self._run(func, args, kwargs, operation, inputs)
+        result = self._run(func, args, kwargs, operation, inputs)
+        if name in UNINITIALISED and internals.has_values(result) and not internals.in_transform():
+            # Whatever the memory held would differ between two runs.
+            result.data.zero_()
+        return result
 
     def _run(
         self, func: Callable[..., Any], args: Any, kwargs: Any, operation: Operation, inputs: list[torch.Tensor]
     ) -> Any:
         versions = [internals.version(tensor) for tensor in inputs]
         is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        if is_tracked:
+            args = self.dormant.factors(operation, args)
         if is_tracked and self.eager.active:
             self._note_compiled_inputs(inputs, operation)
         if is_tracked and "replay" in self.aids:
@@ -123,6 +148,12 @@ class Tracker(TorchFunctionMode):
             saved.is_output = not operation.is_view and addresses.get(internals.address(saved.live)) == saved.version
         for tensor in {internals.address(tensor): tensor for tensor in reversed(written)}.values():
             self._note_write(tensor, operation)
+        if not written and not operation.is_view and any(result.requires_grad for result in results):
+            self.snapshots.settle()
+        if is_tracked and self.recorder.record["compiled"] and any(result.requires_grad for result in results):
+            self.eager.note_operation(operation.frames, inputs)
+        if self.stops:
+            self.stops.after(operation, inputs, results)
         self.legal.note(operation, inputs, results, written[:1])
         self._mark_results(results, operation, makes_leaf=bool(kwargs.get("requires_grad")))
         return result
@@ -141,8 +172,11 @@ class Tracker(TorchFunctionMode):
             operation.recipe.shapes.extend(result.shape for result in results)
 
     def _note_write(self, tensor: torch.Tensor, operation: Operation) -> None:
+        unsettled = len(self.snapshots.unsettled)
+        self.snapshots.note_write()
+        restores = len(self.snapshots.unsettled) < unsettled
         leaf = self.ledger.awaiting_update(tensor)
-        if leaf is not None:
+        if leaf is not None and not restores:
             operation = Operation("step", operation.frames, operation.clock)
             self.ledger.step([leaf], operation, by_optimizer=False)
         elif operation.name in ("zero_", "fill_"):
@@ -167,18 +201,23 @@ class Tracker(TorchFunctionMode):
                     fault["facts"]["carried"] = True
 
     def _note_module(self, module: torch.nn.Module) -> None:
-        self.builders[id(module)] = places.here()
+        frames = places.here()
+        self.builders[id(frames)] = frames
+        vars(module)[BUILDER] = id(frames)
+
+    def _builder(self, module: torch.nn.Module) -> places.Frames:
+        return self.builders.get(vars(module).get(BUILDER, 0), ())
 
     def _inplace_module(self) -> places.Frames:
         frame = sys._getframe(1)
         while frame is not None and not places.is_users(frame.f_code.co_filename):
             if frame.f_code.co_name == "forward" and getattr(frame.f_locals.get("self"), "inplace", False):
-                return self.builders.get(id(frame.f_locals["self"]), ())
+                return self._builder(frame.f_locals["self"])
             frame = frame.f_back
         return ()
 
     def _note_broadcast(self, wrapper: Any) -> None:
-        write = Operation("broadcast", places.here(), module=self.builders.get(id(wrapper), ()))
+        write = Operation("broadcast", places.here(), module=self._builder(wrapper))
         with internals.unobserved():
             for buffer in wrapper.module.buffers():
                 append(self.history.storage(buffer).writes, write)
@@ -192,6 +231,8 @@ class Tracker(TorchFunctionMode):
         with internals.unobserved():
             self.legal.after_backward()
             self.recorder.ignored = {id(leaf) for leaf in self.legal.scratch_leaves}
+            if self.aliases:
+                self.aliases.after_backward()
         if accumulates:
             self.exits.after_backward()
         return result
@@ -204,20 +245,16 @@ class Tracker(TorchFunctionMode):
             backward = Operation("backward", places.here())
             self.backwards.report_edge("compiled-spent", mark, previous, backward, backward)["facts"]["freed"] = True
 
-    def before_step(self, parameters: list[torch.Tensor]) -> None:
+    def before_step(self) -> None:
+        self.snapshots.settle()
         self.stepping = Operation("step", places.here())
 
-    def after_step(self, parameters: list[torch.Tensor]) -> None:
+    def after_step(self, parameters: list[torch.Tensor], step: Step | None) -> None:
         self.eager.note_training_call("step")
-        step, self.stepping = Operation("step", places.here()), None
-        self.ledger.step(parameters, step, by_optimizer=True)
+        operation, self.stepping = Operation("step", places.here()), None
+        if step is None:
+            return
+        self.ledger.note_reach(parameters, step)
+        self.ledger.step(parameters, operation, by_optimizer=True)
         for parameter in parameters:
-            append(self.history.storage(parameter).writes, step)
-
-
-def _in_double(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    def widened(value: Any) -> Any:
-        return torch.float64 if value is torch.float32 else value
-
-    func = torch.Tensor.double if func is torch.Tensor.float else func
-    return func, tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()}
+            append(self.history.storage(parameter).writes, operation)

@@ -12,13 +12,13 @@ from .places import Frames
 
 class Windows:
     def __init__(self) -> None:
-        self.guards: dict[Frames, str] = {}  # by where the values are made
+        self.doubts: dict[Frames, str] = {}  # by where the values are made
         self.last_cut: dict[tuple[Frames, Frames], set[int]] = {}  # their clocks, by backward and by that place
         self.sliding: set[Frames] = set()
 
-    def guard(self, made: Operation) -> str:
-        """A name under which to void the cut reference, until it is known whether these values slide."""
-        return self.guards.setdefault(made.frames, f"window {len(self.guards)}")
+    def doubt(self, made: Frames, reason: str) -> None:
+        """Holds a doubt back until it is known whether these values slide."""
+        self.doubts.setdefault(made, reason)
 
     def note(self, backward: Operation, cut: list[Operation]) -> None:
         for frames in {operation.frames for operation in cut}:
@@ -29,7 +29,6 @@ class Windows:
             self.last_cut[backward.frames, frames] = now
 
     def settle(self, faults: Faults) -> None:
-        for frames, guard in self.guards.items():
-            reason = faults.record["voids"].pop(guard, None)
-            if reason and frames not in self.sliding:
-                faults.void("cut", reason)
+        for frames, reason in self.doubts.items():
+            if frames not in self.sliding:
+                faults.doubt(reason, "reset")

@@ -64,7 +64,10 @@ def _from_exception(plain: Run, aided: Run | None) -> list[Fault]:
     is_compilers = failure["kind"] == "other" or bool(aided and aided.compiled and aided.succeeded)
     kind = "compiled-only" if is_compilers else failure["kind"]
     facts = {"error": failure["message"], "was": failure["kind"]}
-    return [Fault(kind=kind, step=failure["step"], stacks={"raised": failure["stack"]}, sites={}, facts=facts)]
+    stacks = {"raised": failure["stack"]}
+    return [
+        Fault(kind=kind, step=failure["step"], iteration=failure["iteration"], stacks=stacks, sites={}, facts=facts)
+    ]
 
 
 def _finding(fault: Fault, sources: Sources, run: Run | None) -> Finding | None:

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..analysis.findings import Finding
-from ..analysis.syntax import statements_in
 from ..source.discovery import load
 from ..source.writing import write_patch
-from ..verification.references import Examination
 from ..verification.verdicts import plural
 from .examine import programs, start_runner
+from .reach import unrefuted
 from .report import Report, Result
 from .review import Reviewer
-from .selection import static_findings
 from .settings import Progress, Settings
 
 
@@ -30,10 +27,7 @@ def fix(
             outcomes = repair_programs(runner, to_run, sources, settings, progress, reviewer)
     results = [result for _, result in outcomes]
     patched = next((result.after for result in reversed(results) if result.after), sources)
-    # A run that reaches a line knows more about it than the source can.
-    unreached = [
-        f for f in static_findings(sources, settings) if not any(_reached(j.examination, f) for j, _ in outcomes)
-    ]
+    unreached = unrefuted(sources, patched, [(judge.examination, result) for judge, result in outcomes], settings)
     if unreached:
         from .unverified import patch_statically
 
@@ -46,9 +40,3 @@ def fix(
     if write:
         write_patch(sources, patched)
     return Report(tuple(results), sources, patched, tuple(problems), write)
-
-
-def _reached(examination: Examination, finding: Finding) -> bool:
-    path, line = finding.span.path, finding.span.line
-    around = [s for s in statements_in(examination.sources[path].tree) if s.lineno <= line <= (s.end_lineno or 0)]
-    return bool(examination.aided and around and around[-1].lineno in examination.aided.ran(path))

@@ -1,14 +1,17 @@
 """Repairs a project's programs one after another, without harming any."""
 
+from dataclasses import replace
 from functools import partial
 
 from ..source.text import Sources, changed_files
-from ..verification.judge import Judge
+from ..verification.judge import Judge, TooShort
 from ..verification.runner import Runner
 from ..verification.runs import Program
-from .choice import repair
+from ..verification.verdicts import Verdict
+from .all_clear import without_fault
+from .choice import Repair
 from .diagnosis import findings
-from .examine import announced, examine, without_fault
+from .examine import announced, examine
 from .report import Result
 from .review import Reviewer
 from .selection import selected
@@ -25,7 +28,7 @@ def repair_programs(
 ) -> list[tuple[Judge, Result]]:
     """Each patch is made on top of those before it."""
     runner.wait_until_ready()
-    judges = [Judge(runner, examine(runner, announced(program, progress), sources)) for program in programs]
+    judges = [Judge(examine(runner, announced(program, progress), sources), settings.chosen) for program in programs]
     settled = [judge for judge in judges if judge.examination.is_clean]
     results, patched = [], sources
     for judge in judges:
@@ -33,27 +36,33 @@ def repair_programs(
         found = findings(sources, examination.aided, examination.plain) if examination.has_fault else []
         is_silenced = bool(found) and not selected(found, sources, settings)
         if not examination.has_fault or is_silenced:
-            results.append((judge, without_fault(examination, is_silenced)))
+            results.append((judge, without_fault(examination, bool(settings.run), is_silenced)))
             continue
         judge.others = list(settled)
-        result = repair(judge, patched, settings, progress, partial(_harm, settled), reviewer)
+        result = None
+        while result is None:
+            try:
+                result = Repair(judge, patched, settings, progress, partial(_harm, settled), reviewer).result()
+            except TooShort as later:
+                judge.examination = examine(runner, examination.program, sources, later.iteration)
         patched = result.after or patched
         settled += [judge] if result.status in ("verified", "choice") else []
         results.append((judge, result))
     return results
 
 
-def _harm(settled: list[Judge], sources: Sources) -> str | None:
+def _harm(settled: list[Judge], sources: Sources) -> Verdict | None:
     """What a patch does to a program that was right without it."""
     for judge in settled:
-        examination = judge.examination
-        files = changed_files(examination.sources, sources)
-        if (
-            not examination.aided
-            or not examination.aided.succeeded
-            or any(examination.aided.ran(f.path) for f in files)
-        ):
+        aided = judge.examination.aided
+        files = changed_files(judge.examination.sources, sources)
+        if aided and aided.succeeded and not aided.stopped and not any(aided.ran(file.path) for file in files):
+            continue
+        try:
             verdict = judge.verdict(sources)
-            if verdict.status == "refuted":
-                return f"in `{examination.program}`, {verdict.reason}"
+        except TooShort as later:
+            verdict = Verdict("refuted", "", f"it fails at step {later.iteration}", obligation="evidence")
+        # That program need not reach the patch, so a lack of evidence is no harm.
+        if verdict.status == "refuted" or verdict.obligation not in (None, "evidence"):
+            return replace(verdict, reason=f"in `{judge.examination.program}`, {verdict.reason}")
     return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ..source.diffs import Hunk, hunks, undo
 from ..source.text import Sources, apply_edits, changed_files
@@ -20,6 +20,15 @@ class Reviewer(Protocol):
         ...
 
 
+@runtime_checkable
+class Decider(Protocol):
+    """A reviewer that has this method too is asked which reading was meant."""
+
+    def decide(self, readings: Sequence[Result]) -> int | None:
+        """The index of one of several patches that only the user can call right, or None."""
+        ...
+
+
 def reviewed(
     result: Result, stages: Sequence[tuple[int, Sources]], reviewer: Reviewer, judge: Callable[[Sources], Verdict]
 ) -> Result:
@@ -34,7 +43,7 @@ def reviewed(
     if not all(file.parses() for file in changed_files(result.before, subset)):
         return Result("not fixed", "not fixed: the accepted part does not parse without the rest", result.findings)
     verdict = judge(subset)
-    if verdict.status != "verified":
+    if not verdict.is_accepted:
         return Result("not fixed", f"not fixed: the accepted part alone is {verdict}", result.findings, verdict=verdict)
     fixes = {index: "the same patch" if index in declined else title for index, title in result.fixes.items()}
     return replace(result, summary=str(verdict), verdict=verdict, fixes=fixes, after=subset)

@@ -11,11 +11,13 @@ from typing import Any, Literal, TypedDict, get_args
 from ..analysis.rules import BY_CODE
 from ..source.errors import InputError
 from ..source.text import shown
+from ..verification.readings import MEANINGS, is_reading
 
 Device = Literal["auto", "cuda", "cpu"]
 Preference = Literal["snapshot", "cut", "replay"]
 OutputFormat = Literal["full", "concise", "json", "github", "sarif"]
 Progress = Callable[[str], None]
+Readers = Mapping[str, Callable[[Any], Any]]
 
 
 class Options(TypedDict, total=False):
@@ -25,9 +27,10 @@ class Options(TypedDict, total=False):
     python: str | os.PathLike[str] | None
     device: Device | None
     steps: int | None
+    seconds: float | None
     timeout: float | None
     unsafe_fixes: bool | None
-    prefer: Preference | None
+    prefer: str | None
     select: Sequence[str] | None
     ignore: Sequence[str] | None
     exclude: Sequence[str] | None
@@ -41,9 +44,11 @@ class Settings:
     python: str | None = None
     device: Device = "auto"
     steps: int = 50
+    seconds: float = 30.0  # of training, which a run gets besides its steps
     timeout: float = 600.0  # seconds, for each run
     unsafe_fixes: bool = False
-    prefer: Preference | None = None  # the reference whose patch to write, where there is a choice
+    prefer: str | None = None  # the reference whose patch to write, where several are verified
+    chosen: str | None = None  # `prefer` as a flag or an argument, which also says that this reading was meant
     select: tuple[str, ...] = ()  # codes or their beginnings; none means the default rules
     ignore: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -63,13 +68,14 @@ def resolve(path: Path, options: Options) -> Settings:
     real = Path(os.path.realpath(path))
     for folder in (real, *real.parents):
         if (table := _table(folder / "pyproject.toml")) is not None:
-            settings = _updated(settings, table, folder, f"{shown(folder / 'pyproject.toml')}: [tool.safegrad] ")
+            where = f"{shown(folder / 'pyproject.toml')}: [tool.safegrad] "
+            settings = _updated(settings, table, folder, where, READERS)
             break
     given = {name.replace("_", "-"): value for name, value in options.items() if value is not None}
-    flagged = _updated(settings, given, Path.cwd(), "")
+    flagged = _updated(settings, given, Path.cwd(), "", FLAG_READERS)
     # As in ruff, --select starts afresh, and --ignore alone adds to what the file ignores.
     ignored = (settings.ignore if "select" not in given else ()) + (flagged.ignore if "ignore" in given else ())
-    return replace(flagged, ignore=ignored)
+    return replace(flagged, ignore=ignored, chosen=options.get("prefer"))
 
 
 def _table(path: Path) -> Any:
@@ -85,13 +91,13 @@ def _table(path: Path) -> Any:
     return table
 
 
-def _updated(settings: Settings, values: Mapping[str, Any], folder: Path, where: str) -> Settings:
+def _updated(settings: Settings, values: Mapping[str, Any], folder: Path, where: str, readers: Readers) -> Settings:
     changes = {}
     for key, value in values.items():
         if key not in READERS:
             raise InputError(f"{where}`{key}` is not a setting; the settings are {', '.join(READERS)}")
         try:
-            changes[key.replace("-", "_")] = READERS[key](value)
+            changes[key.replace("-", "_")] = readers[key](value)
         except ValueError as error:
             raise InputError(f"{where}`{key}` cannot be {value!r}: {error}") from None
     if "/" in changes.get("python", ""):
@@ -128,11 +134,12 @@ def _codes(value: Any) -> tuple[str, ...]:
 
 _switch = _checked(lambda value: isinstance(value, bool), "true or false")
 _path = _checked(lambda value: isinstance(value, str | os.PathLike), "a path")
-READERS: dict[str, Callable[[Any], Any]] = {
+READERS: Readers = {
     "run": lambda value: tuple(shlex.split(value)) if isinstance(value, str) else _texts(value),
     "python": lambda value: os.fspath(_path(value)),
     "device": _one_of(Device),
     "steps": _checked(lambda value: type(value) is int and value > 0, "a whole number above 0"),
+    "seconds": _checked(lambda value: type(value) in (int, float) and 0 <= value < 1e9, "seconds, 0 or more"),
     "timeout": _checked(lambda value: type(value) in (int, float) and 0 < value < 1e9, "seconds, above 0"),
     "unsafe-fixes": _switch,
     "prefer": _one_of(Preference),
@@ -142,3 +149,5 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "force-exclude": _switch,
     "output-format": _one_of(OutputFormat),
 }
+_reading = _checked(lambda value: isinstance(value, str) and is_reading(value), f"one of {', '.join(MEANINGS)}")
+FLAG_READERS: Readers = {**READERS, "prefer": _reading}

@@ -24,7 +24,7 @@ def patch_statically(
     reviewer: Reviewer | None,
 ) -> Result:
     """Clones keep every value, so they are safe unseen. Anything else needs `--unsafe-fixes`."""
-    reason = "nothing was run" if nothing_ran else "no run reached these lines"
+    reason = "nothing was run" if nothing_ran else "no run reached the faulty state of these lines"
     result = Result("unverified", f"unverified: {reason}", tuple(found), before=patched, after=patched)
     mender, was_declined = _Mender(found, original, patched, settings, nothing_ran), False
     for index, finding in enumerate(found):

@@ -1,30 +1,49 @@
 """`safegrad verify`: the same judgement, for a patch that someone else wrote."""
 
 import subprocess
-from dataclasses import replace
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..source.discovery import SUFFIXES, decode, load
 from ..source.errors import InputError
 from ..source.text import Sources, changed_files, shown
-from ..verification.judge import Judge
+from ..source.versions import other_files
+from ..verification.judge import Judge, TooShort
+from ..verification.runs import Layered
+from .all_clear import cut_short, without_fault
 from .diagnosis import findings
-from .examine import announced, examine, programs, start_runner, without_fault
+from .examine import announced, examine, programs, start_runner
+from .explanation import reading_lines
 from .report import Report, Result
 from .settings import Progress, Settings
 
+# No program reads these, so it is no surprise that a run does not.
+DOCUMENTS = (".md", ".rst", ".adoc", ".diff", ".patch", ".orig")
+
+
+@dataclass(frozen=True)
+class Version:
+    sources: Sources
+    layered: Layered = ()
+
 
 def verify(old: Path, new: Path, settings: Settings, progress: Progress) -> Report:
-    """Both versions run in OLD's place, with OLD's data."""
+    """Both versions run in OLD's place. What git ignores, such as data, is OLD's for both."""
     (before, old_problems), (after, new_problems) = (
         load([old], settings.exclusion),
         load([new], (new.resolve(), settings.exclude)),
     )
     if old.is_dir() != new.is_dir():
         raise InputError("OLD and NEW must be two files or two folders")
+    others = other_files(old.resolve(), new.resolve(), settings.exclude, new_problems) if old.is_dir() else {}
     _refuse(old_problems + new_problems)
     moved = (replace(file, path=old.resolve() / path.relative_to(new.resolve())) for path, file in after.items())
-    return _judge(old, before, before, {file.path: file for file in moved}, settings, progress)
+    patched = {file.path: file for file in moved}
+    lacking = dict.fromkeys(before.keys() - patched.keys())
+    changed = [path for path, contents in others.items() if contents]
+    versions = Version(before), Version(patched, (*others.items(), *lacking.items()))
+    return _judge(old, before, *versions, changed, settings, progress)
 
 
 def verify_against(revision: str, path: Path, settings: Settings, progress: Progress) -> Report:
@@ -42,7 +61,26 @@ def verify_against(revision: str, path: Path, settings: Settings, progress: Prog
             before[file] = decode(file, _git(folder, "cat-file", "--filters", f"{commit}:./{name}"))
     if not before:
         raise InputError(f"{shown(root)} has no Python file at {revision}")
-    return _judge(path, after, before, after, settings, progress)
+    with tempfile.TemporaryDirectory(prefix="safegrad-") as scratch:
+        others = _other_files_at(commit, root, Path(scratch)) if root.is_dir() else {}
+        changed = [file for file in others if file.exists()]
+        return _judge(path, after, Version(before, tuple(others.items())), Version(after), changed, settings, progress)
+
+
+def _other_files_at(commit: str, folder: Path, scratch: Path) -> dict[Path, Path | None]:
+    """The tracked files, other than Python, that have changed since: a copy of each as it was, or None if it is new."""
+    listing = _git(folder, "diff", "--name-status", "--no-renames", "--relative", "-z", commit, "--", ".")
+    fields = listing.decode(errors="surrogateescape").split("\0")
+    found: dict[Path, Path | None] = {}
+    for status, name in zip(fields[::2], fields[1::2], strict=False):
+        file = folder / name
+        if file.suffix in SUFFIXES or file.is_dir() or file.is_symlink() or file.name.startswith("."):
+            continue
+        found[file] = None
+        if status != "A":
+            copy = found[file] = scratch / str(len(found))
+            copy.write_bytes(_git(folder, "cat-file", "--filters", f"{commit}:./{name}"))
+    return found
 
 
 def _git(folder: Path, *arguments: str) -> bytes:
@@ -61,26 +99,51 @@ def _refuse(problems: list[str]) -> None:
         raise InputError("\n".join(problems))
 
 
-def _judge(path: Path, on_disk: Sources, old: Sources, new: Sources, settings: Settings, progress: Progress) -> Report:
-    to_run = programs([path], old, settings)
+def _judge(
+    path: Path,
+    on_disk: Sources,
+    old: Version,
+    new: Version,
+    changed: list[Path],
+    settings: Settings,
+    progress: Progress,
+) -> Report:
+    """`changed` has the files, other than Python, that the new version changes or adds."""
+    to_run = [replace(program, layered=old.layered) for program in programs([path], old.sources, settings)]
     if not to_run:
         raise InputError(f"no script in {shown(path.resolve())} reaches a backward; name a command after `--`")
     results = []
     with start_runner(on_disk, settings) as runner:
         runner.wait_until_ready()
-        judges = [Judge(runner, examine(runner, announced(program, progress), old)) for program in to_run]
+        judges = [Judge(examine(runner, announced(each, progress), old.sources), settings.chosen) for each in to_run]
         for judge in judges:
-            progress(f"running `{judge.examination.program}` with the patch")
             judge.others = [other for other in judges if other is not judge]
-            results.append(_result(judge, new))
-    return Report(tuple(results), old, old)
+            judge.layered = new.layered
+            judge.must_be_opened = tuple(file for file in changed if file.suffix not in DOCUMENTS)
+        for judge in judges:
+            program, result = judge.examination.program, None
+            progress(f"running `{program}` with the patch")
+            while result is None:
+                try:
+                    result = _result(judge, new.sources, bool(old.layered or new.layered))
+                except TooShort as later:
+                    judge.examination = examine(runner, program, old.sources, later.iteration)
+            results.append(result)
+    return Report(tuple(results), old.sources, old.sources)
 
 
-def _result(judge: Judge, new: Sources) -> Result:
+def _result(judge: Judge, new: Sources, has_other_changes: bool) -> Result:
     examination = judge.examination
     if not examination.has_fault and not examination.is_clean:
-        return without_fault(examination)
+        return without_fault(examination, is_given=True)
     found = findings(examination.sources, examination.aided, examination.plain) if examination.has_fault else []
     verdict = judge.verdict(new)
-    details = () if changed_files(examination.sources, new) else ("the two versions are the same",)
-    return Result(verdict.status, str(verdict), tuple(found), details, verdict=verdict)
+    details = [] if has_other_changes or changed_files(examination.sources, new) else ["the two versions are the same"]
+    if verdict.obligation == "no rival":
+        if verdict.awaits_choice:
+            details.append(f"the patch follows the reading that --prefer {verdict.reference} names")
+        details += reading_lines([*examination.references, *examination.mixed_references])
+    if verdict.is_accepted:
+        used = (reference for reference in examination.references if reference.name == verdict.reference)
+        details += cut_short(next(used, examination.references[0]).completed().run)
+    return Result(verdict.status, str(verdict), tuple(found), tuple(details), verdict=verdict)

@@ -11,8 +11,13 @@ SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
-def files_in(root: Path, exclusion: tuple[Path, Sequence[str]] | None, problems: list[str]) -> Iterator[Path]:
-    """By real path. Each folder that cannot be listed is added to `problems`."""
+def files_in(
+    root: Path,
+    exclusion: tuple[Path, Sequence[str]] | None,
+    problems: list[str],
+    suffixes: Sequence[str] | None = SUFFIXES,
+) -> Iterator[Path]:
+    """By real path. Without `suffixes`, all files. Each folder that cannot be listed is added to `problems`."""
     unwanted = excluded(*exclusion) if exclusion else []
 
     def walk(folder: Path, ignored: list[Patterns]) -> Iterator[Path]:
@@ -24,7 +29,8 @@ def files_in(root: Path, exclusion: tuple[Path, Sequence[str]] | None, problems:
             return
         for path in (folder / name for name in names if not name.startswith(".")):
             is_folder = os.path.isdir(path)
-            is_wanted = not _is_skipped(path) if is_folder else path.suffix in SUFFIXES and os.path.isfile(path)
+            has_suffix = suffixes is None or path.suffix in suffixes
+            is_wanted = not _is_skipped(path) if is_folder else has_suffix and os.path.isfile(path)
             if is_wanted and not matches(unwanted, path, is_folder) and not matches(ignored, path, is_folder):
                 yield from walk(path, ignored) if is_folder else [path.resolve()]
 

@@ -4,9 +4,9 @@ import signal
 import pytest
 import torch
 
-from safegrad.repair.settings import Settings
 from safegrad.verification.environment import interpreter
 from safegrad.verification.runner import Runner
+from safegrad.verification.runs import Horizon
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
@@ -25,5 +25,5 @@ def pytest_collection_modifyitems(items):
 def runner(tmp_path_factory):
     """One process with torch imported, for every test that does not go through the CLI."""
     python = interpreter(None, (), tmp_path_factory.getbasetemp())
-    with Runner({}, python, "cpu", Settings.steps, timeout=300) as started:
+    with Runner({}, python, "cpu", Horizon(), timeout=300) as started:
         yield started

@@ -94,10 +94,10 @@ def repair(runner, folder, text, **settings):
     return result, (result.after or sources)[folder / "main.py"].text
 
 
-def judge_of(runner, folder, text):
+def judge_of(runner, folder, text, chosen=None):
     """A function from a patched text to its verdict."""
     sources, _ = load([write(folder, {"main.py": text})])
-    judge = Judge(runner, examine(runner, Program(("python", "main.py"), folder), sources))
+    judge = Judge(examine(runner, Program(("python", "main.py"), folder), sources), chosen)
     return lambda patched: judge.verdict({folder / "main.py": SourceFile(folder / "main.py", patched)})
 
 

@@ -1,102 +1,122 @@
-"""Decides whether a run gives a reference's numbers."""
+"""Compares two runs as they are. `agreement` decides what a difference proves."""
 
-import contextlib
+import math
 import statistics
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from .pairing import Divergence, Pair, is_finite, pairs
+from .pairing import entries
+from .pairs import FLOAT32, Aspect, Divergence, Gap, Pair, Scope, is_finite
 from .runs import Run
 
 # How far beyond the measured noise a difference may go. One measurement of noise can be several times too low.
 NOISE_MARGIN = 16
 # From the step at which the typical gradient is this noisy, a wrong patch could pass for noise.
 TOO_NOISY = 1e-4
+# Rounding errors do not grow by this factor in one step.
+JUMP = 100
+TRAINING = Scope()
 
 
 @dataclass(frozen=True)
 class Noise:
-    """How much a reference differs from itself when its weights start one rounding error away."""
+    """How much a run differs from itself when its weights start one rounding error away."""
 
     distances: Mapping[Hashable, float] = field(default_factory=dict)
-    unusable_from: int | None = None  # a step
+    unusable_from: float = math.inf  # an iteration
+
+
+@dataclass(frozen=True)
+class Difference:
+    text: str
+    aspect: Aspect
+    iteration: float
+    is_jump: bool  # whether it is far beyond the tolerance as soon as it appears
+    follows_rounding: bool  # whether the runs were not quite the same before it
 
 
 @dataclass(frozen=True)
 class Comparison:
-    difference: str | None  # the first one; None if the runs agree
-    step: int = 0  # at which it appears
-    tensors: int = 0  # gradients that are finite and not zero
-    steps: int = 0
-    last_step: int = 0  # that has such a gradient
-    largest: float = 0.0  # relative difference
-    not_finite_at: int | None = None  # a step
+    difference: Difference | None  # the first one
+    gaps: tuple[str, ...] = ()
+    gradients: tuple[Pair, ...] = ()  # those that are equal, and not too noisy to show it
+    noisy_from: float = math.inf  # an iteration
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.noisy_from < math.inf
+
+    @property
+    def informative(self) -> list[Pair]:
+        return list(filter(is_informative, self.gradients))
 
 
-def tolerance(pair: Pair) -> float:
-    """1.3e-5 of the norm in float32 and 4e-12 in float64, and a few rounding errors of the largest neighbour."""
+def tolerance(pair: Pair, epsilon: float | None = None) -> float:
+    """1.3e-5 of the norm in float32 and 4e-12 in float64, and a few rounding errors of the largest neighbour.
+
+    Half precision is held to float32's, for its own would forgive a small layer that has no gradient at all.
+    """
+    epsilon = epsilon or min(pair.epsilon, FLOAT32)
     norm = pair.expected[0] if is_finite(pair.expected) else 0.0
-    return 2 * pair.epsilon**0.75 * abs(norm) + 4 * pair.epsilon * pair.scale
+    return 2 * epsilon**0.75 * abs(norm) + 4 * epsilon * pair.scale
 
 
-def measure_noise(reference: Run, jittered: Run) -> Noise:
-    found, diverged = _collect(reference, jittered, with_readouts=True)
-    by_step: dict[int, list[float]] = {}
-    for pair in filter(_is_informative, found):
+def is_informative(pair: Pair) -> bool:
+    """A gradient that is zero but for rounding, like that of a bias before BatchNorm, proves nothing."""
+    return pair.aspect == "gradient" and is_finite(pair.expected) and pair.expected[0] > tolerance(pair)
+
+
+def measure_noise(run: Run, jittered: Run, scope: Scope) -> Noise:
+    found = list(entries(run, jittered, scope))
+    pairs = [entry for entry in found if isinstance(entry, Pair)]
+    ratios: dict[int, list[float]] = {}
+    for pair in filter(is_informative, pairs):
         limit = max(TOO_NOISY * pair.expected[0], tolerance(pair))
-        by_step.setdefault(pair.step, []).append(pair.distance / limit)
-    noisy = [step for step, ratios in by_step.items() if statistics.median_high(ratios) > 1]
-    if diverged or not jittered.succeeded:
-        noisy.append(max(by_step, default=0) + 1)
-    return Noise({pair.key: pair.distance for pair in found}, min(noisy, default=None))
+        ratios.setdefault(pair.iteration, []).append(pair.distance / limit)
+    noisy = [iteration for iteration, values in ratios.items() if statistics.median_high(values) > 1]
+    if not jittered.succeeded or any(isinstance(entry, Divergence) for entry in found):
+        noisy.append(max(ratios, default=0) + 1)
+    return Noise({pair.key: pair.distance for pair in pairs}, min(noisy, default=math.inf))
+
+
+def is_identical(reference: Run, run: Run, scope: Scope = TRAINING) -> bool:
+    return all(isinstance(entry, Pair) and not entry.distance for entry in entries(reference, run, scope))
 
 
 def compare(
-    reference: Run, run: Run, noise: Noise | None = None, with_readouts: bool = False, epsilon: float = 0.0
+    reference: Run, run: Run, scope: Scope = TRAINING, noise: Noise | None = None, epsilon: float | None = None
 ) -> Comparison:
-    """`epsilon` is a rounding error to allow for where it is larger than a tensor's own."""
+    """`epsilon` is the rounding error to allow for, in place of each tensor's own."""
     noise = noise or Noise()
-    found, diverged = _collect(reference, run, with_readouts)
-    found = [replace(pair, epsilon=epsilon) if pair.epsilon < epsilon else pair for pair in found]
-    if noise.unusable_from is not None:
-        found = [pair for pair in found if pair.step < noise.unusable_from]
-    for pair in sorted(found, key=lambda pair: (pair.step, not pair.is_gradient)):
-        if pair.distance > tolerance(pair) + NOISE_MARGIN * noise.distances.get(pair.key, 0.0):
-            return Comparison(f"at step {pair.step}, {pair.what} {_how(pair)}", pair.step)
-    if diverged:
-        return Comparison(diverged, max((pair.step for pair in found), default=0))
-    useful = [pair for pair in found if _is_informative(pair)]
-    return Comparison(
-        None,
-        tensors=max((sum(pair.step == step for pair in useful) for step in {pair.step for pair in useful}), default=0),
-        steps=len({pair.step for pair in useful}),
-        last_step=max((pair.step for pair in useful), default=0),
-        largest=max((pair.distance / pair.expected[0] for pair in useful), default=0.0),
-        not_finite_at=min((p.step for p in found if p.is_gradient and not is_finite(p.expected)), default=None),
-    )
+    found = list(entries(reference, run, scope))
+    pairs = [entry for entry in found if isinstance(entry, Pair)]
+    pairs.sort(key=lambda pair: (pair.iteration, pair.aspect != "gradient"))
+    inexact = [pair for pair in pairs if pair.distance]
 
+    def allowed(pair: Pair) -> float:
+        return tolerance(pair, epsilon) + NOISE_MARGIN * noise.distances.get(pair.key, 0.0)
 
-def _collect(reference: Run, run: Run, with_readouts: bool) -> tuple[list[Pair], str | None]:
-    found: list[Pair] = []
-    try:
-        for pair in pairs(reference, run, with_readouts):
-            found.append(pair)
-    except Divergence as divergence:
-        return found, str(divergence)
-    return found, None
-
-
-def _is_informative(pair: Pair) -> bool:
-    """A gradient that is zero but for rounding, like that of a bias before BatchNorm, proves nothing."""
-    return pair.is_gradient and is_finite(pair.expected) and pair.expected[0] > tolerance(pair)
+    if first := next((pair for pair in inexact if pair.distance > allowed(pair)), None):
+        peers = [pair for pair in inexact if (pair.iteration, pair.aspect) == (first.iteration, first.aspect)]
+        is_jump = any(pair.distance > JUMP * allowed(pair) for pair in peers)
+        text = f"at step {first.step}, {first.what} {_how(first)}"
+        return Comparison(Difference(text, first.aspect, first.iteration, is_jump, inexact[0] is not peers[0]))
+    if divergence := next((entry for entry in found if isinstance(entry, Divergence)), None):
+        return Comparison(Difference(divergence.text, "accounting", math.inf, True, bool(inexact)))
+    gaps = tuple(entry.text for entry in found if isinstance(entry, Gap))
+    gradients = (pair for pair in pairs if pair.aspect == "gradient" and pair.iteration < noise.unusable_from)
+    return Comparison(None, gaps, tuple(gradients), noise.unusable_from)
 
 
 def _how(pair: Pair) -> str:
-    if not is_finite(pair.found) or not is_finite(pair.expected):
-        return "is not finite" if is_finite(pair.expected) else "is finite, unlike the reference's"
+    if not is_finite(pair.expected):
+        return "is finite, unlike the reference's"
+    if not is_finite(pair.found):
+        return "is not finite"
     if pair.found[0] == 0:
         return f"is zero or missing, where the reference's has norm {pair.expected[0]:.3g}"
-    with contextlib.suppress(ZeroDivisionError):
-        # The distance is estimated from a few projections.
-        return f"differs by about {float(f'{100 * pair.distance / abs(pair.expected[0]):.2g}'):g}%"
-    return f"has norm {pair.found[0]:.3g}, where the reference's is zero"
+    if pair.expected[0] == 0:
+        return f"has norm {pair.found[0]:.3g}, where the reference's is zero"
+    # The distance is estimated from a few projections, so two digits are enough.
+    percent = float(f"{100 * pair.distance / abs(pair.expected[0]):.2g}")
+    return f"differs by about {percent:g}%"

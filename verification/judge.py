@@ -1,118 +1,137 @@
 """Gives a patch its verdict. Nothing else in safegrad may call a patch verified."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
-from ..probe.record import STEPS_PAST_FAULT, Aid
-from ..source.text import Sources, changed_files
-from . import audit
-from .compare import Comparison
-from .references import FINITE_DIFFERENCES, Examination, Reference
-from .runner import Runner
-from .runs import Run
-from .slopes import Slopes
-from .verdicts import Status, Verdict, plural
+from ..source.text import Sources
+from .compare import compare
+from .examination import Examination
+from .experiments import Experiment
+from .obligations import OBLIGATIONS
+from .references import Reference
+from .runs import Layered, Run
+from .slopes import Unmeasurable
+from .trial import Trial
+from .verdicts import Verdict, plural
+
+
+class TooShort(Exception):
+    """The patched program met a fault beyond the point at which the reference was stopped."""
+
+    def __init__(self, iteration: int) -> None:
+        super().__init__(iteration)
+        self.iteration = iteration
 
 
 class Judge:
-    def __init__(self, runner: Runner, examination: Examination) -> None:
-        self.runner, self.examination = runner, examination
-        self.runs: dict[object, Run] = {((), frozenset()): examination.plain}
-        self.runs.update({((), reference.aids): reference.run for reference in examination.references})
+    def __init__(self, examination: Examination, chosen: str | None = None) -> None:
+        self.examination = examination
+        self.chosen = chosen  # the reading that the user says was meant
         self.others: list[Judge] = []  # of the project's other programs, which may reach lines that this one does not
-        self.slopes = {
-            r.name: Slopes(runner, examination, r) for r in examination.references if r.name == FINITE_DIFFERENCES
-        }
+        # The patched version's other files, and those of them that a run has to open for the verdict to cover them.
+        self.layered: Layered = ()
+        self.must_be_opened: tuple[Path, ...] = ()
 
-    def run(self, sources: Sources, aids: Collection[Aid] = ()) -> Run:
-        key = (tuple(changed_files(self.examination.sources, sources)), frozenset(aids))
-        if key not in self.runs:
-            self.runs[key] = self.runner.run(self.examination.program, sources, aids)
-        return self.runs[key]
+    def patched(self, sources: Sources) -> Experiment:
+        original = self.examination.original
+        return replace(original, sources=sources, program=replace(original.program, layered=self.layered))
+
+    def chosen_references(self) -> list[Reference]:
+        """Empty if the user chose nothing, or a reading that this program does not have."""
+        if self.chosen is None:
+            return []
+        found = self._named(self.examination.references)
+        return found or self._named(self.examination.mixed_references if "," in self.chosen else ())
+
+    def _named(self, references: Iterable[Reference]) -> list[Reference]:
+        return [reference for reference in references if reference.name == self.chosen and reference.flaw is None]
 
     def verdict(self, sources: Sources) -> Verdict:
-        """The best verdict that any reference gives."""
-        verdicts = [self.against(sources, reference) for reference in self.examination.references if not reference.void]
-        if verdicts:
-            return min(verdicts, key=lambda verdict: ("verified", "unverified", "refuted").index(verdict.status))
-        run = self.run(sources)
+        """The best that any reference gives."""
+        if chosen := self.chosen_references():
+            return min((self.against(sources, reference) for reference in chosen), key=_rank)
+        tried = self._against_each(sources, self.examination.references)
+        if not any(verdict.is_accepted for _, verdict in tried) and self.patched(sources).run.succeeded:
+            tried += self._against_each(sources, self.examination.mixed_references)
+        if not tried:
+            return self._without_reference(sources)
+        _, verdict = min(tried, key=lambda pair: (_rank(pair[1]), not pair[0].is_sound))
+        is_disputed = not any(reference.is_sound for reference, _ in tried)
+        if verdict.status == "refuted" and is_disputed and self.patched(sources).run.succeeded:
+            # Each reading has a rival, so the user may have meant one that nobody thought of.
+            reason = f"the program has several readings, and the patch follows none of them: {verdict.reason}"
+            return Verdict("unverified", verdict.device, reason, obligation="no rival")
+        return verdict
+
+    def _against_each(self, sources: Sources, references: Iterable[Reference]) -> list[tuple[Reference, Verdict]]:
+        tried = []
+        for reference in sorted(references, key=lambda reference: not reference.is_sound):
+            if reference.flaw is None:
+                tried.append((reference, self.against(sources, reference)))
+                if tried[-1][1].is_accepted:
+                    break
+        return tried
+
+    def _without_reference(self, sources: Sources) -> Verdict:
+        examination, run = self.examination, self.patched(sources).run
         if not run.succeeded:
-            return Verdict("refuted", run.device, f"the patched program {run.problem}")
-        voids = [
-            f"the {reference.name} reference is void: {reference.void}" for reference in self.examination.references
-        ]
-        reason = "; ".join(voids) or f"the original program {self.examination.plain.problem}"
-        return Verdict("unverified", run.device, reason)
+            return Verdict("refuted", run.device, f"the patched program {run.problem}", obligation="evidence")
+        difference = compare(examination.plain, run).difference if examination.is_clean else None
+        if difference and difference.is_jump and not difference.follows_rounding:
+            return Verdict("refuted", run.device, difference.text, "original", "evidence")
+        flaws = [(reference.name, reference.flaw) for reference in examination.references if reference.flaw]
+        if not flaws:
+            reason = f"the original program {examination.plain.problem}"
+            return Verdict("unverified", run.device, reason, obligation="evidence")
+        reason = "; ".join(f"the {name} reference is void: {flaw.reason}" for name, flaw in flaws)
+        return Verdict("unverified", run.device, reason, obligation=flaws[0][1].obligation)
 
     def against(self, sources: Sources, reference: Reference) -> Verdict:
-        # The deciding run: compiled as the program says, and with autograd's own checks on.
-        run = self.run(sources)
+        reference = reference.completed()
+        elsewhere = partial(self._elsewhere, sources)
+        trial = Trial(self.examination, reference, self.patched(sources), self.must_be_opened, elsewhere)
+        verdict = partial(Verdict, device=trial.deciding.run.device, reference=reference.name)
+        if reference.flaw:
+            return verdict("unverified", reason=reference.flaw.reason, obligation=reference.flaw.obligation)
+        _check_reach(reference.run, trial.deciding.run)
+        for obligation in OBLIGATIONS:
+            for reason in obligation.refutations(trial):
+                return verdict("refuted", reason=reason, obligation=obligation.name)
+        for obligation in OBLIGATIONS:
+            for reason in obligation.doubts(trial):
+                if obligation.name == "no rival" and reference.name == self.chosen:
+                    return verdict("choice", reason=_summary(trial))
+                return verdict("unverified", reason=reason, obligation=obligation.name)
+        return verdict("verified", reason=_summary(trial))
 
-        def verdict(status: Status, reason: str) -> Verdict:
-            return Verdict(status, run.device, reason, reference.name)
-
-        if not run.succeeded:
-            return verdict("refuted", f"the patched program {run.problem}")
-        if reference.name == FINITE_DIFFERENCES:
-            result = self.slopes[reference.name].judge(sources, run.device, run.steps)
-        else:
-            # Compiled code rounds half precision in other places. `_objection` compares its eager run strictly.
-            comparison = reference.compare(run, epsilon=reference.run.coarsest if run.compiled else 0.0)
-            if comparison.difference:
-                return verdict("refuted", f"{comparison.difference} (against the {reference.name} reference)")
-            doubt = _too_little_compared(reference, comparison)
-            counts = f"{plural(comparison.tensors, 'tensor')} over {plural(comparison.steps, 'step')}"
-            verb = "equals" if comparison.tensors == 1 else "equal"
-            equal = f"{counts} {verb} the {reference.name} reference (largest difference {comparison.largest:.2g})"
-            result = verdict("unverified", doubt) if doubt else verdict("verified", equal)
-        objection = self._objection(sources, reference) if result.status == "verified" else None
-        return replace(result, status=objection[0], reason=objection[1]) if objection else result
-
-    def _objection(self, sources: Sources, reference: Reference) -> tuple[Status, str] | None:
-        old = self.examination.sources
-        if not self.examination.is_clean and (dodge := audit.dodge(old, sources)):
-            return "refuted", dodge
-        before = reference.run if reference.aids else self.examination.aided
-        after = self.run(sources, reference.aids or {"snapshot"})
-        if before is None or not after.succeeded:
-            return "unverified", f"under observation, the patched program {after.problem}"
-        if line := self._line_that_never_ran(sources, before, after):
-            return "unverified", f"{line} is changed, but never ran"
-        if growth := audit.growing_graph(old, sources, self.run(sources)):
-            return "refuted", growth
-        if reference.name == FINITE_DIFFERENCES:
-            doubt = audit.removed_stop(old, sources, reference.run)
-            return ("unverified", doubt) if doubt else None
-        # A cut or a replay changes, on purpose, what the program may print of its losses and unused gradients.
-        difference = (
-            replace(reference, run=before).compare(after, with_readouts="retain" not in reference.aids).difference
-        )
-        return ("refuted", difference) if difference else None
-
-    def _line_that_never_ran(self, sources: Sources, before: Run, after: Run) -> str | None:
-        old = self.examination.sources
-        if audit.line_that_never_ran(old, sources, [before], [after]) is None:
-            return None
-        befores = [before, *(other.examination.aided for other in self.others if other.examination.aided)]
-        afters = [after, *(other.run(sources, {"snapshot"}) for other in self.others)]
-        return audit.line_that_never_ran(old, sources, befores, afters)
+    def _elsewhere(self, sources: Sources) -> tuple[list[Run], list[Run]]:
+        before = [other.examination.aided for other in self.others if other.examination.aided]
+        return before, [other.patched(sources).varied("snapshot").run for other in self.others]
 
 
-def _too_little_compared(reference: Reference, comparison: Comparison) -> str | None:
-    faults = [fault for fault in reference.run.faults if not fault["facts"].get("silent")] or reference.run.faults
-    last_fault = max((fault["step"] for fault in faults), default=1)
-    needed = min(last_fault + STEPS_PAST_FAULT, reference.run.steps)
-    if comparison.not_finite_at is not None and comparison.not_finite_at <= last_fault:
-        return f"the reference's gradients are not finite at step {comparison.not_finite_at}"
-    if comparison.last_step >= max(needed, 1):
-        return None
-    noisy_from = reference.noise().unusable_from
-    if noisy_from is not None and noisy_from <= max(needed, 1):
-        return f"two runs of the unpatched program differ too much, from step {noisy_from}, to tell right from wrong"
-    if comparison.last_step >= max(min(last_fault, reference.run.steps), 1):
-        return None
-    return (
-        "every gradient after the fault is zero, which proves nothing"
-        if reference.run.steps
-        else "no gradient was computed"
-    )
+def _check_reach(reference: Run, deciding: Run) -> None:
+    failure = deciding.failure
+    if reference.stopped and failure and failure["kind"] != "other" and failure["iteration"] > reference.iterations + 1:
+        raise TooShort(failure["iteration"])
+
+
+def _rank(verdict: Verdict) -> tuple[int, bool]:
+    return ("verified", "choice", "unverified", "refuted").index(verdict.status), not verdict.awaits_choice
+
+
+def _summary(trial: Trial) -> str:
+    if trial.reference.is_by_slope and not isinstance(trial.slopes, Unmeasurable):
+        where = " and ".join(f"step {check.step}" for check in trial.slopes)
+        largest = max(abs(check.gradient / check.slope - 1) for check in trial.slopes if not check.is_flat)
+        return f"the gradient at {where} equals finite differences (largest difference {largest:.2g})"
+    compared = trial.agreement.comparison.informative
+    by_iteration = Counter(pair.iteration for pair in compared)
+    tensors = max(by_iteration.values())
+    largest = max(pair.distance / pair.expected[0] for pair in compared)
+    counts = f"{plural(tensors, 'tensor')} over {plural(len(by_iteration), 'step')}"
+    verb = "equals" if tensors == 1 else "equal"
+    precision = " in float64" if trial.agreement.is_widened else ""
+    return f"{counts} {verb} the {trial.reference.name} reference{precision} (largest difference {largest:.2g})"

@@ -1,172 +1,214 @@
-"""Lines up what two runs recorded: each gradient, weight and buffer of one with its counterpart in the other."""
+"""Lines up what two runs trained: each gradient, weight and buffer of one with its counterpart in the other."""
 
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from itertools import zip_longest
 
-from ..probe.record import Backward, Record, Sketch, Step, Tensor
+from ..probe.record import Backward, Record, Step, Tensor
+from .pairs import FLOAT32, ZERO, Divergence, Entry, Gap, Pair, Scope, distance, largest_norm
+from .readouts import readout_pairs
 from .runs import Run
 
-ZERO: Sketch = [0.0] * 9
+OPTIMIZER_STATE = "state `"
 
 
-class Divergence(Exception):
-    """The two runs differ in what they do, not just in their numbers."""
-
-
-@dataclass(frozen=True)
-class Pair:
-    key: Hashable  # names the expected side, whatever it is compared with
-    step: int
-    what: str
-    expected: Sketch
-    found: Sketch
-    epsilon: float
-    scale: float = 0.0  # the largest norm beside it: rounding errors of that size reach it too
-    is_gradient: bool = False
-
-    @property
-    def distance(self) -> float:
-        if not (is_finite(self.expected) and is_finite(self.found)):
-            return 0.0 if is_finite(self.expected) == is_finite(self.found) else math.inf
-        return distance(self.expected, self.found)
-
-
-def is_finite(sketch: Sketch) -> bool:
-    return math.isfinite(sketch[0])
-
-
-def distance(first: Sketch, second: Sketch) -> float:
-    return max(abs(first[0] - second[0]), math.dist(first[1:], second[1:]))
-
-
-def pairs(expected: Run, found: Run, with_readouts: bool = False) -> Iterator[Pair]:
-    """Raises Divergence, after the pairs that come before it."""
-    ours, theirs = (
-        {name: r for name, r in run.records.items() if r["backwards"] or r["steps"]} for run in (expected, found)
-    )
-    for name, record in ours.items():
-        if name not in theirs:
-            raise Divergence(f"no gradient is computed{_in(name)}")
-        yield from _step_pairs(name, record, theirs[name])
-        yield from _backward_pairs(name, record, theirs[name])
-        if name in ("main", "rank 0"):
-            yield from _buffer_pairs(record, theirs[name], expected.steps)
-        if with_readouts:
-            yield from _readout_pairs(name, record, theirs[name], expected.steps)
+def entries(expected: Run, found: Run, scope: Scope) -> Iterator[Entry]:
+    ours, theirs = _training(expected), _training(found)
+    for process, record in ours.items():
+        if process in theirs:
+            yield from _Pairing(process, record, theirs[process], scope).entries()
+        else:
+            yield Divergence(f"no gradient is computed{_in(process)}")
     if theirs.keys() - ours.keys():
-        raise Divergence("more processes compute gradients than in the reference")
+        yield Divergence("more processes compute gradients than in the reference")
+
+
+def _training(run: Run) -> dict[str, Record]:
+    return {process: record for process, record in run.records.items() if record["backwards"] or record["steps"]}
 
 
 def _in(process: str) -> str:
     return "" if process == "main" else f" in {process}"
 
 
-def _streams(record: Record) -> list[list[Step]]:
-    """Each optimizer's own steps, so that the order in which two optimizers take turns does not matter."""
-    numbers = sorted({step["optimizer"] for step in record["steps"]})
-    return [[step for step in record["steps"] if step["optimizer"] == number] for number in numbers]
+class _Pairing:
+    """For one process. Where a run was stopped, only what both runs reached is compared."""
 
+    def __init__(self, process: str, ours: Record, theirs: Record, scope: Scope) -> None:
+        self.process, self.where = process, _in(process)
+        self.ours, self.theirs, self.scope = ours, theirs, scope
+        self.limit = min((record["iterations"] for record in (ours, theirs) if record["stopped"]), default=math.inf)
+        self.streams = list(zip_longest(self._streams(ours), self._streams(theirs), fillvalue=[]))
 
-def _step_pairs(process: str, ours: Record, theirs: Record) -> Iterator[Pair]:
-    streams = list(zip_longest(_streams(ours), _streams(theirs), fillvalue=[]))
-    for stream, (expected, found) in enumerate(streams):
-        for count, (a, b) in enumerate(zip(expected, found, strict=False)):
-            if [p["shape"] for p in a["parameters"]] != [p["shape"] for p in b["parameters"]]:
-                raise Divergence(f"an optimizer{_in(process)} holds other parameters than in the reference")
-            key, scale = (process, stream, count), _largest_gradient(a["parameters"])
-            for index, (p, q) in enumerate(zip(a["parameters"], b["parameters"], strict=True)):
-                yield _gradient_pair((*key, index), a["step"], p, q["grad"], scale, process)
-            for index, (p, q) in enumerate(zip(a["rates"], b["rates"], strict=False)):
-                yield Pair((*key, "rate", index), a["step"], f"the learning rate{_in(process)}", [p, p], [q, q], 1e-7)
-            for index, (p, q) in enumerate(zip(a["parameters"], b["parameters"], strict=True)):
-                what = f"the updated `{p['name']}`{_in(process)}"
-                yield Pair(
-                    (*key, "value", index), a["step"], what, p["value"] or ZERO, q["value"] or ZERO, p["epsilon"]
+    def entries(self) -> Iterator[Entry]:
+        for expected, found in self.streams:
+            yield from self._stream(expected, found)
+        if self.scope.gradients:
+            yield from self._by_hand(accumulates=True)
+            # Compiled code takes its `autograd.grad` calls out of sight.
+            if not (self.ours["compiled"] and self.ours["steps"]):
+                yield from self._by_hand(accumulates=False)
+        if self.scope.losses:
+            yield from self._losses()
+        # DistributedDataParallel overwrites the buffers of the other ranks.
+        if self.process in ("main", "rank 0"):
+            yield from self._states()
+        yield from readout_pairs(self.process, self.ours, self.theirs, self.scope, self.limit)
+
+    def _streams(self, record: Record) -> list[list[Step]]:
+        """Each optimizer's own steps, so that the order in which two optimizers take turns does not matter."""
+        streams: dict[int, list[Step]] = {}
+        settings: dict[int, dict[str, float]] = {}
+        for step in record["steps"]:
+            number = step["optimizer"]
+            if step["settings"] or number not in settings:
+                settings[number] = {**settings.get(number, {}), **step["settings"]}
+            stream = streams.setdefault(number, [])
+            is_skippable = self.scope.gradients and _is_idle(step, stream)
+            if step["iteration"] <= self.limit and not is_skippable:
+                stream.append({**step, "settings": settings[number]})
+        return [stream for _, stream in sorted(streams.items()) if stream]
+
+    def _stream(self, expected: list[Step], found: list[Step]) -> Iterator[Entry]:
+        for ours, theirs in zip(expected, found, strict=False):
+            if _shapes(ours) != _shapes(theirs):
+                yield Divergence(f"an optimizer{self.where} holds other parameters than in the reference")
+                return
+            yield from self._step(ours, theirs)
+        slack = self.ours["stopped"] and self.theirs["stopped"]
+        if abs(len(expected) - len(found)) > slack:
+            yield Divergence(f"an optimizer{self.where} takes {len(found)} steps, not {len(expected)}")
+
+    def _step(self, ours: Step, theirs: Step) -> Iterator[Pair]:
+        key, when = (self.process, ours["optimizer"], ours["step"]), (ours["iteration"], ours["step"])
+        parameters = list(enumerate(zip(ours["parameters"], theirs["parameters"], strict=True)))
+        scale = largest_norm([parameter["grad"] for parameter in ours["parameters"]])
+        for index, (p, q) in parameters:
+            if self.scope.gradients and (p["grad"] or q["grad"]):
+                what = f"the gradient of `{p['name']}`{self.where}"
+                sides = (p["grad"] or ZERO, q["grad"] or ZERO)
+                parameter = (self.process, ours["optimizer"], index)
+                yield Pair((*key, index), *when, what, *sides, p["epsilon"], scale, "gradient", parameter)
+        if ours["settings"] != theirs["settings"]:
+            for name in sorted(ours["settings"].keys() & theirs["settings"].keys()):
+                sides = ([ours["settings"][name]], [theirs["settings"][name]])
+                yield Pair((*key, name), *when, f"the {name}{self.where}", *sides, FLOAT32)
+        for index, (p, q) in parameters:
+            yield _values((*key, "value", index), when, f"the updated `{p['name']}`{self.where}", p, q)
+
+    def _by_hand(self, accumulates: bool) -> Iterator[Entry]:
+        """The gradients that no optimizer consumes."""
+        expected, found = _unconsumed(self.ours, accumulates), _unconsumed(self.theirs, accumulates)
+        for count, (ours, theirs) in enumerate(zip(expected, found, strict=False)):
+            others, when = list(theirs["leaves"]), (ours["iteration"], ours["iteration"])
+            scale = largest_norm([leaf["grad"] for leaf in ours["leaves"]])
+            for index, leaf in enumerate(ours["leaves"]):
+                key, name = (self.process, accumulates, "backward", count, index), f"`{leaf['name']}`{self.where}"
+                match = _take_counterpart(leaf, others)
+                sides = (leaf["grad"] or ZERO, (match and match["grad"]) or ZERO)
+                yield Pair(key, *when, f"the gradient of {name}", *sides, leaf["epsilon"], scale, "gradient")
+                if match and accumulates:
+                    yield _values((*key, "value"), when, name, leaf, match)
+        shorter = self.ours if len(expected) < len(found) else self.theirs
+        if len(expected) != len(found) and not shorter["stopped"]:
+            calls = "backward passes that no optimizer consumes" if accumulates else "calls of autograd.grad"
+            yield Divergence(f"there are {len(found)} {calls}{self.where}, not {len(expected)}")
+
+    def _losses(self) -> Iterator[Pair]:
+        expected, found = _losses(self.ours), _losses(self.theirs)
+        for iteration, loss in expected.items():
+            if iteration <= self.limit:
+                sides = ([loss], [found.get(iteration, 0.0)])
+                yield Pair((self.process, "loss", iteration), iteration, iteration, "the loss", *sides, FLOAT32)
+
+    def _states(self) -> Iterator[Entry]:
+        # With several optimizers, a moved step sees the buffers at another moment. One of the moments has to agree.
+        moments: dict[int, list[list[Pair]]] = {}
+        for expected, found in self.streams:
+            for ours, theirs in zip(expected, found, strict=False):
+                pairs = self._state(ours["state"], theirs["state"], ours["iteration"], "")
+                moments.setdefault(ours["iteration"], []).append(list(pairs))
+        for choices in moments.values():
+            yield from min(choices, key=lambda choice: sum(pair.distance for pair in choice))
+        yield from self._state(self.ours["state"], self.theirs["state"], self.ours["iterations"], "final ")
+        added = set(self.theirs["state_names"]) - set(self.ours["state_names"])
+        missing = sorted(set(self.ours["state_names"]) - set(self.theirs["state_names"]))
+        if len(missing) > len(added) and self.ours["iterations"] <= self.limit:
+            yield Gap(f"the {missing[0]} is gone")
+
+    def _state(self, ours: list[Tensor], theirs: list[Tensor], iteration: int, label: str) -> Iterator[Pair]:
+        by_name, our_names = {tensor["name"]: tensor for tensor in theirs}, {tensor["name"] for tensor in ours}
+        renamed = [tensor for tensor in theirs if tensor["name"] not in our_names]
+        scales: dict[str, float] = {}
+        for tensor in ours:
+            group = tensor["name"].partition(":")[0]
+            scales[group] = max(scales.get(group, 0.0), largest_norm([tensor["value"]]))
+        for tensor in ours:
+            name = tensor["name"]
+            is_optimizers = name.startswith(OPTIMIZER_STATE)
+            match = by_name.get(name)
+            if match is None and name not in self.theirs["state_names"] and not is_optimizers:
+                match = _take_counterpart(tensor, renamed)
+            if match is not None and (self.scope.gradients or not is_optimizers):
+                # Moments are made of gradients, and share their rounding errors.
+                scale = scales[name.partition(":")[0]] if is_optimizers else 0.0
+                yield _values(
+                    (label, iteration, name), (iteration, iteration), f"the {label}{name}", tensor, match, scale
                 )
-    for expected, found in streams:
-        if abs(len(expected) - len(found)) > (ours["stopped"] and theirs["stopped"]):
-            raise Divergence(f"an optimizer{_in(process)} takes {len(found)} steps, not {len(expected)}")
 
 
-def _gradient_pair(key: Hashable, step: int, ours: Tensor, grad: Sketch | None, scale: float, process: str) -> Pair:
-    what = f"the gradient of `{ours['name']}`{_in(process)}"
-    return Pair(key, step, what, ours["grad"] or ZERO, grad or ZERO, ours["epsilon"], scale, is_gradient=True)
+def _values(key: Hashable, when: tuple[int, int], what: str, ours: Tensor, theirs: Tensor, scale: float = 0.0) -> Pair:
+    return Pair(key, *when, what, ours["value"] or ZERO, theirs["value"] or ZERO, ours["epsilon"], scale)
 
 
-def _largest_gradient(tensors: list[Tensor]) -> float:
-    return max((tensor["grad"][0] for tensor in tensors if tensor["grad"] and is_finite(tensor["grad"])), default=0.0)
+def _shapes(step: Step) -> list[list[int]]:
+    return [parameter["shape"] for parameter in step["parameters"]]
+
+
+def _is_idle(step: Step, earlier: list[Step]) -> bool:
+    """Whether a step had no gradient and moved nothing, which is the same as not taking it."""
+    gradients = [parameter["grad"] for parameter in step["parameters"]]
+    if any(gradient and gradient[0] != 0 for gradient in gradients):
+        return False
+    if not earlier:
+        return not any(gradients)
+    return [p["value"] for p in step["parameters"]] == [p["value"] for p in earlier[-1]["parameters"]]
+
+
+def _losses(record: Record) -> dict[int, float]:
+    totals: dict[int, float] = {}
+    for event in record["backwards"]:
+        if event["accumulates"]:
+            totals[event["iteration"]] = totals.get(event["iteration"], 0.0) + (event["loss"] or 0.0)
+    return totals
 
 
 def _unconsumed(record: Record, accumulates: bool) -> list[Backward]:
-    events = [event for event in record["backwards"] if event["accumulates"] == accumulates and not event["consumed"]]
-    last = record["backwards"][-1]["step"] if record["backwards"] else 0
-    return [event for event in events if not (record["stopped"] and record["steps"] and event["step"] >= last - 1)]
+    """Backward passes that add to each other's gradients count as one, as does the backward of their sum."""
+    events: list[Backward] = []
+    for event in record["backwards"]:
+        if event["accumulates"] != accumulates or event["consumed"]:
+            continue
+        if event["continues"] and events:
+            values = [leaf["value"] for leaf in event["leaves"]]
+            earlier = [leaf for leaf in events.pop()["leaves"] if leaf["value"] not in values]
+            event = event.copy()
+            event["leaves"] = event["leaves"] + earlier
+        events.append(event)
+    if not record["stopped"]:
+        return events
+    # The last ones may have been about to be added to, or consumed.
+    settled = [event for event in events if event["iteration"] < record["iterations"]]
+    return settled if settled or record["steps"] else events[:1]
 
 
-def _backward_pairs(process: str, ours: Record, theirs: Record) -> Iterator[Pair]:
-    # Compiled code takes its `autograd.grad` calls out of sight.
-    for accumulates in (True,) if ours["compiled"] and ours["steps"] else (True, False):
-        expected, found = _unconsumed(ours, accumulates), _unconsumed(theirs, accumulates)
-        for count, (a, b) in enumerate(zip(expected, found, strict=False)):
-            others, scale = list(b["leaves"]), _largest_gradient(a["leaves"])
-            for index, leaf in enumerate(a["leaves"]):
-                key = (process, "backward", accumulates, count, index)
-                match = _take_counterpart(leaf, others)
-                yield _gradient_pair(key, a["step"], leaf, match and match["grad"], scale, process)
-                if match and accumulates:
-                    what = f"`{leaf['name']}`{_in(process)}"
-                    yield Pair(
-                        (*key, "value"), a["step"], what, leaf["value"] or ZERO, match["value"] or ZERO, leaf["epsilon"]
-                    )
-        if len(expected) != len(found):
-            calls = "backward passes that no optimizer consumes" if accumulates else "calls of autograd.grad"
-            raise Divergence(f"there are {len(found)} {calls}{_in(process)}, not {len(expected)}")
-
-
-def _take_counterpart(leaf: Tensor, others: list[Tensor]) -> Tensor | None:
-    """Leaves that no optimizer lists have no order that survives a patch, so they are told apart by their values."""
+def _take_counterpart(tensor: Tensor, others: list[Tensor]) -> Tensor | None:
+    """Tensors with no name or order that survives a patch are told apart by their values."""
 
     def gap(other: Tensor) -> tuple[float, ...]:
-        return tuple(distance(leaf[part] or ZERO, other[part] or ZERO) for part in ("value", "grad"))
+        return tuple(distance(tensor[part] or ZERO, other[part] or ZERO) for part in ("value", "grad"))
 
-    match = min((other for other in others if other["shape"] == leaf["shape"]), key=gap, default=None)
+    match = min((other for other in others if other["shape"] == tensor["shape"]), key=gap, default=None)
     if match is not None:
         others.remove(match)
     return match
-
-
-def _buffer_pairs(ours: Record, theirs: Record, last_step: int) -> Iterator[Pair]:
-    # With several optimizers, a moved step sees the buffers at another moment. One of them has to agree.
-    moments: dict[int, list[list[Pair]]] = {}
-    for expected, found in zip(_streams(ours), _streams(theirs), strict=False):
-        for a, b in zip(expected, found, strict=False):
-            moments.setdefault(a["step"], []).append(_same_buffers(a["buffers"], b["buffers"], a["step"], "buffer"))
-    for choices in moments.values():
-        yield from min(choices, key=lambda choice: sum(pair.distance for pair in choice))
-    yield from _same_buffers(ours["buffers"], theirs["buffers"], last_step, "final buffer")
-
-
-def _same_buffers(ours: list[Tensor], theirs: list[Tensor], step: int, label: str) -> list[Pair]:
-    values = {buffer["name"]: buffer["value"] or ZERO for buffer in theirs}
-    return [
-        Pair(
-            (label, step, b["name"]),
-            step,
-            f"the {label} {b['name']}",
-            b["value"] or ZERO,
-            values[b["name"]],
-            b["epsilon"],
-        )
-        for b in ours
-        if b["name"] in values
-    ]
-
-
-def _readout_pairs(process: str, ours: Record, theirs: Record, last_step: int) -> Iterator[Pair]:
-    for line, expected in ours["readouts"].items():
-        found = theirs["readouts"].get(line, [])
-        scale = max((sketch[0] for sketch in expected if is_finite(sketch)), default=0.0)
-        for count, (a, b) in enumerate(zip(expected, found, strict=False)):
-            yield Pair((process, line, count), last_step, f"the value that `{line}` reads", a, b, 2**-23, scale)

@@ -5,16 +5,16 @@ import json
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Collection
+import time
 from pathlib import Path
 from typing import Any, Self
 
-from ..probe.record import PLAN_VARIABLE, Aid, Nudge, Plan, Record
+from ..probe.record import PLAN_VARIABLE, Plan, Record
 from ..source.errors import InputError
 from ..source.notebook import Notebook
 from ..source.text import Sources, changed_files
 from . import environment
-from .runs import Program, Run
+from .runs import Horizon, Program, Run, Setup
 
 OUTPUT_BYTES = 4000
 SERVE = "import sys; from safegrad_probe.server import serve; serve(sys.argv[1])"
@@ -23,8 +23,8 @@ SERVE = "import sys; from safegrad_probe.server import serve; serve(sys.argv[1])
 class Runner:
     """Holds one process with torch imported, from which each run is forked."""
 
-    def __init__(self, on_disk: Sources, python: str, device: str, steps: int, timeout: float) -> None:
-        self.on_disk, self.device, self.steps, self.timeout = on_disk, device, steps, timeout
+    def __init__(self, on_disk: Sources, python: str, device: str, horizon: Horizon, timeout: float) -> None:
+        self.on_disk, self.device, self.horizon, self.timeout = on_disk, device, horizon, timeout
         self.python, self.variables = python, environment.variables(python, device)
         self.torch, self.has_cuda = "", False
         self.count, self.is_running = 0, False
@@ -65,15 +65,7 @@ class Runner:
                 raise InputError(f"--device cuda: torch {greeting['torch']} in {self.python} sees no CUDA device")
             self.torch, self.has_cuda = greeting["torch"], greeting["cuda"]
 
-    def run(
-        self,
-        program: Program,
-        sources: Sources,
-        aids: Collection[Aid] = (),
-        jitter: bool = False,
-        nudge: Nudge | None = None,
-        patience: float | None = None,
-    ) -> Run:
+    def run(self, program: Program, sources: Sources, setup: Setup) -> Run:
         self.wait_until_ready()
         self.count += 1
         folder = self.scratch / f"run-{self.count}"
@@ -84,18 +76,25 @@ class Runner:
             folder=str(folder / "records"),
             files=[str(path) for path in sources],
             overlay={str(file.path): file.text for file in [*changed_files(self.on_disk, sources), *notebooks]},
+            layered={str(path): contents and str(contents) for path, contents in program.layered},
             scratch=str(folder),
             writable=[str(folder), *environment.shared_folders(self.variables, program.folder)],
-            steps=nudge["step"] if nudge else program.steps or self.steps,
-            patience=patience,
+            steps=setup.horizon.steps,
+            seconds=setup.horizon.seconds,
+            is_tentative=setup.is_tentative,
             cuda_on_cpu=program.cuda_on_cpu,
-            aids=sorted(aids),
-            jitter=jitter,
-            nudge=nudge,
+            aids=sorted(setup.aids),
+            constants=sorted(setup.constants),
+            intended=sorted(program.intended),
+            jitter=setup.jitter,
+            nudge=setup.planned_nudge(),
         )
         (folder / "plan").write_text(json.dumps(plan), encoding="utf-8")
+        started = time.monotonic()
         code = self._execute(program, folder)
-        run = Run(_read_records(folder / "records"), code, _tail(folder / "log"), self.timeout, program.cuda_on_cpu)
+        seconds = time.monotonic() - started
+        records = _read_records(folder / "records")
+        run = Run(records, code, _tail(folder / "log"), self.timeout, program.cuda_on_cpu, seconds)
         shutil.rmtree(folder, ignore_errors=True)
         return run
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["verified", "unverified", "refuted"]
+Status = Literal["verified", "choice", "unverified", "refuted"]
+ObligationName = Literal["evidence", "accounting", "no rival", "nothing else changed"]
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,24 @@ class Verdict:
     device: str
     reason: str
     reference: str | None = None
+    obligation: ObligationName | None = None  # the one that is not met
+
+    @property
+    def is_accepted(self) -> bool:
+        return self.status in ("verified", "choice")
+
+    @property
+    def awaits_choice(self) -> bool:
+        """Whether all that is missing is the user's word that the reference is what they meant."""
+        return self.obligation == "no rival" and self.reference is not None
 
     def __str__(self) -> str:
-        return f"{self.status} on {self.device}: {self.reason}" if self.device else f"{self.status}: {self.reason}"
+        where = f" on {self.device}" if self.device else ""
+        return f"{self.status}{where}: {self.reason}{unmet(self.obligation)}"
+
+
+def unmet(obligation: ObligationName | None) -> str:
+    return f" [not met: {obligation}]" if obligation else ""
 
 
 def plural(count: int, noun: str) -> str:

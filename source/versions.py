@@ -1,0 +1,25 @@
+"""How two versions of a project differ in their files that are not Python."""
+
+import filecmp
+from collections.abc import Sequence
+from pathlib import Path
+
+from .text import SUFFIXES
+from .walk import files_in
+
+
+def other_files(old: Path, new: Path, exclude: Sequence[str], problems: list[str]) -> dict[Path, Path | None]:
+    """For each file that differs, by its place under `old`: the one under `new`, or None if that lacks it."""
+
+    def listed(root: Path) -> set[Path]:
+        files = files_in(root, (root, exclude), problems, suffixes=None)
+        return {path.relative_to(root) for path in files if path.suffix not in SUFFIXES}
+
+    before, after = listed(old), listed(new)
+    differing: dict[Path, Path | None] = {}
+    for name in sorted(before | after):
+        if not (new / name).is_file():
+            differing[old / name] = None
+        elif not (old / name).is_file() or not filecmp.cmp(old / name, new / name, shallow=False):
+            differing[old / name] = new / name
+    return differing

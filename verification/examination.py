@@ -1,0 +1,101 @@
+"""Runs the unpatched program, as it is and past its faults, to learn what is wrong and what it may have meant."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..probe.record import STEPS_PAST_FAULT
+from ..source.text import Sources
+from .agreement import departure
+from .experiments import Experiment, aids_for
+from .references import Flaw, Reference
+from .rivals import Rewriter, further_references, references_of
+from .runner import Runner
+from .runs import Program, Run, Setup
+
+
+@dataclass(frozen=True)
+class Examination:
+    original: Experiment  # with no aid
+    base: Experiment | None = None  # with the fewest aids; None if the program failed for a reason that no aid touches
+    references: tuple[Reference, ...] = ()
+    silent_difference: str | None = None  # how a program that runs departs from its snapshot reference
+
+    @property
+    def program(self) -> Program:
+        return self.original.program
+
+    @property
+    def sources(self) -> Sources:
+        return self.original.sources
+
+    @property
+    def plain(self) -> Run:
+        return self.original.run
+
+    @property
+    def aided(self) -> Run | None:
+        return self.base and self.base.run
+
+    @cached_property
+    def mixed_references(self) -> tuple[Reference, ...]:
+        if self.base is None or self.is_clean or not self.base.run.succeeded:
+            return ()
+        return further_references(self.base, self.references)
+
+    @property
+    def is_clean(self) -> bool:
+        return self.plain.succeeded and self.silent_difference is None
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether what is wrong is autograd's or the compiler's business."""
+        if self.plain.succeeded or self.aided is None:
+            return self.silent_difference is not None
+        if not _is_foreign(self.plain):
+            return True
+        got_further = self.aided.succeeded or self.aided.problem != self.plain.problem
+        return self.aided.compiled and got_further
+
+
+def examine(runner: Runner, program: Program, sources: Sources, rewriter: Rewriter, reach: int = 0) -> Examination:
+    """`reach` is an iteration at which a fault is known to lie, though this version fails before it."""
+    original = Experiment(runner, program, sources, Setup(runner.horizon))
+    if original.run.lacks_cuda:
+        original = replace(original, program=replace(program, cuda_on_cpu=True))
+    return _examine(original, rewriter, reach)
+
+
+def _examine(original: Experiment, rewriter: Rewriter, reach: int) -> Examination:
+    plain = original.run
+    may_be_compiler = plain.crashed or plain.compiled or bool(plain.failure and plain.failure["in_compiler"])
+    if not plain.succeeded and (plain.code is None or (_is_foreign(plain) and not may_be_compiler)):
+        return Examination(original)
+    horizon = original.setup.horizon
+    if horizon.seconds:
+        # An observed run is slower, and has to get past the place where the plain one failed.
+        failed_at = plain.failure["iteration"] if plain.failure else 0
+        horizon = horizon.at_least(max(failed_at, reach) + STEPS_PAST_FAULT)
+    base = original.varied("snapshot", *aids_for(plain), horizon=horizon, is_tentative=not plain.succeeded).surviving()
+    if intended := _intended(plain, base.run) - original.program.intended:
+        program = replace(original.program, intended=original.program.intended | intended)
+        return _examine(replace(original, program=program), rewriter, reach)
+    if not plain.succeeded:
+        return Examination(original, base, references_of(base, rewriter))
+    if not base.run.succeeded:
+        flaw = Flaw("evidence", f"under observation, the program {base.run.problem}")
+        return Examination(original, base, (Reference("original", base, flaw=flaw),))
+    if any(fault["facts"].get("silent") for fault in base.run.faults) and (difference := departure(base, original)):
+        return Examination(original, base, references_of(base, rewriter), difference.text)
+    return Examination(original, base, (Reference("original", base),))
+
+
+def _is_foreign(run: Run) -> bool:
+    return run.failure is None or run.failure["kind"] in ("other", "no-cuda")
+
+
+def _intended(plain: Run, aided: Run) -> frozenset[str]:
+    """An error is caught on purpose if nothing would have been trained without it. A write is meant if it is undone."""
+    records = aided.records.values()
+    unused = {call for record in records for call in record["unused"]} if plain.has_backward else set()
+    undone = {write for record in records for write in record["undone"]}
+    return frozenset((plain.caught & unused) | undone)

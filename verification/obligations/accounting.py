@@ -1,0 +1,23 @@
+"""The second obligation."""
+
+from collections.abc import Iterator
+
+from ..trial import Trial
+from .obligation import Obligation, against
+
+
+class Accounting(Obligation):
+    name = "accounting"
+    text = "Each backward's gradient is consumed once, by the optimizer that it was meant for, and none is lost."
+
+    def refutations(self, trial: Trial) -> Iterator[str]:
+        if trial.observed.run.succeeded and (proof := trial.agreement.proof) and proof.aspect == "accounting":
+            yield against(trial, proof.text)
+
+    def doubts(self, trial: Trial) -> Iterator[str]:
+        """A reading that miscounts is no reference. This is for a patched program that miscounts by itself."""
+        if trial.examination.is_clean:
+            return
+        for objection in trial.observed.run.objections:
+            if objection["kind"] == "accounting":
+                yield objection["reason"]
