@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch._dynamo
 
+from .imports import after_import
+
 Node = Any
 
 
@@ -239,8 +241,12 @@ def disable_grad_scalers() -> None:
 
 def replace_aot(aot_function: Callable[..., Any], aot_module: Callable[..., Any]) -> None:
     """Takes effect on `functorch.compile`, which is imported later and copies these names."""
-    module = importlib.import_module("torch._functorch.aot_autograd")
-    module.aot_function, module.aot_module = aot_function, aot_module
+
+    def replace(module: Any) -> None:
+        module.aot_function, module.aot_module = aot_function, aot_module
+
+    # Importing it takes half a second, and few programs do.
+    after_import("torch._functorch.aot_autograd", replace)
 
 
 def watch_buffer_broadcast(callback: Callable[[Any], None]) -> None:

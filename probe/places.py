@@ -17,7 +17,9 @@ from .record import Place, Stack
 Frames = tuple[tuple[CodeType, int, int], ...]
 DEPTH = 12
 project_files: set[str] = set()
-_known_frames: dict[tuple[tuple[int, int], ...], Frames] = {}
+# The frames as they were taken, which keeps their code and so its id alive, and the first ones at the same places.
+_by_instructions: dict[tuple[tuple[int, int], ...], tuple[Frames, Frames]] = {}
+_by_places: dict[tuple[Place, ...], Frames] = {}
 
 
 @cache
@@ -43,7 +45,11 @@ def user_frames() -> Iterator[FrameType]:
 def here() -> Frames:
     frames = tuple([(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in islice(user_frames(), DEPTH)])
     # Every graph node keeps its frames, and a loop makes the same ones again and again.
-    return _known_frames.setdefault(tuple([(id(code), instruction) for code, instruction, _ in frames]), frames)
+    instructions = tuple([(id(code), instruction) for code, instruction, _ in frames])
+    if instructions not in _by_instructions:
+        # Once Python has specialised a hot call, it makes the call from another instruction at the same place.
+        _by_instructions[instructions] = (frames, _by_places.setdefault(tuple(resolve(frames)), frames))
+    return _by_instructions[instructions][1]
 
 
 def raised_at(traceback: TracebackType | None) -> Frames:
