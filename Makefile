@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 
-.PHONY: demo test lint docs launchers corpus bench
+.PHONY: demo test lint docs launchers corpus mutants bench
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
 $(READY): pyproject.toml
@@ -39,6 +39,9 @@ launchers: $(READY)
 
 corpus: $(READY)
 	"$(BIN)/python" bench/corpus.py
+
+mutants: $(READY)
+	"$(BIN)/python" bench/mutants.py
 
 bench: $(READY)
 	"$(BIN)/python" bench/fix_cost.py

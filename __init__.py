@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from .analysis.findings import Finding
     from .repair.api import check, fix, verify
     from .repair.report import Report, Result
-    from .repair.review import Reviewer
+    from .repair.review import Decider, Reviewer
     from .source.errors import InputError
     from .verification.verdicts import Verdict
 
-__all__ = ["Finding", "InputError", "Report", "Result", "Reviewer", "Verdict", "check", "fix", "verify"]
+__all__ = ["Decider", "Finding", "InputError", "Report", "Result", "Reviewer", "Verdict", "check", "fix", "verify"]
 _HOMES = {
+    "Decider": ".repair.review",
     "Finding": ".analysis.findings",
     "InputError": ".source.errors",
     "Report": ".repair.report",

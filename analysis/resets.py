@@ -30,6 +30,12 @@ def resets_of(finding: Finding, sources: Sources) -> Iterator[Span]:
                 yield other.span(statement)
 
 
+def is_in_a_loop(reset: Span, sources: Sources) -> bool:
+    syntax = syntax_of(sources[reset.path])
+    statement = syntax.node_at(reset)
+    return statement is not None and any(isinstance(node, Loop) for node in syntax.ancestors(statement))
+
+
 def first_values(state: str, backward: ast.stmt, syntax: Syntax, sources: Sources) -> list[tuple[Syntax, ast.expr]]:
     """What a constructor gives an attribute, or what a variable is given before the loop around a backward."""
     owner, _, name = state.rpartition(".")

@@ -86,12 +86,12 @@ def _weights_as_primals(finding: Finding, project: Project, syntax: Syntax, jvp:
     for call in layouts:
         # Other callers of a shared function pass no weights, and so get the module's own.
         name = weights[module_of(syntax, call)]
-        yield from call_functionally(syntax, call, name if is_private else f"{name} or {{}}", torch)
+        yield from call_functionally(syntax, call, name if is_private else f"dict({name})", torch)
     if is_private:
         yield prepend_parameters(syntax, definition, added, skip=int(isinstance(function, ast.Attribute)))
         return
     last = definition.args.defaults[-1] if definition.args.defaults else definition.args.args[-1]
-    yield replace(syntax, last, ", ".join([syntax.text(last), *(f"{name}=None" for name in added)]))
+    yield replace(syntax, last, ", ".join([syntax.text(last), *(f"{name}=()" for name in added)]))
     keywords = ", ".join(f"{name}={name}" for name in added)
     if relay:
         closure, call = relay

@@ -129,7 +129,7 @@ def _split_decorated(target: Target) -> Iterator[Edit]:
 
 
 def _split_wrapped(target: Target, project: Project) -> Iterator[Edit]:
-    """Works whoever calls the function, compiled or not: it takes its forward pass as an optional argument."""
+    """Works whoever calls the function, compiled or not: it takes its forward pass as an argument."""
     syntax, function, compiler = target.syntax, target.function, target.compiler
     arguments = function.args
     if not isinstance(compiler, ast.Call) or not compiler.args or not dotted(compiler.args[0]).endswith(function.name):
@@ -137,16 +137,29 @@ def _split_wrapped(target: Target, project: Project) -> Iterator[Edit]:
     if arguments.vararg or arguments.kwarg or arguments.kwonlyargs:
         raise NotApplicable("the signature has no room for one more parameter")
     parameter, wrapped = syntax.unused_name("compiled_forward"), dotted(compiler.args[0])
-    name, edits = _extract(target, f"({parameter} or {{}})", "")
+    # A fallback that no caller uses would never run, and so could not be verified.
+    is_shared = _has_other_callers(target, project, compiler.args[0])
+    name, edits = _extract(target, f"({parameter} or {{}})" if is_shared else parameter, "")
+    declared = f"{parameter}=None" if is_shared else f"*, {parameter}"
     last = [*arguments.args, *arguments.defaults][-1:]
     functools, imports = module_name(syntax, "functools")
     inner = syntax.text(compiler).replace(wrapped, wrapped.removesuffix(function.name) + name, 1)
     yield from (*imports, *edits)
     if last:
-        yield replace(syntax, last[0], f"{syntax.text(last[0])}, {parameter}=None")
+        yield replace(syntax, last[0], f"{syntax.text(last[0])}, {declared}")
     else:
-        yield prepend_parameters(syntax, function, [f"{parameter}=None"])
+        yield prepend_parameters(syntax, function, [declared])
     yield replace(syntax, compiler, f"{functools}.partial({wrapped}, {parameter}={inner})")
+
+
+def _has_other_callers(target: Target, project: Project, compiled: ast.expr) -> bool:
+    """`compiled` is the expression by which the compiler gets the function."""
+    syntax, name = target.syntax, target.function.name
+    if any(name in file.text for path, file in project.sources.items() if path != syntax.file.path):
+        return True
+    # `optimizer.step` is no mention of a function `step`, but `trainer.step` may be one of a method.
+    mentions = (node for node in ast.walk(syntax.tree) if type(node) is type(compiled) and node is not compiled)
+    return name == "forward" or any(dotted(node).rpartition(".")[2] == name for node in mentions)
 
 
 def _move_to_call_sites(target: Target, project: Project) -> Iterator[Edit]:

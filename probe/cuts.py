@@ -43,6 +43,9 @@ class Cuts:
         if found.cause and ("cut" in self.aids or "cut-state" in self.aids):
             counts = self._is_left_over if "cut" in self.aids else self._is_old_state
             cut = {child: None for _, child in Staleness(found.graph, self.ledger, counts).frontier()}
+        if found.cause and "cut" in self.aids:
+            rest = Staleness(found.graph.without(cut), self.ledger, self._is_unspent_state)
+            cut.update((child, None) for _, child in rest.frontier())
         if self.constants:
             for node, mark in found.marks.items():
                 if constant_key(backward, mark.operation) in self.constants:
@@ -55,6 +58,10 @@ class Cuts:
 
     def _is_old_state(self, mark: Mark) -> bool:
         return mark.visit is not None and self.history.has_run_since(mark.operation, mark.visit)
+
+    def _is_unspent_state(self, mark: Mark) -> bool:
+        """Whether an earlier step made it for no loss of its own, as it makes a running centre from a teacher."""
+        return mark.outdated is not None and self.history.has_run_since(mark.operation, mark.outdated)
 
     def note(self, found: Staleness, rest: Staleness, cut: dict[Node, None], delivery: Delivery) -> None:
         """`rest` is what remains of the graph that was `found`."""
@@ -72,7 +79,11 @@ class Cuts:
             delivery.objections.append((lost, lambda name: self.faults.doubt(f"{reason} `{name}`", rival)))
         for child in is_state:
             self._doubt_value(found.marks[child], found.reach[child], is_state[child], delivery)
-        if (total := unemptied(found, edges)) is not None:
+        if not all(is_state.values()):
+            self._doubt_copies(rest, delivery)
+        if found.cause and not any(found.marks[node].visit for node in found.cause):
+            self._doubt_unspent(found, next(iter(is_state)), delivery)
+        if (total := unemptied(found, rest, edges)) is not None:
             made = places.describe(found.marks[total].operation.frames)
             pooled = f"the loss pools the value made at {made} with later ones, so a reset may be missing"
             delivery.objections.append((found.reach[total], lambda _: self.faults.doubt(pooled, "reset")))
@@ -91,6 +102,18 @@ class Cuts:
             delivery.objections.append((leaves, partial(self._doubt_constant, delivery.backward, made)))
         elif mark.cut_at < moment:
             delivery.objections.append((leaves, partial(self._doubt_window, made)))
+
+    def _doubt_copies(self, rest: Staleness, delivery: Delivery) -> None:
+        """Beside a constant, an old copy of the weights is one too, though it saves nothing and so raises no error."""
+        for node, mark in rest.marks.items():
+            if mark.outdated and mark.visit and not self._is_old_state(mark):
+                doubt = partial(self._doubt_constant, delivery.backward, mark.operation)
+                delivery.objections.append((rest.reach[node], doubt))
+
+    def _doubt_unspent(self, found: Staleness, node: Node, delivery: Delivery) -> None:
+        made = places.describe(found.marks[node].operation.frames)
+        reason = f"no earlier loss used the value made at {made}, so this one may be meant to train through it"
+        delivery.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
 
     def _doubt_constant(self, backward: Operation, made: Operation, name: str) -> None:
         value = f"the value made at {places.describe(made.frames)} depends on `{name}`"

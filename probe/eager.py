@@ -36,6 +36,7 @@ class Eager:
         self.disabled = 0  # how many calls of functions that are exempt from compilation are under way
         self.compiled_weights: set[int] = set()
         self.eager_paths: set[Frames] = set()
+        self.training: set[Frames] = set()  # the calls of backward and step, which have to leave compiled code
 
     def install(self) -> None:
         torch.compile = self._compile
@@ -84,7 +85,8 @@ class Eager:
 
     def finish(self) -> None:
         compilation = self.faults.record["compilation"]
-        compilation["eager_lines"] = sorted(set(map(places.key, self.eager_paths)))
+        eager_lines, training_lines = (set(map(places.key, paths)) for paths in (self.eager_paths, self.training))
+        compilation["eager_lines"] = sorted(eager_lines - training_lines)
         compilation["weights"] = len(self.compiled_weights)
 
     def _wrap(self, target: Any, compiler: str, backend: str = "aot_autograd") -> Any:
@@ -105,6 +107,7 @@ class Eager:
 
     def note_training_call(self, name: str) -> None:
         """Called for each backward and step."""
+        self.training.add(places.here()[:1])
         for region, called in self.active:
             if region.compiler != "compile":
                 stacks = {"compiled": region.made, name: places.here()}

@@ -68,7 +68,11 @@ class Replay:
         with internals.unobserved(), torch.enable_grad():
             for operation in sorted({mark.operation for mark in marks}, key=lambda operation: operation.clock):
                 self._redo(operation)
-            return tuple(self._current(Operand(root, root.grad_fn, root.output_nr)) for root in roots)
+            current = tuple(self._current(Operand(root, root.grad_fn, root.output_nr)) for root in roots)
+            for root, value in zip(roots, current):
+                # A line search or a scheduler goes on to read the loss.
+                root.data = value.data
+        return current
 
     def _redo(self, operation: Operation) -> None:
         steps: Recipe | None = operation.recipe

@@ -17,11 +17,13 @@ LINEAR = (*SUMS, "MulBackward", "DivBackward", "NegBackward", "SumBackward", "Me
 Edge = tuple["Node | None", Node]
 
 
-def unemptied(found: Staleness, cut: list[Edge]) -> Node | None:
-    """An old value that the loss pools with this step's."""
+def unemptied(found: Staleness, rest: Staleness, cut: list[Edge]) -> Node | None:
+    """An old value that the loss pools with this step's. `rest` is what the cut leaves of the graph."""
     readers = Counter(child for _, child in set(cut))
     for parent, child in cut:
-        if parent is not None and readers[child] == 1 and _only_accumulates(found, parent, child):
+        # A baseline is added to as well, but only with values of earlier steps.
+        adds_this_step = parent is not None and bool(rest.reach[parent])
+        if adds_this_step and readers[child] == 1 and _only_accumulates(found, parent, child):
             return child
     return _pooled_in_a_term(found, set(readers))
 

@@ -9,7 +9,7 @@ from ..source.text import Sources
 from ..verification.agreement import agree
 from ..verification.judge import Judge
 from ..verification.readings import meaning
-from ..verification.references import Reference
+from ..verification.references import Doubt, Reference
 from ..verification.rivals import trains_the_same
 from ..verification.verdicts import ObligationName, Verdict, unmet
 from .all_clear import cut_short
@@ -54,23 +54,30 @@ class Repair:
         if chosen := self.judge.chosen_references():
             offers = self._offers(chosen)
             if offers and chosen[0].is_sound:
-                offers = self._offers(_sound(self.examination.references), offers)
+                offers = _accepted(self._offers(_sound(self.examination.references), offers))
             return self._taken(offers) if offers else self._declined(chosen, [])
         references = list(self.examination.references)
         offers = self._offers(_sound(references))
         if not offers:
             references += self.examination.mixed_references
             offers = self._offers(_sound(self.examination.mixed_references))
-        if offers:
-            offers.sort(key=lambda offer: (not self._is_preferred(offer.reference), self._size(offer)))
-            return self._taken(offers)
-        questions = self._offers([each for each in references if each.doubts and each.flaw is None])
+        if accepted := _accepted(offers):
+            accepted.sort(key=lambda offer: (not self._is_preferred(offer.reference), self._size(offer)))
+            return self._taken(accepted)
+        return self._asked(references, offers)
+
+    def _asked(self, references: list[Reference], known: list[Offer]) -> Result:
+        offers = known + self._offers(each for each in references if each.doubts and each.flaw is None)
+        # Readings that have one patch in common are one question.
+        questions = [offer for offer in offers if offer is _first_alike(offer, offers)]
         if questions and isinstance(self.reviewer, Decider):
             index = self.reviewer.decide([_as_question(offer) for offer in questions])
             if index is not None:
                 self.judge.chosen = questions[index].reference.name
                 return self.result()
-        return self._declined(references, questions)
+        offered = {offer.reference.name for offer in offers}
+        others = [each for each in references if each.name not in offered]
+        return self._declined([*(offer.reference for offer in questions), *others], questions)
 
     def _is_preferred(self, reference: Reference) -> bool:
         return reference.name == self.settings.prefer
@@ -147,6 +154,15 @@ def _sound(references: Iterable[Reference]) -> list[Reference]:
     return [reference for reference in references if reference.is_sound]
 
 
+def _accepted(offers: list[Offer]) -> list[Offer]:
+    """A patch for a sound reading can still have a rival of its own, such as a `detach` that it removes."""
+    return [offer for offer in offers if offer.result.status in ("verified", "choice")]
+
+
+def _first_alike(offer: Offer, offers: list[Offer]) -> Offer:
+    return next(other for other in offers if other.result.after == offer.result.after)
+
+
 def _adds_nothing(reference: Reference, met: Reference) -> bool:
     """Two readings that are left to the user are both shown, even if they differ only in what is printed."""
     return reference.name == met.name or (reference.is_sound and trains_the_same(met, reference))
@@ -166,6 +182,8 @@ def _offer(found: list[Finding], start: Sources, patch: Patch, reference: Refere
         stages.append((index, fix.sources))
     fixes = {index: titles.get(index, "the same patch") for index in range(len(found))}
     verdict = patch.verdict
+    if verdict.awaits_choice and reference.is_sound:
+        reference = reference.doubted(Doubt(verdict.reason))
     details = [f"reading: {meaning(reference.name)}, as you chose"] if verdict.status == "choice" else []
     details += cut_short(reference.completed().run)
     result = Result(verdict.status, str(verdict), tuple(found), tuple(details), fixes, verdict, start, patch.sources)

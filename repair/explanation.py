@@ -1,10 +1,11 @@
 """Words the readings of a program that safegrad does not patch by itself."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ..source.diffs import hunks
 from ..verification.readings import meaning
 from ..verification.references import Reference
+from ..verification.rivals import trains_the_same
 from .report import Result
 
 MOST_DOUBTS_SHOWN = 2
@@ -31,6 +32,12 @@ def reading_lines(references: list[Reference], patches: Mapping[str, Result] | N
             yield "   which holds up, but no codemod found its patch; `safegrad verify` can judge one of yours"
         else:
             yield f"   no codemod found its patch; `safegrad verify --prefer {name}` can judge one of yours"
+
+
+def other_sound_readings(followed: Reference, references: Iterable[Reference]) -> Iterator[str]:
+    for other in references:
+        if other.is_sound and other.name != followed.name and not trains_the_same(followed, other):
+            yield f"another reading holds too, and trains differently: {meaning(other.name)}"
 
 
 def described(reference: Reference) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ..analysis.findings import Finding
-from ..analysis.resets import resets_of
+from ..analysis.resets import is_in_a_loop, resets_of
 from ..codemods import constant_loss, count_once, one_step, out_of_place, reset_state, reset_total, step_order
 from ..codemods.candidate import Candidate, Project
 from ..codemods.registry import OLD_GRAPHS, applied
@@ -40,10 +40,12 @@ class _Rewriter:
     def resets(self) -> Iterator[Rival]:
         run = next((each.run for each in self.references if each.name == "cut"), self.base.run)
         is_suspected = any(doubt.rival == "reset" for each in self.references for doubt in each.doubts)
-        doubt = Doubt("the state may be meant to carry over from step to step", "cut")
         is_proposed = False
         for finding in self.carried:
             resets = resets_of(finding, self.base.sources)
+            # A total that the program restarts now and then is meant to run on in between, if only to be printed.
+            is_restarted = any(is_in_a_loop(reset, self.base.sources) for reset in resets)
+            doubt = Doubt("the state may be meant to carry over from step to step", "cut", is_restarted)
             unused = [reset for reset in resets if reset.line not in run.ran_after_construction(reset.path)]
             if unused:
                 place = f"{shown(unused[0].path)}:{unused[0].line}"

@@ -14,7 +14,7 @@ from ..verification.runs import Layered
 from .all_clear import cut_short, without_fault
 from .diagnosis import findings
 from .examine import announced, examine, programs, start_runner
-from .explanation import reading_lines
+from .explanation import other_sound_readings, reading_lines
 from .report import Report, Result
 from .settings import Progress, Settings
 
@@ -144,6 +144,9 @@ def _result(judge: Judge, new: Sources, has_other_changes: bool) -> Result:
             details.append(f"the patch follows the reading that --prefer {verdict.reference} names")
         details += reading_lines([*examination.references, *examination.mixed_references])
     if verdict.is_accepted:
-        used = (reference for reference in examination.references if reference.name == verdict.reference)
-        details += cut_short(next(used, examination.references[0]).completed().run)
+        known = [*examination.references, *(examination.mixed_references if "," in str(verdict.reference) else ())]
+        used = (reference for reference in known if reference.name == verdict.reference)
+        reference = next(used, examination.references[0])
+        details += cut_short(reference.completed().run)
+        details += other_sound_readings(reference, examination.references)
     return Result(verdict.status, str(verdict), tuple(found), tuple(details), verdict=verdict)

@@ -74,6 +74,15 @@ def cases(name):
     return [pytest.param(case, id=case.name) for case in found]
 
 
+def repairs():
+    return [case for path in sorted((ROOT / "tests" / "cases").glob("repaired-*.txt")) for case in cases(path.name)]
+
+
+def eager_repairs():
+    """Those that compile nothing, and so run in a moment."""
+    return [case for case in repairs() if not re.search("compile|aot_|distributed", case.values[0].written)]
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from safegrad.cli.app import main
+from safegrad.repair.examine import horizon
 
 FAULTY = """\
 import torch
@@ -64,6 +65,18 @@ for x in torch.randn(5, 4, 3):
     actor_loss.backward()
     actor_opt.step()
 """
+# The old log-probabilities may be constants, or be meant to be recomputed.
+TWO_READINGS = """\
+import torch
+
+policy = torch.nn.Linear(3, 2)
+opt, x = torch.optim.SGD(policy.parameters(), lr=0.1), torch.randn(8, 3)
+old = policy(x).log_softmax(1)
+for _ in range(4):
+    opt.zero_grad()
+    (-(policy(x).log_softmax(1) - old).exp() * x[:, :2]).mean().backward()
+    opt.step()
+"""
 
 
 def cli(*arguments, cwd, runner=None):
@@ -85,8 +98,13 @@ def cli(*arguments, cwd, runner=None):
 
 
 def share(runner, patch):
+    def start_runner(on_disk, settings):
+        patch.setattr(runner, "on_disk", on_disk)
+        patch.setattr(runner, "horizon", horizon(settings))
+        return contextlib.nullcontext(runner)
+
     for module in ("fix", "verify"):
-        patch.setattr(f"safegrad.repair.{module}.start_runner", lambda *_: contextlib.nullcontext(runner))
+        patch.setattr(f"safegrad.repair.{module}.start_runner", start_runner)
 
 
 def findings(*arguments, cwd):

@@ -10,7 +10,7 @@ import sys
 import pytest
 from harness import contents, write
 from nbformat import v4, writes
-from surface import CHOICE, FAULTY, MENDED, TWO_FAULTS, git_apply
+from surface import CHOICE, FAULTY, MENDED, TWO_FAULTS, TWO_READINGS, git_apply
 
 QUESTION = re.compile(r"\? \[[\w/]+\] $")
 END_OF_INPUT = "\x04"
@@ -119,3 +119,13 @@ def test_a_choice_shows_the_alternatives_and_writes_the_one_that_is_picked(tmp_p
     reference = re.search(r"equal the \w+ reference", second)[0]
     assert code == 0 and reference in screens[-1] and reference not in first
     assert [line for line in added[1] if line in (tmp_path / "a.py").read_text()] == added[1] != []
+
+
+@pytest.mark.parametrize("answers", [["1", "yes"], ["none"]])
+def test_two_readings_are_a_question(answers, tmp_path):
+    code, screens = on_terminal("fix --interactive .", write(tmp_path, {"a.py": TWO_READINGS}), answers, NO_COLOR="1")
+    _, first, second = re.split(r"Reading \d:", screens[0])
+    assert "keep it as a constant" in first and ".detach()" in first and "recompute" in second
+    is_taken = answers != ["none"]
+    assert (code == 0, "choice on cpu" in screens[-1]) == (is_taken, is_taken)
+    assert (".detach()" in (tmp_path / "a.py").read_text()) == is_taken

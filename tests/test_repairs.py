@@ -1,9 +1,9 @@
 """Each kind of fault in several spellings. A patched program must print what the program that was meant prints."""
 
 import pytest
-from harness import ROOT, cases, printed, repair
+from harness import cases, printed, repair, repairs
 
-REPAIRED = [case for path in sorted((ROOT / "tests" / "cases").glob("repaired-*.txt")) for case in cases(path.name)]
+REPAIRED = repairs()
 
 
 @pytest.mark.parametrize("case", REPAIRED)
@@ -40,8 +40,20 @@ def test_doubt_is_explained_and_nothing_is_patched(case, runner, tmp_path):
     assert case.expected in "\n".join([result.summary, *result.details])
 
 
+@pytest.mark.parametrize("case", cases("chosen.txt"))
+def test_a_reading_is_offered_and_then_taken(case, runner, tmp_path, capsys):
+    offer, patched = repair(runner, tmp_path, case.written)
+    assert (patched, offer.verdict.obligation) == (case.written, "no rival")
+    assert f"   --prefer {case.expected} takes this patch" in offer.details, offer.details
+    result, patched = repair(runner, tmp_path, case.written, chosen=case.expected)
+    assert (result.status, result.verdict.reference) == ("choice", case.expected)
+    assert printed(patched, capsys) == pytest.approx(printed(case.meant, capsys), rel=1e-5), patched
+    assert {f"   + {line}" for line in set(patched.splitlines()) - set(case.written.splitlines())} <= set(offer.details)
+
+
 @pytest.mark.parametrize("case", cases("clean.txt"))
 def test_a_correct_program_is_left_alone(case, runner, tmp_path):
     result, _ = repair(runner, tmp_path, case.written)
-    assert (result.status, result.details) == ("clean", ())
+    assert result.status == "clean"
+    assert [detail[:21] for detail in result.details] == ["the run was cut short"] * ("never ends" in case.name)
     assert case.expected in result.summary

@@ -11,7 +11,7 @@ import pytest
 from harness import CRASHING, FIXED, contents, repair, write
 
 from safegrad.verification.environment import TRACKERS_OFF
-from safegrad.verification.runs import Program
+from safegrad.verification.runs import Program, Setup
 
 HEADER = """\
 import glob, logging, os, pathlib, pickle, shutil, sqlite3, subprocess, sys, tarfile, tempfile, zipfile
@@ -61,7 +61,9 @@ def run(runner, tmp_path, code):
     write(tmp_path, {**FILES, "project/main.py": HEADER + code})
     (tmp_path / "project" / "link").symlink_to(tmp_path / "elsewhere")
     before, names = contents(tmp_path), set(tmp_path.rglob("*"))
-    runs = [runner.run(Program(("python", "main.py"), tmp_path / "project"), {}) for _ in range(2)]
+    runs = [
+        runner.run(Program(("python", "main.py"), tmp_path / "project"), {}, Setup(runner.horizon)) for _ in range(2)
+    ]
     assert (contents(tmp_path), set(tmp_path.rglob("*"))) == (before, names)
     assert runs[0].succeeded == runs[1].succeeded
     return runs[1]

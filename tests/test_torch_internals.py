@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from safegrad.probe import internals
 from safegrad.probe.failures import kind_of
-from safegrad.verification.runs import Program
+from safegrad.verification.runs import Program, Setup
 
 PATCHES = {
     "watch_modules": "internals.watch_modules(seen.append)\nnet = torch.nn.ReLU()\nassert seen == [net]",
@@ -37,6 +37,26 @@ PATCHES = {
         "from torch.func import jvp\nimport contextlib\n"
         "internals.watch_jvp(lambda: contextlib.nullcontext(seen.append(1)))\njvp(torch.sin, (w,), (w,))\nassert seen"
     ),
+    "watch_schedulers": (
+        "internals.watch_schedulers(seen.append)\nopt, kinds = torch.optim.SGD([w], lr=1), torch.optim.lr_scheduler\n"
+        "assert [kinds.StepLR(opt, 1), kinds.ReduceLROnPlateau(opt)] == seen"
+    ),
+    "wrap_own_hooks": (
+        "internals.wrap_own_hooks(lambda pack, unpack: (lambda t: seen.append(1) or pack(t), unpack))\n"
+        "with torch.autograd.graph.save_on_cpu():\n    w.sin()\nassert seen == [1]"
+    ),
+    "replace_disable": "internals.replace_disable(lambda function: max)\nassert torch.compiler.disable(min) is max",
+    "disable_grad_scalers": "internals.disable_grad_scalers()\nassert not torch.amp.GradScaler('cpu').is_enabled()",
+    "skips_step": (
+        "internals.watch_steps(lambda optimizer, *_: seen.append(internals.skips_step(optimizer)), lambda *_: None)\n"
+        "opt, scaler = torch.optim.Adam([w], fused=True), torch.amp.GradScaler('cpu')\n"
+        "for factor in (float('inf'), 1):\n    opt.zero_grad()\n    scaler.scale(w * factor).backward()\n"
+        "    scaler.step(opt)\n    scaler.update()\nassert seen == [True, False]"
+    ),
+    "dynamo_graphs": (
+        "torch.compile(lambda x: x.sin(), backend='eager')(w)\n"
+        "assert (internals.dynamo_graphs(), internals.suppresses_errors()) == (1, False)"
+    ),
     "has_compiled": (
         "assert not internals.has_compiled()\ntorch.compile(lambda x: x.sin(), backend='eager')(w)\n"
         "assert internals.has_compiled()"
@@ -51,7 +71,8 @@ PATCHES = {
 @pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_takes_effect(name, runner, tmp_path):
     header = "import torch\nfrom safegrad_probe import internals\nseen, w = [], torch.ones(1, requires_grad=True)\n"
-    run = runner.run(Program(("python", "main.py"), write(tmp_path, {"main.py": header + PATCHES[name]})), {})
+    program = Program(("python", "main.py"), write(tmp_path, {"main.py": header + PATCHES[name]}))
+    run = runner.run(program, {}, Setup(runner.horizon))
     assert run.succeeded, run.output
 
 

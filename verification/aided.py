@@ -95,7 +95,9 @@ def _with_create_graph(base: Experiment, references: list[Reference]) -> list[Re
     connected = reference_from("create-graph", base.again("connect", "sink"))
     if connected.run.succeeded and agree(base, connected.experiment).is_equal:
         return references
-    doubted = [reference.doubted(Doubt(USES_A_GRADIENT)) for reference in references]
+    # Where nothing is left over from an earlier step, a cut is the snapshot under another name.
+    distinct = [references[0], *(each for each in references[1:] if not is_identical(base.run, each.run))]
+    doubted = [reference.doubted(Doubt(USES_A_GRADIENT)) for reference in distinct]
     return [*doubted, connected.doubted(Doubt(KEEPS_A_GRADIENT))]
 
 

@@ -1,0 +1,147 @@
+"""Seeded changes to a program's text: respellings that mean the same, and mutations that may not."""
+
+import ast
+import contextlib
+import io
+import math
+import signal
+import textwrap
+import warnings
+
+from harness import PRELUDE, numbers
+
+FIRST_LINE = PRELUDE.count("\n") + 1
+PRETRAINING = """\
+with torch.random.fork_rng():
+    unrelated = nn.Linear(2, 1)
+    its_optimizer = sgd(unrelated)
+    for its_batch in torch.randn(7, 4, 2):
+        its_optimizer.zero_grad()
+        unrelated(its_batch).abs().sum().backward()
+        its_optimizer.step()
+"""
+HELPERS = """\
+def squared(tensor):
+    return tensor.square()
+
+
+def averaged(tensor):
+    return tensor.mean()
+
+
+"""
+OPERATORS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult}
+MOST_SECONDS = 5  # a mutant may loop for ever
+
+
+def _methods(spellings):
+    """Respells each call of these methods that has no argument."""
+
+    class Respelling(ast.NodeTransformer):
+        def visit_Call(self, node):
+            self.generic_visit(node)
+            if getattr(node.func, "attr", None) not in spellings or node.args or node.keywords:
+                return node
+            return ast.parse(spellings[node.func.attr].format(ast.unparse(node.func.value))).body[0].value
+
+    return lambda body: ast.unparse(Respelling().visit(ast.parse(body))) + "\n"
+
+
+RESPELLINGS = {
+    "other methods": _methods({"square": "({}).pow(2)", "mean": "({}).flatten().mean(0)"}),
+    "functions": _methods({name: f"torch.{name}({{}})" for name in ("square", "mean", "tanh", "exp", "sigmoid")}),
+    "helpers": lambda body: HELPERS + _methods({"square": "squared({})", "mean": "averaged({})"})(body),
+    "a main function": lambda body: f"def main():\n{textwrap.indent(body, '    ')}\n\nmain()\n",
+    "an earlier phase": lambda body: PRETRAINING + body,
+}
+
+
+def respelled(text, names):
+    body = text.removeprefix(PRELUDE)
+    for name, respell in RESPELLINGS.items():
+        if name in names:
+            body = respell(body)
+    return PRELUDE + body
+
+
+def mutants(text):
+    """Each distinct program that is one slip away."""
+    tree = ast.parse(text)
+    nodes = [node for top in tree.body if top.lineno >= FIRST_LINE for node in ast.walk(top)]
+    found = [_spliced(text, node, new) for node in nodes for new in _other_expressions(node)]
+    for owner in (tree, *nodes):
+        block = getattr(owner, "body", None)
+        if isinstance(block, list):
+            found += _other_blocks(text, [statement for statement in block if statement.lineno >= FIRST_LINE])
+    return [mutant for mutant in dict.fromkeys(found) if mutant != text]
+
+
+def _other_expressions(node):
+    match node:
+        case ast.Constant(value=float(value)):
+            yield repr(value * 1.01)
+        case ast.BinOp(left, operator, right) if type(operator) in OPERATORS:
+            yield f"({ast.unparse(ast.BinOp(left, OPERATORS[type(operator)](), right))})"
+            yield f"({ast.unparse(left)})"
+        case ast.AugAssign(target, operator, value):
+            yield f"{ast.unparse(target)} = {ast.unparse(ast.BinOp(target, operator, value))}"
+        case ast.Call(func=ast.Attribute(value=owner), args=[], keywords=[]):
+            yield f"({ast.unparse(owner)})"
+    if isinstance(node, ast.Name | ast.Call | ast.Subscript | ast.Attribute | ast.BinOp) and _is_read(node):
+        yield from (f"({ast.unparse(node)}).{change}" for change in ("detach()", "clone()", "mul(1.01)"))
+
+
+def _is_read(node):
+    return isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+
+
+def _spliced(text, node, new):
+    lines = text.splitlines(keepends=True)
+    before = "".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
+    after = lines[node.end_lineno - 1][node.end_col_offset :] + "".join(lines[node.end_lineno :])
+    return before + new + after
+
+
+def _other_blocks(text, block):
+    """A statement is dropped, repeated, or swapped with the next."""
+    lines = text.splitlines(keepends=True)
+    for statement, following in zip(block, [*block[1:], None], strict=False):
+        start, end = statement.lineno - 1, statement.end_lineno
+        yield "".join(lines[:start] + lines[end:])
+        yield "".join(lines[:end] + lines[start:])
+        if following:
+            last = following.end_lineno
+            yield "".join(lines[:start] + lines[end:last] + lines[start:end] + lines[last:])
+
+
+def outcome(text):
+    """The numbers that a program prints without safegrad, or None if it fails."""
+    previous = signal.signal(signal.SIGALRM, _give_up)
+    signal.alarm(MOST_SECONDS)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as output, warnings.catch_warnings(action="ignore"):
+            exec(compile(text, "main.py", "exec"), {"__name__": "__main__"})
+    except Exception:
+        return None
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+    return numbers(output.getvalue())
+
+
+def _give_up(*_):
+    raise TimeoutError
+
+
+def wrong_patches(right, generator):
+    """In random order, the mutants that run, and that print as many numbers but not the same ones."""
+    expected, shuffled = outcome(right), mutants(right)
+    generator.shuffle(shuffled)
+    for mutant in shuffled:
+        found = outcome(mutant)
+        if found and len(found) == len(expected) and not all(map(_is_close, found, expected)):
+            yield mutant
+
+
+def _is_close(first, second):
+    return math.isclose(first, second, rel_tol=1e-4, abs_tol=1e-7)
