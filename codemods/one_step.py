@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from ..analysis.findings import Finding
-from ..analysis.syntax import called_name
+from ..analysis.syntax import Syntax, called_name, is_true, keyword
 from .candidate import Candidate, Project
 from .expressions import set_keyword
 from .statements import is_training_call, remove
@@ -12,7 +12,8 @@ from .statements import is_training_call, remove
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, second in project.calls(finding.stack("read")[:1], "backward"):
-        for _, first in project.calls(finding.stack("spent")[:1], "backward"):
+        spenders = [call for _, call in project.calls(finding.stack("spent")[:1], "backward")]
+        for first in spenders or _retaining_before(syntax, syntax.statement(second))[-1:]:
             if first not in syntax.parents:
                 continue
             start, end = syntax.statement(first), syntax.statement(second)
@@ -25,6 +26,13 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
                 edits = [remove(syntax, [statement]) for statement in between]
                 edits.append(set_keyword(syntax, first, "retain_graph", "True"))
                 yield Candidate("step once, after both backward passes", tuple(edits), 10)
+
+
+def _retaining_before(syntax: Syntax, statement: ast.stmt) -> list[ast.Call]:
+    """No backward has spent a loss that shares only its trunk with the earlier one."""
+    block = syntax.block(statement)
+    calls = (node.value for node in block[: block.index(statement)] if isinstance(node, ast.Expr))
+    return [call for call in calls if isinstance(call, ast.Call) and is_true(keyword(call, "retain_graph"))]
 
 
 def _calls(statement: ast.stmt, name: str) -> bool:

@@ -42,7 +42,7 @@ class _Rewriter:
         is_suspected = any(doubt.rival == "reset" for each in self.references for doubt in each.doubts)
         is_proposed = False
         for finding in self.carried:
-            resets = resets_of(finding, self.base.sources)
+            resets = list(resets_of(finding, self.base.sources))
             # A total that the program restarts now and then is meant to run on in between, if only to be printed.
             is_restarted = any(is_in_a_loop(reset, self.base.sources) for reset in resets)
             doubt = Doubt("the state may be meant to carry over from step to step", "cut", is_restarted)

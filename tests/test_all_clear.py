@@ -43,8 +43,8 @@ def test_a_patched_program_goes_on_to_a_later_fault(fix):
 
 def test_a_static_finding_stands_if_the_run_stopped_before_it(fix):
     later = "w = torch.ones(3, requires_grad=True)\nz = w.exp()\nz += 1\nz.sum().backward()\n"
-    _, report = fix(LOOP.format("pass") + later, "--steps", 7, "--diff")
-    assert "SG101" in report or "+z = " in report
+    _, report = fix(LOOP.format("pass") + later, "--steps", 7)
+    assert "SG101" in report and "cut short" in report
 
 
 def test_a_given_command_without_a_backward_fails(fix):
