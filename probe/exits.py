@@ -12,7 +12,7 @@ import torch
 from . import holders, internals, places
 from .faults import Faults
 from .graph import Graph
-from .history import History, Operation, before, map_tensors, mark_behind, sites
+from .history import History, Operation, before, map_tensors, mark_behind, sites, tick
 from .ledger import Ledger
 from .record import Fault, Place, Plan, Readout, Site
 from .sketch import sketch
@@ -31,6 +31,8 @@ class Exits:
         self.cuts: dict[places.Frames, str] = {}  # since the last backward
         self.unrecorded: dict[Place, None] = {}  # where weights were used under `no_grad`, since then
         self.counts: Counter[str] = Counter()  # of the readouts on each line
+        self.last_backward = 0  # its clock
+        self.current: list[Readout] = []  # of values that were computed from the weights since then
         self.sunk: list[tuple[Fault, list[torch.Tensor]]] = []  # with the leaves behind the value
         self.shaken = torch.Generator(device="cpu").manual_seed(0)
 
@@ -61,17 +63,22 @@ class Exits:
         line = places.line_text(frames)
         if line and self.counts[line] < MOST_READOUTS and not internals.in_transform() and internals.has_values(tensor):
             self.counts[line] += 1
+            weighted_at = self.history.storage(tensor).weighted_at
             readout = Readout(
                 line=line,
                 iteration=self.faults.recorder.horizon.iterations,
                 value=sketch(tensor),
-                in_training=torch.is_grad_enabled() or tensor.requires_grad,
+                may_be_outdated=weighted_at is not None,
             )
             self.faults.record["readouts"].append(readout)
+            if weighted_at is not None and weighted_at > self.last_backward:
+                self.current.append(readout)
 
-    def after_backward(self) -> None:
-        self.cuts.clear()
-        self.unrecorded.clear()
+    def after_backward(self, accumulates: bool) -> None:
+        self.last_backward, self.current = tick(), []
+        if accumulates:
+            self.cuts.clear()
+            self.unrecorded.clear()
 
     def refuses(self, operation: Operation, args: Any, kwargs: Any) -> bool:
         """Whether the call would raise, and an aid is there to carry it through."""
@@ -85,6 +92,9 @@ class Exits:
         return args[0].requires_grad and torch.is_grad_enabled()
 
     def finish(self, ledger: Ledger) -> None:
+        for readout in self.current if not self.faults.record["stopped"] else ():
+            # No backward follows, for which a patch could compute it again.
+            readout["may_be_outdated"] = False
         untrained = self.faults.recorder.owners.keys() - ledger.trained()
         for fault, leaves in self.sunk:
             fault["facts"]["starves"] = any(id(leaf) in untrained for leaf in leaves)

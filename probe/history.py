@@ -54,6 +54,8 @@ class Storage:
     reads: list[Read] = field(default_factory=list)
     writes: list[Operation] = field(default_factory=list)
     made_leaf: Frames = ()  # where it was told to require grad
+    # In a replay: the clock of the earliest use of trainable weights from which its values come.
+    weighted_at: int | None = None
     # Set where the unaided program would have made a tensor that cannot be written to or saved.
     restriction: tuple[str, Operation] | None = None
 
@@ -86,6 +88,12 @@ class History:
     def has_run_since(self, operation: Operation, event: Operation) -> bool:
         """Whether the lines that made a node have made another since the event."""
         return self.last_run.get(operation.frames, 0) > event.clock
+
+    def pass_on_weights(self, operation: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        clocks = [clock for tensor in inputs if (clock := self.storage(tensor).weighted_at) is not None]
+        for result in results:
+            if result.grad_fn is not None or (clocks and not result.requires_grad):
+                self.storage(result).weighted_at = min(clocks, default=operation.clock)
 
     def renew(self, address: int) -> None:
         """Forgets the storage that was freed from this address."""

@@ -123,7 +123,7 @@ class Readout(TypedDict):
     line: str  # the text of the line that took it out
     iteration: int
     value: Sketch
-    in_training: bool  # False under `no_grad`, for a value without a graph
+    may_be_outdated: bool  # in a replay: whether a patch that computes the loss again may change it
 
 
 class Sample(TypedDict):

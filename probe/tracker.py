@@ -152,6 +152,8 @@ class Tracker(TorchFunctionMode):
             self.snapshots.settle()
         if is_tracked and self.recorder.record["compiled"] and any(result.requires_grad for result in results):
             self.eager.note_operation(operation.frames, inputs)
+        if "replay" in self.aids and not operation.is_view:
+            self.history.pass_on_weights(operation, inputs, results)
         if self.stops:
             self.stops.after(operation, inputs, results)
         self.legal.note(operation, inputs, results, written[:1])
@@ -233,8 +235,7 @@ class Tracker(TorchFunctionMode):
             self.recorder.ignored = {id(leaf) for leaf in self.legal.scratch_leaves}
             if self.aliases:
                 self.aliases.after_backward()
-        if accumulates:
-            self.exits.after_backward()
+        self.exits.after_backward(accumulates)
         return result
 
     def _note_second_backward(self, roots: Any, previous: Operation) -> None:

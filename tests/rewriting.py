@@ -135,13 +135,14 @@ def _give_up(*_):
 
 def wrong_patches(right, generator):
     """In random order, the mutants that run, and that print as many numbers but not the same ones."""
-    expected, shuffled = outcome(right), mutants(right)
+    expected, shuffled = sorted(outcome(right)), mutants(right)
     generator.shuffle(shuffled)
     for mutant in shuffled:
         found = outcome(mutant)
-        if found and len(found) == len(expected) and not all(map(_is_close, found, expected)):
+        if found and len(found) == len(expected) and not all(map(_is_close, sorted(found), expected)):
             yield mutant
 
 
 def _is_close(first, second):
-    return math.isclose(first, second, rel_tol=1e-4, abs_tol=1e-7)
+    """A tensor is printed to four decimals."""
+    return math.isclose(first, second, rel_tol=1e-4, abs_tol=1e-4)

@@ -124,7 +124,8 @@ def _rank(verdict: Verdict) -> tuple[int, bool]:
 
 def _summary(trial: Trial) -> str:
     if trial.reference.is_by_slope and not isinstance(trial.slopes, Unmeasurable):
-        where = " and ".join(f"step {check.step}" for check in trial.slopes)
+        *earlier, last = (f"step {check.step}" for check in trial.slopes)
+        where = f"{', '.join(earlier)} and {last}" if earlier else last
         largest = max(abs(check.gradient / check.slope - 1) for check in trial.slopes if not check.is_flat)
         return f"the gradient at {where} equals finite differences (largest difference {largest:.2g})"
     compared = trial.agreement.comparison.informative

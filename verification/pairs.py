@@ -56,7 +56,7 @@ class Scope:
 
     gradients: bool = True
     losses: bool = False
-    readouts: Literal["all", "evaluation", "none"] = "none"
+    readouts: bool = False
 
 
 def is_finite(sketch: Sketch) -> bool:

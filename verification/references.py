@@ -55,9 +55,8 @@ class Reference:
     @property
     def scope(self) -> Scope:
         if self.is_by_slope:
-            return Scope(gradients=False, losses=True, readouts="all")
-        # A replay happens inside the backward, so the program goes on to print the outdated losses.
-        return Scope(readouts="evaluation" if "replay" in self.experiment.setup.aids else "all")
+            return Scope(gradients=False, losses=True, readouts=True)
+        return Scope(readouts=True)
 
     def doubted(self, *doubts: Doubt) -> "Reference":
         return replace(self, doubts=tuple(dict.fromkeys((*self.doubts, *doubts))))
