@@ -135,12 +135,17 @@ def _give_up(*_):
 
 def wrong_patches(right, generator):
     """In random order, the mutants that run, and that print as many numbers but not the same ones."""
-    expected, shuffled = sorted(outcome(right)), mutants(right)
+    expected, shuffled = outcome(right), mutants(right)
     generator.shuffle(shuffled)
     for mutant in shuffled:
         found = outcome(mutant)
-        if found and len(found) == len(expected) and not all(map(_is_close, sorted(found), expected)):
+        if found and len(found) == len(expected) and not prints_the_same(found, expected):
             yield mutant
+
+
+def prints_the_same(found, expected):
+    """Whether two outcomes have the same numbers, in any order."""
+    return bool(found) and len(found) == len(expected) and all(map(_is_close, sorted(found), sorted(expected)))
 
 
 def _is_close(first, second):
