@@ -10,6 +10,7 @@ import torch
 
 from . import holders, internals, places
 from .cuts import Cuts, constant_key
+from .factors import Factors
 from .faults import Faults, extend
 from .graph import Graph
 from .growth import Growth
@@ -32,6 +33,7 @@ class Backwards:
         self.history, self.faults, self.ledger, self.snapshots = history, faults, ledger, snapshots
         self.previous: Operation | None = None
         self.cuts = Cuts(plan, history, faults, ledger)
+        self.factors = Factors(history, faults, is_cutting="cut" in self.aids)
         self.growth = Growth(faults)
         self.retained = False  # whether the program itself kept the previous graph
         self.differentiated: set[places.Frames] = set()
@@ -40,7 +42,7 @@ class Backwards:
         self.edges: list[tuple[Fault, Delivery, int, int, list[Site]]] = []
 
     def run(self, run: Run, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any:
-        backward = Operation("backward", places.here())
+        backward = Operation("backward" if accumulates else "grad", places.here())
         is_meant_to_fail = bool(self.intended) and places.key(backward.frames) in self.intended
         with internals.unobserved():
             for root in roots:
@@ -53,6 +55,8 @@ class Backwards:
             delivery = Delivery(backward, union(found.reach, graph.roots))
             self.cuts.note(found, rest, cut, delivery)
             self._doubt_old_weights(rest, delivery)
+            if "retain" in self.aids:
+                self.factors.note(rest, delivery)
             # A replay leaves nothing to report, yet the backward is no less at fault.
             delivery.faulty = "replay" in self.aids and bool(found.cause)
             self._note_repeats(found, cut, delivery, roots)
@@ -151,6 +155,7 @@ class Backwards:
                     carried=is_carried,
                     constant=constant_key(backward, mark.operation),
                     freed=found.any_freed,
+                    by_grad=cause.name == "grad",
                     silent=not (found.any_freed or self.snapshots.step_overwrote),
                 )
                 extend(fault, "outdated", outdated_sites[:MOST_EDGES])
@@ -183,6 +188,7 @@ class Backwards:
 
     def finish(self) -> None:
         self.cuts.finish()
+        self.factors.finish()
         for frames in self.differentiated:
             for path, line, _, end_line, _ in places.resolve(frames):
                 self.faults.record["differentiated"].setdefault(path, []).extend(range(line, end_line + 1))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import linecache
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ from typing import Any
 import torch
 
 from . import internals
-from .places import is_users
+from .places import is_users, user_frames
 
 MOST_OBJECTS = 20_000
 MOST_ITEMS = 256
@@ -37,6 +39,16 @@ def routes(frame: FrameType) -> Iterator[Route]:
         elif id(value) not in seen and not expression.startswith("__"):
             seen.add(id(value))
             queue.extend((*route, (expression + suffix, member)) for suffix, member in _members(value))
+
+
+def names_on_this_line(tensor: torch.Tensor) -> list[str]:
+    """The variables that hold this very tensor, of those that the user's running line mentions."""
+    frame = next(user_frames(), None)
+    if frame is None:
+        return []
+    code = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
+    variables = {**frame.f_globals, **frame.f_locals}
+    return [name for name in dict.fromkeys(re.findall(r"(?<![.\w])\w+", code)) if variables.get(name) is tensor]
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:

@@ -82,6 +82,11 @@ def address(tensor: torch.Tensor) -> int:
         return 0
 
 
+def kind_of_node(node: Node) -> str:
+    """Such as "MulBackward0"."""
+    return type(node).__name__.rpartition("::")[2]
+
+
 def holds_saved_tensors(node: Node) -> bool:
     """Whether running a node again, after a backward has freed it, raises."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):

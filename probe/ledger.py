@@ -32,6 +32,7 @@ class Delivery:
     objections: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
     loss: Mark | None = None  # if it started from one scalar
     repeats: list[Delivery] = field(default_factory=list)  # earlier ones whose loss is a part of this one's
+    is_inspected: bool = False  # whether the program read the gradient that it left on an input
     consumed: int = 0
     idle_step: Operation | None = None  # a step that followed it, and had no gradient to take
     first_step: Operation | None = None
@@ -113,6 +114,11 @@ class Ledger:
     def discard_gradient(self, grad: torch.Tensor) -> None:
         self.discard([self.leaves[index] for index in self.pending if self.leaves[index].grad is grad])
 
+    def note_inspection(self, leaf: torch.Tensor) -> None:
+        if not isinstance(leaf, torch.nn.Parameter):
+            for delivery in self.pending.get(self.indices.get(id(leaf), -1), [])[-1:]:
+                delivery.is_inspected = True
+
     def awaiting_update(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The leaf with gradients in hand that shares this tensor's storage: a write to it is a step by hand."""
         leaf = self.by_address.get(internals.address(tensor))
@@ -146,6 +152,7 @@ class Ledger:
                 self.consume(delivery, 1 << index)
             if by_optimizer:
                 self._check_for_leak(leaf, deliveries, step)
+                self._check_for_inspection(deliveries)
 
     def consume(self, delivery: Delivery, leaves: int) -> None:
         delivery.consumed |= leaves
@@ -160,6 +167,13 @@ class Ledger:
             source = places.describe(foreign[0].frames)
             reason = f"the backward at {source} belongs to another optimizer, yet its gradient leaks into "
             self.faults.misaccount(f"{reason}`{self.name(leaf)}`", "restrict", foreign[0].frames)
+
+    def _check_for_inspection(self, deliveries: list[Delivery]) -> None:
+        inspected = [delivery.backward for delivery in deliveries if delivery.is_inspected]
+        if inspected and len(inspected) < len(deliveries) and any(delivery.faulty for delivery in deliveries):
+            source = places.describe(inspected[0].frames)
+            reason = f"the backward at {source} may be meant only for its input's gradient, yet it trains the weights"
+            self.faults.doubt(reason, "restrict")
 
     def _check_for_repeat(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:

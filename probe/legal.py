@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import internals, places
+from . import holders, internals, places
 from .failures import kind_of
 from .faults import Faults
 from .graph import Graph
@@ -87,6 +87,10 @@ class LegalWrites:
         if is_parameter and is_from_a_twin and internals.module_depth() == 0:
             self.copied[id(leaf), id(sources[0])] = (leaf, sources[0], write)
             return "update"
+        if len(names := holders.names_on_this_line(leaf)) > 1:
+            self.faults.doubt(
+                f"in {at}, `{names[0]}` and `{names[1]}` are one tensor, so a copy may be missing", "copy"
+            )
         if self.ledger.was_returned(leaf):
             self.descended[id(leaf)] = write
         earlier = self.initialised.get((write.frames[:1], id(leaf)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .internals import Node
+from .internals import Node, kind_of_node
 from .staleness import Staleness
 
 SUMS = ("AddBackward", "SubBackward")
@@ -30,12 +30,12 @@ def unemptied(found: Staleness, rest: Staleness, cut: list[Edge]) -> Node | None
 
 def _only_accumulates(found: Staleness, addition: Node, old: Node) -> bool:
     """Whether the old value is the last result of this same addition. State also decays, or feeds a model."""
-    if not _kind(addition).startswith(ADDING):
+    if not kind_of_node(addition).startswith(ADDING):
         return False
     pending, seen = [old], {old}
     while pending:
         node = pending.pop()
-        if node in found.marks and _kind(node).startswith(KEEPING):
+        if node in found.marks and kind_of_node(node).startswith(KEEPING):
             if found.marks[node].operation.frames == found.marks[addition].operation.frames:
                 return True
             further = set(found.graph.children[node]) - seen
@@ -52,11 +52,11 @@ def _pooled_in_a_term(found: Staleness, cut: set[Node]) -> Node | None:
         node, is_linear = pending.pop()
         if node in cut or node not in found.leads_to_dead:
             continue
-        children, kind = found.graph.children[node], _kind(node)
+        children, kind = found.graph.children[node], kind_of_node(node)
         # Inside a term, a difference compares with the old value, as with a baseline.
         is_sum = kind.startswith(SUMS if is_linear else "AddBackward") and found.marks[node].operation.is_scalar
         for child in cut.intersection(children):
-            grows = found.marks[child].operation.is_scalar or _kind(child).startswith(JOINS)
+            grows = found.marks[child].operation.is_scalar or kind_of_node(child).startswith(JOINS)
             if (is_sum and not is_linear) or (kind.startswith(JOINS) and grows):
                 return child
         # Any other branching combines the value with something else, as a model does with its state.
@@ -65,7 +65,3 @@ def _pooled_in_a_term(found: Staleness, cut: set[Node]) -> Node | None:
             seen |= further
             pending += further
     return None
-
-
-def _kind(node: Node) -> str:
-    return type(node).__name__.rpartition("::")[2]

@@ -89,6 +89,7 @@ class Tracker(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")
             if name == "grad" and places.is_users(sys._getframe(1).f_code.co_filename):
                 self.recorder.record["reads_gradients"] = True
+                self.ledger.note_inspection(args[0])
             if name not in COMPUTED:
                 return func(*args, **kwargs)
         if name in QUERIES:

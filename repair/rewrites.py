@@ -5,7 +5,16 @@ from pathlib import Path
 
 from ..analysis.findings import Finding
 from ..analysis.resets import is_in_a_loop, resets_of
-from ..codemods import constant_loss, count_once, one_step, out_of_place, reset_state, reset_total, step_order
+from ..codemods import (
+    constant_loss,
+    copy_alias,
+    count_once,
+    one_step,
+    out_of_place,
+    reset_state,
+    reset_total,
+    step_order,
+)
 from ..codemods.candidate import Candidate, Project
 from ..codemods.registry import OLD_GRAPHS, applied
 from ..source.text import Span, shown
@@ -21,8 +30,12 @@ CONSTANT_LOSS = "the loss is a constant on some batches, and skipping the step d
 
 def rivals_of(base: Experiment, references: list[Reference]) -> Iterator[Rival]:
     rewriter = _Rewriter(base, references)
-    for propose in (rewriter.resets, rewriter.copies, rewriter.accounts, rewriter.sums, rewriter.constant_losses):
-        yield from propose()
+    yield from rewriter.resets()
+    yield from rewriter.copies()
+    yield from rewriter.aliases()
+    yield from rewriter.accounts()
+    yield from rewriter.sums()
+    yield from rewriter.constant_losses()
 
 
 class _Rewriter:
@@ -77,6 +90,17 @@ class _Rewriter:
                 Doubt(f"only the write in place at {at} makes this state, so it may be meant to stay constant", "copy"),
                 OLD_GRAPH_READINGS,
                 must_be_differentiated=True,
+            )
+
+    def aliases(self) -> Iterator[Rival]:
+        for finding in [finding for finding in self.findings if finding.stack("written")][:MOST_FINDINGS]:
+            at, keeper = _place(finding.stack("written")), self.references[0].name
+            yield Rival(
+                "copy",
+                self._variants(copy_alias.propose, finding, self.project),
+                Doubt(f"the write at {at} may be meant to change the tensor under both of its names", keeper),
+                Doubt(f"the tensor written at {at} is then read under two names, so a copy may be missing", "copy"),
+                (keeper,),
             )
 
     def accounts(self) -> Iterator[Rival]:

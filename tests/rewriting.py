@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib
 import io
 import math
 import signal
@@ -116,6 +117,8 @@ def _other_blocks(text, block):
 
 def outcome(text):
     """The numbers that a program prints without safegrad, or None if it fails."""
+    # A first import is slow, and an alarm in the middle of it would leave torch half loaded.
+    importlib.import_module("torch._dynamo")
     previous = signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(MOST_SECONDS)
     try:

@@ -87,7 +87,9 @@ def _cut(base: Experiment) -> Reference:
 
 def _may_lack_create_graph(run: Run) -> bool:
     """Whether a graph is used twice in one step, by a program that looks at gradients. `create_graph` retains too."""
-    is_used_twice = any(fault["kind"] == "spent" and not fault["facts"].get("carried") for fault in run.faults)
+    spent = (fault["facts"] for fault in run.faults if fault["kind"] == "spent")
+    # A loop that takes a gradient for each term of one loss makes its earlier terms look like carried state.
+    is_used_twice = any(facts.get("by_grad") or not facts.get("carried") for facts in spent)
     return is_used_twice and any(record["reads_gradients"] for record in run.records.values())
 
 

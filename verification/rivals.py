@@ -156,5 +156,5 @@ def _is_settled(doubt: Doubt, reference: Reference, references: list[Reference])
 
 
 def _is_rival(doubt: Doubt, other: Reference) -> bool:
-    names = {"legal-write", "update"} if doubt.rival == "update" else {doubt.rival}
+    names = {"legal-write", "update"} if doubt.rival in ("legal-write", "update") else {doubt.rival}
     return other.flaw is None and kinds(other.name)[0] in names
