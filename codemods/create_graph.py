@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..analysis.findings import Finding
-from ..analysis.syntax import is_true, keyword
+from ..analysis.syntax import called_name, is_true, keyword
 from .candidate import Candidate, Project
 from .expressions import set_keyword
 
@@ -14,7 +14,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     edits = tuple(
         set_keyword(syntax, call, "create_graph", "True")
         for syntax, call in dict.fromkeys(project.calls(spans, "grad", "backward"))
-        if not is_true(keyword(call, "create_graph"))
+        if called_name(call) in ("grad", "backward") and not is_true(keyword(call, "create_graph"))
     )
     if edits:
         yield Candidate("create the gradient's graph", edits, 10, "connected" if is_spent else "reconnected")

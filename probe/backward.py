@@ -33,7 +33,7 @@ class Backwards:
         self.history, self.faults, self.ledger, self.snapshots = history, faults, ledger, snapshots
         self.previous: Operation | None = None
         self.cuts = Cuts(plan, history, faults, ledger)
-        self.factors = Factors(history, faults, is_cutting="cut" in self.aids)
+        self.factors = Factors(history, faults, is_cutting="cut" in self.aids or bool(plan["constants"]))
         self.growth = Growth(faults)
         self.retained = False  # whether the program itself kept the previous graph
         self.differentiated: set[places.Frames] = set()
@@ -56,7 +56,7 @@ class Backwards:
             self.cuts.note(found, rest, cut, delivery)
             self._doubt_old_weights(rest, delivery)
             if "retain" in self.aids:
-                self.factors.note(rest, delivery)
+                self.factors.note(found, delivery)
             # A replay leaves nothing to report, yet the backward is no less at fault.
             delivery.faulty = "replay" in self.aids and bool(found.cause)
             self._note_repeats(found, cut, delivery, roots)

@@ -70,7 +70,9 @@ class _Rewriter:
             is_proposed = True
 
     def copies(self) -> Iterator[Rival]:
-        updates = [finding for finding in self.findings if finding.facts.get("reading") == "update"]
+        is_suspected = any(doubt.rival == "copy" for each in self.references for doubt in each.doubts)
+        readings = ("update", "scratch") if is_suspected else ("update",)
+        updates = [finding for finding in self.findings if finding.facts.get("reading") in readings]
         for finding in updates[:MOST_FINDINGS]:
             at = _place(finding.stack("written") or (finding.span,))
             yield Rival(
@@ -132,6 +134,8 @@ class _Rewriter:
             )
 
     def constant_losses(self) -> Iterator[Rival]:
+        if not self.base.run.has_gradient:
+            return
         for finding in [finding for finding in self.findings if finding.kind == "no-graph"][:1]:
             yield Rival("skip", self._variants(constant_loss.skip, finding, self.project), Doubt(CONSTANT_LOSS, "zero"))
             yield Rival("zero", self._variants(constant_loss.zero, finding, self.project), Doubt(CONSTANT_LOSS, "skip"))

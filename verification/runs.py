@@ -147,6 +147,12 @@ class Run:
         return any(record["backwards"] for record in self.records.values())
 
     @property
+    def has_gradient(self) -> bool:
+        """Whether any optimizer ever had one to consume."""
+        steps = (step for record in self.records.values() for step in record["steps"])
+        return any(parameter["grad"] for step in steps for parameter in step["parameters"])
+
+    @property
     def coarsest(self) -> float:
         return max((record["coarsest"] for record in self.records.values()), default=0.0)
 
