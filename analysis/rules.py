@@ -102,10 +102,10 @@ RULES = (
         ("compiled-only",),
         "The program runs with compilation off and fails with it on, for a reason that no other rule covers. safegrad "
         "names the place and has no fix, since turning compilation off is not one.",
-        '@torch.compile(backend="aot_eager", fullgraph=True)\ndef loss(x):\n    y = net(x).sum()\n'
-        "    return y if y > 0 else -y\n\n\nloss(x).backward()\n",
-        '@torch.compile(backend="aot_eager", fullgraph=True)\ndef loss(x):\n    y = net(x).sum()\n'
-        "    return y.abs()\n\n\nloss(x).backward()\n",
+        '@torch.compile(backend="aot_eager", fullgraph=True)\ndef size(y):\n    return y if y > 0 else -y\n\n\n'
+        "y = net(x).sum()\n(size(y) + size(-y)).backward()\n",
+        '@torch.compile(backend="aot_eager", fullgraph=True)\ndef size(y):\n    return y.abs()\n\n\n'
+        "y = net(x).sum()\n(size(y) + size(-y)).backward()\n",
     ),
     Rule(
         "SG401",

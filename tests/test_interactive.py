@@ -123,7 +123,9 @@ def test_a_choice_shows_the_alternatives_and_writes_the_one_that_is_picked(tmp_p
 
 @pytest.mark.parametrize("answers", [["1", "yes"], ["none"]])
 def test_two_readings_are_a_question(answers, tmp_path):
-    code, screens = on_terminal("fix --interactive .", write(tmp_path, {"a.py": TWO_READINGS}), answers, NO_COLOR="1")
+    # Both readings need a patch, and the ratio of two equal policies has no gradient.
+    program = TWO_READINGS.replace("- old)", "- old / 2)")
+    code, screens = on_terminal("fix --interactive .", write(tmp_path, {"a.py": program}), answers, NO_COLOR="1")
     _, first, second = re.split(r"Reading \d:", screens[0])
     assert "keep it as a constant" in first and ".detach()" in first and "recompute" in second
     is_taken = answers != ["none"]

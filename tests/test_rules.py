@@ -27,7 +27,10 @@ def test_the_example_of_a_suspicion(tmp_path):
 
 
 def test_every_codemod_is_registered_and_serves_a_rule():
-    assert CODEMODS.keys() == {path.stem for path in ROOT.glob("codemods/*.py") if "def propose(" in path.read_text()}
+    proposing = {path.stem for path in ROOT.glob("codemods/*.py") if "def propose(" in path.read_text()}
+    # These write a rival reading, and are never tried as a patch for another.
+    rewriting = {name for name in proposing if f"{name}.propose" in (ROOT / "repair" / "rewrites.py").read_text()}
+    assert CODEMODS.keys() | rewriting == proposing
     assert {kind for kinds in CODEMODS.values() for kind in kinds} <= CODE_OF_KIND.keys()
 
 
