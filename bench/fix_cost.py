@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from safegrad.verification.runner import Runner
-from safegrad.verification.runs import Horizon, Program, Setup
+from safegrad.verification.running.runner import Runner
+from safegrad.verification.running.runs import Horizon, Program, Setup
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))

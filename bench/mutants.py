@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-from safegrad.verification.runner import Runner
-from safegrad.verification.runs import Horizon
+from safegrad.verification.running.runner import Runner
+from safegrad.verification.running.runs import Horizon
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")

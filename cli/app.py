@@ -11,8 +11,8 @@ from typing import Any, get_args
 from ..repair import api
 from ..repair.settings import Options, OutputFormat
 from ..source.errors import InputError
-from . import terminal
-from .printing import finish
+from .output import terminal
+from .output.printing import finish
 
 ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
 

@@ -13,8 +13,8 @@ from ..repair import api
 from ..repair.settings import Options
 from ..source.errors import InputError
 from ..source.text import shown
-from . import terminal, text
-from .printing import finish
+from .output import terminal, text
+from .output.printing import finish
 from .prompts import Prompts
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

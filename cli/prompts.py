@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..repair.report import Result
 from ..source.text import Sources
-from . import terminal, text
+from .output import terminal, text
 
 ANSWERS = {
     "yes": "take this patch",

@@ -10,7 +10,7 @@ import libcst as cst
 from ..analysis.findings import Finding
 from ..source.text import Sources, apply_edits, changed_files
 from .candidate import Candidate, Project
-from .statements import NotApplicable
+from .editing.statements import NotApplicable
 
 WRITES = ("overwritten", "leaf", "view", "function-view", "expanded", "inference", "captured")
 OLD_GRAPHS = ("spent", "stale")

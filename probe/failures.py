@@ -7,7 +7,7 @@ import textwrap
 import traceback
 
 from .places import raised_at, resolve
-from .record import Failure
+from .protocol import Failure
 
 # Short fragments, which have survived the rewordings of torch 2.x. The first match wins.
 KINDS = (

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from itertools import islice
 from types import CodeType, FrameType, TracebackType
 
-from .record import Place, Stack
+from .protocol import Place, Stack
 
 Frames = tuple[tuple[CodeType, int, int], ...]
 DEPTH = 12

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ..probe.record import Tensor
+from ..probe.protocol import Tensor
+from ..verification.comparing.pairs import is_finite
 from ..verification.examination import Examination
-from ..verification.pairs import is_finite
-from ..verification.runs import Run
+from ..verification.running.runs import Run
 from ..verification.verdicts import plural
 from .report import Result
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from ..analysis.findings import Finding
 from ..source.diffs import patch_size
 from ..source.text import Sources
-from ..verification.agreement import agree
+from ..verification.comparing.agreement import agree
 from ..verification.judge import Judge
-from ..verification.readings import meaning
-from ..verification.references import Doubt, Reference
-from ..verification.rivals import trains_the_same
+from ..verification.oracles.readings import meaning
+from ..verification.oracles.references import Doubt, Reference
+from ..verification.oracles.rivals import trains_the_same
 from ..verification.verdicts import ObligationName, Verdict, unmet
 from .all_clear import cut_short
 from .diagnosis import findings

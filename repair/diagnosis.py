@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ..analysis import wording
 from ..analysis.findings import Finding, Holder, Site
-from ..probe.record import Fault, Place, Stack
+from ..probe.protocol import Fault, Place, Stack
 from ..source.text import Sources, Span, shown
-from ..verification.runs import Run
+from ..verification.running.runs import Run
 
 OLD_DYNAMO = (
     "torch 2.0 and 2.1 have a Dynamo bug that loses a compiled module's changes to its own state, so no detach cures "

@@ -7,13 +7,13 @@ from pathlib import Path
 from ..analysis.entry_points import training_scripts
 from ..source.text import Sources, shown
 from ..verification import examination
-from ..verification.environment import interpreter
 from ..verification.examination import Examination
-from ..verification.experiments import Experiment
-from ..verification.references import Reference
-from ..verification.rivals import Rival
-from ..verification.runner import Runner
-from ..verification.runs import Horizon, Program
+from ..verification.oracles.references import Reference
+from ..verification.oracles.rivals import Rival
+from ..verification.running.environment import interpreter
+from ..verification.running.experiments import Experiment
+from ..verification.running.runner import Runner
+from ..verification.running.runs import Horizon, Program
 from .settings import Progress, Settings
 
 # An observed run takes some time to end, and has to do so before it is killed.

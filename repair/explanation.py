@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..source.diffs import hunks
-from ..verification.readings import meaning
-from ..verification.references import Reference
-from ..verification.rivals import trains_the_same
+from ..verification.oracles.readings import meaning
+from ..verification.oracles.references import Reference
+from ..verification.oracles.rivals import trains_the_same
 from .report import Result
 
 MOST_DOUBTS_SHOWN = 2

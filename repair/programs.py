@@ -5,8 +5,8 @@ from functools import partial
 
 from ..source.text import Sources, changed_files
 from ..verification.judge import Judge, TooShort
-from ..verification.runner import Runner
-from ..verification.runs import Program
+from ..verification.running.runner import Runner
+from ..verification.running.runs import Program
 from ..verification.verdicts import Verdict
 from .all_clear import without_fault
 from .choice import Repair

@@ -5,7 +5,7 @@ from ..analysis.syntax import statements_in
 from ..source.diffs import span_before
 from ..source.text import Sources, Span, changed_files
 from ..verification.examination import Examination
-from ..verification.runs import Run
+from ..verification.running.runs import Run
 from .report import Result
 from .selection import static_findings
 from .settings import Settings

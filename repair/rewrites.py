@@ -5,22 +5,15 @@ from pathlib import Path
 
 from ..analysis.findings import Finding
 from ..analysis.resets import is_in_a_loop, resets_of
-from ..codemods import (
-    constant_loss,
-    copy_alias,
-    count_once,
-    one_step,
-    out_of_place,
-    reset_state,
-    reset_total,
-    step_order,
-)
 from ..codemods.candidate import Candidate, Project
+from ..codemods.exits import constant_loss
+from ..codemods.graphs import count_once, one_step, reset_state, reset_total, step_order
 from ..codemods.registry import OLD_GRAPHS, applied
+from ..codemods.writes import copy_alias, out_of_place
 from ..source.text import Span, shown
-from ..verification.experiments import Experiment
-from ..verification.references import Doubt, Reference
-from ..verification.rivals import Rival
+from ..verification.oracles.references import Doubt, Reference
+from ..verification.oracles.rivals import Rival
+from ..verification.running.experiments import Experiment
 from .diagnosis import findings
 
 MOST_FINDINGS = 3

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from ..analysis.findings import Finding
 from ..codemods.candidate import Treatment
 from ..codemods.registry import candidates
-from ..probe.record import STEPS_PAST_FAULT
+from ..probe.protocol import STEPS_PAST_FAULT
 from ..source.diffs import hunks, span_before, undo
 from ..source.text import Sources, apply_edits, changed_files
-from ..verification.agreement import agree
-from ..verification.experiments import Experiment
+from ..verification.comparing.agreement import agree
 from ..verification.judge import Judge
-from ..verification.references import Reference
-from ..verification.runs import Horizon, Run
+from ..verification.oracles.references import Reference
+from ..verification.running.experiments import Experiment
+from ..verification.running.runs import Horizon, Run
 from ..verification.trial import Trial
 from ..verification.verdicts import Verdict
 from .diagnosis import findings

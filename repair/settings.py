@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict, get_args
 from ..analysis.rules import BY_CODE
 from ..source.errors import InputError
 from ..source.text import shown
-from ..verification.readings import MEANINGS, is_reading
+from ..verification.oracles.readings import MEANINGS, is_reading
 
 Device = Literal["auto", "cuda", "cpu"]
 Preference = Literal["snapshot", "cut", "replay"]

@@ -10,7 +10,7 @@ from ..source.errors import InputError
 from ..source.text import Sources, changed_files, shown
 from ..source.versions import other_files
 from ..verification.judge import Judge, TooShort
-from ..verification.runs import Layered
+from ..verification.running.runs import Layered
 from .all_clear import cut_short, without_fault
 from .diagnosis import findings
 from .examine import announced, examine, programs, start_runner

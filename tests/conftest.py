@@ -4,9 +4,9 @@ import signal
 import pytest
 import torch
 
-from safegrad.verification.environment import interpreter
-from safegrad.verification.runner import Runner
-from safegrad.verification.runs import Horizon
+from safegrad.verification.running.environment import interpreter
+from safegrad.verification.running.runner import Runner
+from safegrad.verification.running.runs import Horizon
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):

@@ -15,7 +15,7 @@ from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 from safegrad.source.text import SourceFile
 from safegrad.verification.judge import Judge
-from safegrad.verification.runs import Program
+from safegrad.verification.running.runs import Program
 
 ROOT = Path(__file__).resolve().parent.parent
 PRELUDE = """\

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from surface import FAULTY, cli
 
-from safegrad.cli import jsonc, pycharm, vscode
+from safegrad.cli.editors import jsonc, pycharm, vscode
 from safegrad.source.errors import InputError
 
 CHECK, PREVIEW, FIX = vscode.TASKS

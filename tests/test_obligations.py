@@ -3,14 +3,14 @@
 import pytest
 from harness import CRASHING, FIXED, cases, judge_of
 
-from safegrad.probe.record import blank_record
-from safegrad.verification.compare import Comparison
+from safegrad.probe.protocol import blank_record
+from safegrad.verification.comparing.compare import Comparison
+from safegrad.verification.comparing.pairs import FLOAT32, Pair
 from safegrad.verification.obligations import OBLIGATIONS
 from safegrad.verification.obligations.evidence import ALL_ZERO, too_little_compared
 from safegrad.verification.obligations.no_rival import removed_stops
 from safegrad.verification.obligations.unchanged import changed_compiler, cut_aliases, growing_graph, lost_compilation
-from safegrad.verification.pairs import FLOAT32, Pair
-from safegrad.verification.runs import Run
+from safegrad.verification.running.runs import Run
 
 
 def run_with(**fields):

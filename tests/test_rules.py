@@ -5,7 +5,7 @@ from harness import ROOT, judge_of, repair, write
 
 import safegrad
 from safegrad.analysis.rules import CODE_OF_KIND, PRELUDE, RULES, SUSPICION
-from safegrad.cli.text import rules_page
+from safegrad.cli.output.text import rules_page
 from safegrad.codemods.registry import CODEMODS
 
 

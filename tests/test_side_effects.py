@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from harness import CRASHING, FIXED, contents, repair, write
 
-from safegrad.verification.environment import TRACKERS_OFF
-from safegrad.verification.runs import Program, Setup
+from safegrad.verification.running.environment import TRACKERS_OFF
+from safegrad.verification.running.runs import Program, Setup
 
 HEADER = """\
 import glob, logging, os, pathlib, pickle, shutil, sqlite3, subprocess, sys, tarfile, tempfile, zipfile

@@ -1,69 +1,69 @@
-"""What probe/internals.py assumes of torch's private API. Those that patch torch are tried in a run of their own."""
+"""What probe/torch_api.py assumes of torch's private API. Those that patch torch are tried in a run of their own."""
 
 import pytest
 import torch
 from harness import write
 from torch.overrides import TorchFunctionMode
 
-from safegrad.probe import internals
+from safegrad.probe import torch_api
 from safegrad.probe.failures import kind_of
-from safegrad.verification.runs import Program, Setup
+from safegrad.verification.running.runs import Program, Setup
 
 PATCHES = {
-    "watch_modules": "internals.watch_modules(seen.append)\nnet = torch.nn.ReLU()\nassert seen == [net]",
+    "watch_modules": "torch_api.watch_modules(seen.append)\nnet = torch.nn.ReLU()\nassert seen == [net]",
     "intercept_backward": (
-        "internals.intercept_backward(lambda run, roots, keep, inputs, adds: seen.append(adds) or run(roots, keep))\n"
+        "torch_api.intercept_backward(lambda run, roots, keep, inputs, adds: seen.append(adds) or run(roots, keep))\n"
         "w.sum().backward()\nassert torch.autograd.grad(w.sum(), w)[0].equal(w.grad) and seen == [True, False]"
     ),
     "watch_steps": (
-        "internals.watch_steps(lambda *_: seen.append(w.item()), lambda *_: seen.append(w.item()))\n"
+        "torch_api.watch_steps(lambda *_: seen.append(w.item()), lambda *_: seen.append(w.item()))\n"
         "w.sum().backward()\ntorch.optim.SGD([w], lr=1).step()\nassert seen == [1, 0]"
     ),
     "hook_saved_tensors": (
-        "internals.hook_saved_tensors(lambda t: seen.append(t) or t.detach(), lambda t: t)\n"
+        "torch_api.hook_saved_tensors(lambda t: seen.append(t) or t.detach(), lambda t: t)\n"
         "torch.func.grad(lambda x: x.sin().sum())(w.detach())\nassert not seen\nw.sin()\nassert len(seen) == 1"
     ),
     "replace_aot": (
-        "internals.replace_aot(min, max)\nfrom functorch.compile import aot_function, aot_module\n"
+        "torch_api.replace_aot(min, max)\nfrom functorch.compile import aot_function, aot_module\n"
         "assert (aot_function, aot_module) == (min, max)"
     ),
     "watch_buffer_broadcast": (
-        "internals.watch_buffer_broadcast(seen.append)\nimport torch.distributed as dist\n"
+        "torch_api.watch_buffer_broadcast(seen.append)\nimport torch.distributed as dist\n"
         "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
         "net = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1))\n"
         "net(torch.ones(2, 1))\nassert seen == [net]"
     ),
     "watch_jvp": (
         "from torch.func import jvp\nimport contextlib\n"
-        "internals.watch_jvp(lambda: contextlib.nullcontext(seen.append(1)))\njvp(torch.sin, (w,), (w,))\nassert seen"
+        "torch_api.watch_jvp(lambda: contextlib.nullcontext(seen.append(1)))\njvp(torch.sin, (w,), (w,))\nassert seen"
     ),
     "watch_schedulers": (
-        "internals.watch_schedulers(seen.append)\nopt, kinds = torch.optim.SGD([w], lr=1), torch.optim.lr_scheduler\n"
+        "torch_api.watch_schedulers(seen.append)\nopt, kinds = torch.optim.SGD([w], lr=1), torch.optim.lr_scheduler\n"
         "assert [kinds.StepLR(opt, 1), kinds.ReduceLROnPlateau(opt)] == seen"
     ),
     "wrap_own_hooks": (
-        "internals.wrap_own_hooks(lambda pack, unpack: (lambda t: seen.append(1) or pack(t), unpack))\n"
+        "torch_api.wrap_own_hooks(lambda pack, unpack: (lambda t: seen.append(1) or pack(t), unpack))\n"
         "with torch.autograd.graph.save_on_cpu():\n    w.sin()\nassert seen == [1]"
     ),
-    "replace_disable": "internals.replace_disable(lambda function: max)\nassert torch.compiler.disable(min) is max",
-    "disable_grad_scalers": "internals.disable_grad_scalers()\nassert not torch.amp.GradScaler('cpu').is_enabled()",
+    "replace_disable": "torch_api.replace_disable(lambda function: max)\nassert torch.compiler.disable(min) is max",
+    "disable_grad_scalers": "torch_api.disable_grad_scalers()\nassert not torch.amp.GradScaler('cpu').is_enabled()",
     "skips_step": (
-        "internals.watch_steps(lambda optimizer, *_: seen.append(internals.skips_step(optimizer)), lambda *_: None)\n"
+        "torch_api.watch_steps(lambda optimizer, *_: seen.append(torch_api.skips_step(optimizer)), lambda *_: None)\n"
         "opt, scaler = torch.optim.Adam([w], fused=True), torch.amp.GradScaler('cpu')\n"
         "for factor in (float('inf'), 1):\n    opt.zero_grad()\n    scaler.scale(w * factor).backward()\n"
         "    scaler.step(opt)\n    scaler.update()\nassert seen == [True, False]"
     ),
     "dynamo_graphs": (
         "torch.compile(lambda x: x.sin(), backend='eager')(w)\n"
-        "assert (internals.dynamo_graphs(), internals.suppresses_errors()) == (1, False)"
+        "assert (torch_api.dynamo_graphs(), torch_api.suppresses_errors()) == (1, False)"
     ),
     "has_compiled": (
-        "assert not internals.has_compiled()\ntorch.compile(lambda x: x.sin(), backend='eager')(w)\n"
-        "assert internals.has_compiled()"
+        "assert not torch_api.has_compiled()\ntorch.compile(lambda x: x.sin(), backend='eager')(w)\n"
+        "assert torch_api.has_compiled()"
     ),
-    "keep_random_streams": "internals.keep_random_streams()\nassert torch._inductor.config.fallback_random",
+    "keep_random_streams": "torch_api.keep_random_streams()\nassert torch._inductor.config.fallback_random",
     "may_use_tf32": (
-        "assert internals.may_use_tf32()\ntorch.backends.cudnn.allow_tf32 = False\nassert not internals.may_use_tf32()"
+        "assert torch_api.may_use_tf32()\ntorch.backends.cudnn.allow_tf32 = False\nassert not torch_api.may_use_tf32()"
     ),
 }
 
@@ -86,7 +86,7 @@ def test_unobserved_work_reaches_no_mode():
 
     with Counting() as mode:
         torch.ones(1)
-        with internals.unobserved():
+        with torch_api.unobserved():
             torch.ones(1)
     assert mode.calls == 1
 
@@ -95,36 +95,36 @@ def test_views_share_a_version_a_base_and_an_address():
     base = torch.zeros(4)
     view = base[1:]
     view.add_(1)
-    assert (internals.version(base), internals.base_of(view) is base) == (1, True)
-    assert internals.address(view) == internals.address(base) != internals.address(base.clone())
-    assert internals.address(base.to_sparse()) == 0
+    assert (torch_api.version(base), torch_api.base_of(view) is base) == (1, True)
+    assert torch_api.address(view) == torch_api.address(base) != torch_api.address(base.clone())
+    assert torch_api.address(base.to_sparse()) == 0
     with torch.inference_mode():
-        assert internals.version(torch.zeros(1)) == 0
+        assert torch_api.version(torch.zeros(1)) == 0
 
 
 def test_transforms_can_be_seen_and_stepped_out_of():
     def inside(x):
-        assert internals.in_transform()
-        with internals.outside_transforms():
-            assert internals.unwrapped(x).tolist() == [2.0, 3.0]
+        assert torch_api.in_transform()
+        with torch_api.outside_transforms():
+            assert torch_api.unwrapped(x).tolist() == [2.0, 3.0]
         return x
 
-    assert not internals.in_transform()
+    assert not torch_api.in_transform()
     torch.vmap(inside)(torch.tensor([2.0, 3.0]))
 
 
 def test_a_compilers_tensors_and_lazy_ones_are_recognised():
     with torch._subclasses.FakeTensorMode():
-        assert internals.is_traced(torch.ones(1))
-    assert internals.is_lazy(torch.nn.LazyLinear(1).weight)
-    assert not internals.is_traced(torch.ones(1))
-    assert not internals.is_lazy(torch.nn.Linear(1, 1).weight)
+        assert torch_api.is_traced(torch.ones(1))
+    assert torch_api.is_lazy(torch.nn.LazyLinear(1).weight)
+    assert not torch_api.is_traced(torch.ones(1))
+    assert not torch_api.is_lazy(torch.nn.Linear(1, 1).weight)
 
 
 @pytest.mark.parametrize("operation", [torch.sin, torch.exp, torch.neg, torch.sum, torch.clone, lambda x: x[0]])
 def test_a_node_holds_saved_tensors_if_a_second_backward_raises(operation):
     result = operation(torch.ones(1, requires_grad=True))
-    holds = internals.holds_saved_tensors(result.grad_fn)
+    holds = torch_api.holds_saved_tensors(result.grad_fn)
     result.backward()
     try:
         result.backward()
@@ -136,16 +136,16 @@ def test_a_node_holds_saved_tensors_if_a_second_backward_raises(operation):
 
 def test_module_calls_and_members_can_be_read():
     net, depths = torch.nn.Sequential(torch.nn.BatchNorm1d(1)), []
-    net[0].register_forward_hook(lambda *_: depths.append(internals.module_depth()))
+    net[0].register_forward_hook(lambda *_: depths.append(torch_api.module_depth()))
     net.cache = net(torch.ones(2, 1))
-    assert (depths, internals.module_depth()) == ([2], 0)
-    assert internals.module_members(net).keys() == {"0", "cache"}
-    assert internals.own_buffers(net[0]).keys() == dict(net[0].named_buffers()).keys()
+    assert (depths, torch_api.module_depth()) == ([2], 0)
+    assert torch_api.module_members(net).keys() == {"0", "cache"}
+    assert torch_api.own_buffers(net[0]).keys() == dict(net[0].named_buffers()).keys()
 
 
 def test_the_stand_in_for_a_compiled_module_has_the_real_ones_names():
     net = torch.nn.Linear(1, 1)
-    stand_in = internals.compiled_module(net, net)
+    stand_in = torch_api.compiled_module(net, net)
     stand_in.note = 1
     assert stand_in.state_dict().keys() == torch.compile(net).state_dict().keys()
     assert (stand_in.in_features, net.note) == (1, 1)

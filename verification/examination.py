@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..probe.record import STEPS_PAST_FAULT
+from ..probe.protocol import STEPS_PAST_FAULT
 from ..source.text import Sources
-from .agreement import departure
-from .experiments import Experiment, aids_for
-from .references import Flaw, Reference
-from .rivals import Rewriter, further_references, references_of
-from .runner import Runner
-from .runs import Program, Run, Setup
+from .comparing.agreement import departure
+from .oracles.references import Flaw, Reference
+from .oracles.rivals import Rewriter, further_references, references_of
+from .running.experiments import Experiment, aids_for
+from .running.runner import Runner
+from .running.runs import Program, Run, Setup
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from ..source.text import Sources
-from .compare import compare
+from .comparing.compare import compare
 from .examination import Examination
-from .experiments import Experiment
 from .obligations import OBLIGATIONS
-from .references import Reference
-from .runs import Layered, Run
-from .slopes import Unmeasurable
+from .oracles.references import Reference
+from .oracles.slopes import Unmeasurable
+from .running.experiments import Experiment
+from .running.runs import Layered, Run
 from .trial import Trial
 from .verdicts import Verdict, plural
 

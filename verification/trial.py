@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..probe.record import STEPS_PAST_FAULT, Aid
-from . import slopes
-from .agreement import Agreement, agree
+from ..probe.protocol import STEPS_PAST_FAULT, Aid
+from .comparing.agreement import Agreement, agree
 from .examination import Examination
-from .experiments import Experiment
-from .references import Reference
-from .runs import Horizon, Run
+from .oracles import slopes
+from .oracles.references import Reference
+from .running.experiments import Experiment
+from .running.runs import Horizon, Run
 
 
 @dataclass

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from ...probe.record import STEPS_PAST_FAULT, Reach
-from ..agreement import agree, departure
-from ..compare import Comparison, is_informative
-from ..coverage import unreached_change
-from ..experiments import STALE_KINDS
-from ..pairs import Pair, is_finite
-from ..runs import Run
-from ..slopes import Check, Unmeasurable
+from ...probe.protocol import STEPS_PAST_FAULT, Reach
+from ..comparing.agreement import agree, departure
+from ..comparing.compare import Comparison, is_informative
+from ..comparing.coverage import unreached_change
+from ..comparing.pairs import Pair, is_finite
+from ..oracles.slopes import Check, Unmeasurable
+from ..running.experiments import STALE_KINDS
+from ..running.runs import Run
 from ..trial import Trial
 from .obligation import Obligation, against
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..runs import Run
+from ..running.runs import Run
 from ..trial import Trial
 from .obligation import Obligation
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ...probe.record import Compilation, Record
-from ..pairs import distance, is_finite
-from ..runs import Run
+from ...probe.protocol import Compilation, Record
+from ..comparing.pairs import distance, is_finite
+from ..running.runs import Run
 from ..trial import Trial
 from .obligation import Obligation, against
 

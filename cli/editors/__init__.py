@@ -1,0 +1,1 @@
+"""Writes run configurations for editors."""

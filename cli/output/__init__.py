@@ -1,0 +1,1 @@
+"""Words and prints reports, for people and for programs."""

@@ -1,0 +1,1 @@
+"""Codemods for values that leave the graph."""

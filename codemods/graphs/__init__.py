@@ -1,0 +1,1 @@
+"""Codemods for graphs that are spent or outdated."""

@@ -1,0 +1,1 @@
+"""Codemods for writes in place."""

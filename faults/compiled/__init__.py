@@ -1,0 +1,1 @@
+"""The program runs eagerly, and fails when it is compiled."""

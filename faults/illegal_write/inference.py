@@ -1,0 +1,52 @@
+"""Treats inference mode as `no_grad`, and remembers what was made in it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ...probe import places, torch_api
+from ...probe.tracing.fault_log import Faults
+from ...probe.tracing.history import History, Operation
+
+
+class Inference:
+    def __init__(self, history: History, faults: Faults) -> None:
+        self.history, self.faults = history, faults
+        self.depth = 0
+        # For each operation that started from weights: their ids, and the steps at which training read its result.
+        self.derived: dict[Operation, tuple[frozenset[int], set[int]]] = {}
+
+    def install(self) -> None:
+        def enter(context: Any) -> None:
+            context.outer = (torch.is_grad_enabled(), self.depth)
+            self.depth = self.depth + 1 if context.mode else 0
+            torch.set_grad_enabled(not context.mode)
+
+        def leave(context: Any, *_: Any) -> None:
+            was_enabled, self.depth = context.outer
+            torch.set_grad_enabled(was_enabled)
+
+        kind: Any = torch.inference_mode
+        kind.__enter__, kind.__exit__ = enter, leave
+
+    def note(self, operation: Operation, inputs: list[torch.Tensor]) -> None:
+        makers = (self.history.storage(tensor).restriction for tensor in inputs)
+        known = [self.derived[made[1]] for made in makers if made and made[1] in self.derived]
+        if self.depth:
+            own = frozenset(id(torch_api.base_of(tensor)) for tensor in inputs if tensor.requires_grad)
+            if weights := own.union(*(weights for weights, _ in known)):
+                self.derived[operation] = (weights, set())
+        elif torch.is_grad_enabled():
+            for _, steps in known:
+                steps.add(self.faults.moment())
+
+    def finish(self, untrained: Collection[int]) -> None:
+        """`untrained` has the ids of the parameters that an optimizer holds and has never had a gradient for."""
+        for made, (weights, steps) in self.derived.items():
+            if len(steps) > 1 and not weights.isdisjoint(untrained):
+                at = places.describe(made.frames)
+                reason = f"keeping the value made at {at} leaves an optimizer's weight untrained"
+                self.faults.doubt(reason, "replay")

@@ -1,0 +1,1 @@
+"""A tensor that an operation saved is written to before backward reads it."""

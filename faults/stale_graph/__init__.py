@@ -1,0 +1,1 @@
+"""A backward reaches a graph that an earlier backward has spent, or that a step has outdated."""

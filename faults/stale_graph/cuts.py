@@ -1,0 +1,150 @@
+"""Chooses the nodes at which a reading stops the gradient, and notes what speaks against stopping it there."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...probe import places
+from ...probe.places import Frames
+from ...probe.protocol import Plan
+from ...probe.recording.graph import Graph
+from ...probe.torch_api import Node
+from ...probe.tracing.fault_log import Faults
+from ...probe.tracing.history import History, Mark, Operation, map_tensors, mark_behind, node_of
+from ...probe.tracing.ledger import Delivery, Ledger
+from .staleness import Staleness, union
+from .totals import unemptied
+from .windows import Windows
+
+# After this many cuts between the same two lines, the state is detached as it is read: see `Cuts.shed`.
+ROUTINE = 32
+
+
+def constant_key(backward: Operation, made: Operation) -> str:
+    return f"{places.key(backward.frames)}\n\n{places.key(made.frames)}"
+
+
+class Cuts:
+    def __init__(self, plan: Plan, history: History, faults: Faults, ledger: Ledger) -> None:
+        self.aids, self.constants = plan["aids"], set(plan["constants"])
+        self.history, self.faults, self.ledger = history, faults, ledger
+        self.windows = Windows()
+        self.counts: Counter[tuple[Frames, Frames]] = Counter()  # by where state is made and where it is read
+        self.routine_readers: set[Frames] = set()
+        self.reached = 0  # leaves that some gradient has reached
+        self.lost: list[tuple[Delivery, int]] = []  # leaves that a backward reached only through a cut
+
+    def choose(self, found: Staleness, backward: Operation) -> dict[Node, None]:
+        cut: dict[Node, None] = {}
+        if found.cause and ("cut" in self.aids or "cut-state" in self.aids):
+            counts = self._is_left_over if "cut" in self.aids else self._is_old_state
+            cut = {child: None for _, child in Staleness(found.graph, self.ledger, counts).frontier()}
+        if found.cause and "cut" in self.aids:
+            rest = Staleness(found.graph.without(cut), self.ledger, self._is_unspent_state)
+            cut.update((child, None) for _, child in rest.frontier())
+        if self.constants:
+            for node, mark in found.marks.items():
+                if constant_key(backward, mark.operation) in self.constants:
+                    cut[node] = None
+        return cut
+
+    def _is_left_over(self, mark: Mark) -> bool:
+        """Whether a node is spent and belongs to an earlier round. A graph that two losses share is not cut."""
+        return mark.visit is not None and (mark.outdated is not None or self._is_old_state(mark))
+
+    def _is_old_state(self, mark: Mark) -> bool:
+        return mark.visit is not None and self.history.has_run_since(mark.operation, mark.visit)
+
+    def _is_unspent_state(self, mark: Mark) -> bool:
+        """Whether an earlier step made it for no loss of its own, as it makes a running centre from a teacher."""
+        return mark.outdated is not None and self.history.has_run_since(mark.operation, mark.outdated)
+
+    def note(self, found: Staleness, rest: Staleness, cut: dict[Node, None], delivery: Delivery) -> None:
+        """`rest` is what remains of the graph that was `found`."""
+        reach = union(rest.reach, rest.graph.roots)
+        self.reached |= reach
+        if not cut:
+            return
+        edges = [(None, root) for root in found.graph.roots if root in cut]
+        edges += [(node, child) for node in rest.graph.nodes for child in found.graph.children[node] if child in cut]
+        is_state = {child: self._is_state(found, child) for _, child in edges}
+        if lost := delivery.leaves & ~reach:
+            self.lost.append((delivery, lost))
+            reason = f"the backward at {places.describe(delivery.backward.frames)} would no longer reach"
+            rival = "reset" if any(is_state.values()) else "replay"
+            delivery.objections.append((lost, lambda name: self.faults.doubt(f"{reason} `{name}`", rival)))
+        for child in is_state:
+            self._doubt_value(found.marks[child], found.reach[child], is_state[child], delivery)
+        if not all(is_state.values()):
+            self._doubt_copies(rest, delivery)
+        if found.cause and not any(found.marks[node].visit for node in found.cause):
+            self._doubt_unspent(found, next(iter(is_state)), delivery)
+        if (total := unemptied(found, rest, edges)) is not None:
+            made = places.describe(found.marks[total].operation.frames)
+            pooled = f"the loss pools the value made at {made} with later ones, so a reset may be missing"
+            delivery.objections.append((found.reach[total], lambda _: self.faults.doubt(pooled, "reset")))
+        self.windows.note(delivery.backward, [found.marks[child].operation for child in is_state])
+        for parent, child in edges:
+            if parent is not None and is_state[child]:
+                self._count(found.marks[child].operation, found.marks[parent].operation)
+
+    def _is_state(self, found: Staleness, node: Node) -> bool:
+        return node in found.cause and self.history.has_run_since(found.marks[node].operation, found.cause[node])
+
+    def _doubt_value(self, mark: Mark, leaves: int, is_state: bool, delivery: Delivery) -> None:
+        made, moment = mark.operation, self.faults.moment()
+        mark.cut_at = mark.cut_at or moment
+        if not is_state:
+            delivery.objections.append((leaves, partial(self._doubt_constant, delivery.backward, made)))
+        elif mark.cut_at < moment:
+            delivery.objections.append((leaves, partial(self._doubt_window, made)))
+
+    def _doubt_copies(self, rest: Staleness, delivery: Delivery) -> None:
+        """Beside a constant, an old copy of the weights is one too, though it saves nothing and so raises no error."""
+        for node, mark in rest.marks.items():
+            if mark.outdated and mark.visit and not self._is_old_state(mark):
+                doubt = partial(self._doubt_constant, delivery.backward, mark.operation)
+                delivery.objections.append((rest.reach[node], doubt))
+
+    def _doubt_unspent(self, found: Staleness, node: Node, delivery: Delivery) -> None:
+        made = places.describe(found.marks[node].operation.frames)
+        reason = f"no earlier loss used the value made at {made}, so this one may be meant to train through it"
+        delivery.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
+
+    def _doubt_constant(self, backward: Operation, made: Operation, name: str) -> None:
+        value = f"the value made at {places.describe(made.frames)} depends on `{name}`"
+        self.faults.doubt(f"{value} and is not state that each step renews", "replay", constant_key(backward, made))
+
+    def _doubt_window(self, made: Operation, name: str) -> None:
+        value = f"the value made at {places.describe(made.frames)} depends on `{name}`"
+        self.windows.doubt(made.frames, f"{value} and is used at several steps")
+
+    def _count(self, made: Operation, reader: Operation) -> None:
+        if made.frames not in self.windows.doubts:
+            self.counts[made.frames, reader.frames] += 1
+            if self.counts[made.frames, reader.frames] >= ROUTINE:
+                self.routine_readers.add(reader.frames)
+
+    def shed(self, operation: Operation, arguments: Any) -> Any:
+        """A cut leaves the old graph attached, so each backward of a long run would walk through all earlier steps."""
+        if operation.frames not in self.routine_readers or operation.name.endswith("_"):
+            return arguments
+        return map_tensors(partial(self._detached_if_spent, operation), arguments)
+
+    def _detached_if_spent(self, reader: Operation, tensor: torch.Tensor) -> torch.Tensor:
+        mark = mark_behind(tensor)
+        if mark is None or self.counts[mark.operation.frames, reader.frames] < ROUTINE:
+            return tensor
+        found = Staleness(Graph([tensor]), self.ledger, lambda mark: mark.visit is not None)
+        return tensor.detach() if node_of(tensor) in found.cause else tensor
+
+    def finish(self) -> None:
+        self.windows.settle(self.faults)
+        for delivery, lost in self.lost:
+            if untrained := lost & delivery.consumed & ~self.reached:
+                self.faults.misaccount(f"`{self.ledger.name_of_first(untrained)}` would never get a gradient")
+                break

@@ -1,0 +1,34 @@
+"""Starts the probe in a process that a run has started: a rank, a spawned child, or the command itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from importlib.util import find_spec
+
+from ..protocol import PLAN_VARIABLE
+
+# Helpers of multiprocessing, which never run the program.
+HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+
+
+def enter() -> None:
+    command = _command_line()
+    if PLAN_VARIABLE not in os.environ or any(name in " ".join(command) for name in HELPERS) or not find_spec("torch"):
+        return
+    from .isolated_run import Session
+
+    with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
+        session = Session(json.load(stream))
+    session.start()
+    script = sys.argv[0]
+    if os.path.isfile(script) and session.overlay.covers(script):
+        # The interpreter reads a script itself, past every import hook, so the script is run from here instead.
+        from .launch import run_to_exit
+
+        run_to_exit(lambda: session.overlay.run_script(script))
+
+
+def _command_line() -> list[str]:
+    return getattr(sys, "orig_argv", sys.argv)

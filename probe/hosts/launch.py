@@ -1,0 +1,49 @@
+"""Runs a Python program in this process, under the probe."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+from ..protocol import Plan
+from .isolated_run import Session
+
+
+def run_program(plan: Plan, arguments: list[str]) -> None:
+    """`arguments` is what follows `python`: a script or `-m` and a module, then the program's own."""
+    session = Session(plan)
+    session.start()
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        sys.path.insert(0, os.getcwd())
+        vars(runpy)["_run_module_as_main"](arguments[1])
+    else:
+        sys.argv = arguments
+        session.overlay.run_script(arguments[0])
+
+
+def run_to_exit(program: Callable[[], None]) -> NoReturn:
+    """Ends the process as the interpreter would, but without the half second that it takes to unload torch."""
+    code = 1
+    try:
+        program()
+        code = 0
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        if isinstance(leaving.code, str):
+            print(leaving.code, file=sys.stderr)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        try:
+            vars(threading)["_shutdown"]()
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(code)

@@ -1,0 +1,14 @@
+"""A pytest plugin: pytest catches a test's exception, and the probe has to hear of it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .isolated_run import Session
+
+
+def pytest_exception_interact(call: Any) -> None:
+    if Session.current is not None and call.excinfo is not None:
+        error = call.excinfo.value
+        # An error while a test module is imported comes wrapped.
+        Session.current.fail(error.__cause__ if call.when == "collect" and error.__cause__ else error)

@@ -1,0 +1,73 @@
+"""Imports torch once, then forks a process for each run. Requests on stdin and answers on stdout are JSON lines."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import os
+import shutil
+import sys
+import tempfile
+from functools import partial
+from typing import Any
+
+from ..isolation.landlock import confine
+from ..protocol import PLAN_VARIABLE
+from . import processes
+
+
+def serve(scratch: str) -> None:
+    # `python -c` puts the current folder first, where a file of the project could pass for a part of torch.
+    if sys.path[0] == "":
+        del sys.path[0]
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    gc.disable()
+    try:
+        import torch
+
+        from .launch import run_to_exit
+    except ImportError as error:
+        print(json.dumps({"error": str(error)}), file=answers)
+        return
+    gc.freeze()
+    gc.enable()
+    # Starting CUDA here would leave it unusable in every fork.
+    child = os.fork()
+    if child == 0:
+        os._exit(int(torch.cuda.is_available()))
+    has_cuda = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    processes.adopt_orphans()
+    with contextlib.suppress(BrokenPipeError):
+        print(json.dumps({"torch": str(torch.__version__), "cuda": has_cuda}), file=answers)
+        for request in map(json.loads, sys.stdin):
+            child = os.fork()
+            if child == 0:
+                answers.close()
+                run_to_exit(partial(_run, request))
+            code = processes.wait(child, request["timeout"])
+            processes.end_run(child, request["records"])
+            print(json.dumps({"code": code}), file=answers)
+    # safegrad may have been killed, and then cannot do this itself.
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _run(request: dict[str, Any]) -> None:
+    from .launch import run_program
+
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.chdir(request["folder"])
+    os.environ.update(request["environment"])
+    tempfile.tempdir = None
+    with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
+        plan = json.load(stream)
+    confine(plan["writable"])
+    if request["arguments"] is None:
+        os.execvp(request["command"][0], request["command"])
+    run_program(plan, request["arguments"])

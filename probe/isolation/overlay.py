@@ -1,0 +1,112 @@
+"""Lays other texts over the project's files as they are imported, so that nothing is copied or changed on disk."""
+
+from __future__ import annotations
+
+import ast
+import io
+import linecache
+import os
+import runpy
+import sys
+import types
+from collections.abc import Callable
+from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from typing import Any
+
+from ..protocol import Plan
+
+Transform = Callable[[ast.Module, str], ast.Module]
+
+
+class Overlay:
+    def __init__(self, plan: Plan, transforms: list[Transform]) -> None:
+        self.texts, self.files, self.transforms = plan["overlay"], set(plan["files"]), transforms
+        self.lacking = {path for path, contents in plan["layered"].items() if contents is None}
+        self.added = {path for path in self.texts if not os.path.exists(path)}
+        self.after_import: dict[str, Callable[[Any], None]] = {}
+
+    def covers(self, filename: str) -> bool:
+        path = os.path.realpath(filename)
+        return path in self.texts or (bool(self.transforms) and path in self.files)
+
+    def compile(self, filename: str) -> types.CodeType:
+        path = os.path.realpath(filename)
+        if path in self.texts:
+            text = self.texts[path]
+            # TorchScript and `inspect` read source through linecache, which keeps an entry that has no time.
+            linecache.cache[filename] = (len(text), None, io.StringIO(text, newline=None).readlines(), filename)
+        else:
+            with open(path, "rb") as stream:
+                text = decode_source(stream.read())
+        tree = ast.parse(text, filename)
+        # A long sum is a deep tree, which Python compiles from text but not, within its usual limit, from a tree.
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + 10_000)
+        try:
+            for transform in self.transforms if path in self.files else ():
+                tree = transform(tree, path)
+            return compile(tree, filename, "exec", dont_inherit=True)
+        finally:
+            sys.setrecursionlimit(limit)
+
+    def install(self) -> None:
+        # multiprocessing loads the main script of a spawned process through runpy.
+        get_code, code_from_file = SourceFileLoader.get_code, vars(runpy)["_get_code_from_file"]
+
+        def load_module(loader: SourceFileLoader, fullname: str) -> Any:
+            filename = loader.get_filename(fullname)
+            return self.compile(filename) if self.covers(filename) else get_code(loader, fullname)
+
+        def load_script(*args: Any) -> Any:
+            if not self.covers(args[-1]):
+                return code_from_file(*args)
+            return (self.compile(args[-1]), args[-1]) if len(args) == 2 else self.compile(args[-1])
+
+        def run_module(loader: SourceFileLoader, module: types.ModuleType) -> None:
+            exec_module(loader, module)
+            if module.__name__ in self.after_import:
+                self.after_import[module.__name__](module)
+
+        def find_spec(finder: Any, fullname: str, target: Any = None) -> ModuleSpec | None:
+            spec = self._added_module(finder.path, fullname) or find_on_disk(finder, fullname, target)
+            return None if spec and spec.origin and os.path.realpath(spec.origin) in self.lacking else spec
+
+        exec_module, find_on_disk = SourceFileLoader.exec_module, FileFinder.find_spec
+        if self.added or self.lacking:
+            FileFinder.find_spec = find_spec  # pyright: ignore[reportAttributeAccessIssue]
+            sys.path_hooks.append(self._finder_of_added_folder)
+        SourceFileLoader.exec_module = run_module  # pyright: ignore[reportAttributeAccessIssue]
+        SourceFileLoader.get_code = load_module  # pyright: ignore[reportAttributeAccessIssue]
+        runpy._get_code_from_file = load_script  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _added_module(self, folder: str, fullname: str) -> ModuleSpec | None:
+        """The import system lists folders past the file layer, and so would miss what a patch adds."""
+        stem = os.path.join(os.path.realpath(folder), fullname.rpartition(".")[2])
+        for path in (os.path.join(stem, "__init__.py"), stem + ".py"):
+            if path in self.added:
+                return spec_from_file_location(fullname, path)
+        has_code = os.path.exists(stem + ".py") or os.path.exists(os.path.join(stem, "__init__.py"))
+        if has_code or not self._has_added(stem):
+            return None
+        namespace = ModuleSpec(fullname, None, is_package=True)
+        namespace.submodule_search_locations = [stem]
+        return namespace
+
+    def _finder_of_added_folder(self, folder: str) -> FileFinder:
+        if not self._has_added(os.path.realpath(folder)):
+            raise ImportError(folder)
+        return FileFinder(folder)
+
+    def _has_added(self, folder: str) -> bool:
+        return any(path.startswith(folder + os.sep) for path in self.added)
+
+    def run_script(self, script: str) -> None:
+        """Runs a file as `python script` does. Its variables stay alive, as they do there, until the process ends."""
+        main = types.ModuleType("__main__")
+        main.__file__ = os.path.abspath(script)
+        sys.modules["__main__"] = main
+        if script.endswith(".ipynb"):
+            vars(main)["display"] = print
+        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+        exec(self.compile(main.__file__), vars(main))

@@ -1,0 +1,1 @@
+"""What every run records: gradients, weights and other state."""

@@ -1,0 +1,64 @@
+"""Walks an autograd graph."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+
+from ..torch_api import Node
+
+
+class Graph:
+    """The nodes that one backward runs, children first."""
+
+    def __init__(self, roots: Iterable[torch.Tensor], inputs: Sequence[torch.Tensor] = ()) -> None:
+        roots = [root for root in roots if isinstance(root, torch.Tensor)]
+        self.roots: list[Node] = [root.grad_fn for root in roots if root.grad_fn is not None]
+        self.children: dict[Node, Sequence[Node]] = {}
+        self.nodes = self._walk()
+        if inputs:
+            self._keep_paths_to([tensor for tensor in inputs if isinstance(tensor, torch.Tensor)])
+        self.leaves = [node.variable for node in self.nodes if is_leaf(node)]
+        self.leaves += [root for root in roots if root.grad_fn is None]
+
+    def _walk(self) -> list[Node]:
+        order, pending = [], [(root, False) for root in self.roots]
+        while pending:
+            node, finished = pending.pop()
+            if finished:
+                order.append(node)
+            elif node not in self.children:
+                self.children[node] = tuple([child for child, _ in node.next_functions if child is not None])
+                pending.append((node, True))
+                pending.extend((child, False) for child in self.children[node])
+        return order
+
+    def without(self, cut: Collection[Node]) -> Graph:
+        """The part that gradients still reach if they stop at these nodes."""
+        rest = copy.copy(self)
+        rest.roots = [root for root in self.roots if root not in cut]
+        rest.children = {}
+        reached = set(rest.roots)
+        for node in reversed(self.nodes):
+            if node in reached:
+                rest.children[node] = [child for child in self.children[node] if child not in cut]
+                reached.update(rest.children[node])
+        rest.nodes = [node for node in self.nodes if node in reached]
+        return rest
+
+    def _keep_paths_to(self, inputs: Sequence[torch.Tensor]) -> None:
+        leaves = {id(tensor) for tensor in inputs}
+        ends = {tensor.grad_fn for tensor in inputs}
+        kept: dict[Node, Sequence[Node]] = {}
+        for node in self.nodes:
+            children = self.children[node]
+            if id(node.variable) in leaves if is_leaf(node) else any(c in kept or c in ends for c in children):
+                kept[node] = [child for child in children if child in kept]
+        self.children, self.nodes = kept, list(kept)
+        self.roots = [root for root in self.roots if root in kept]
+
+
+def is_leaf(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"

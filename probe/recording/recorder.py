@@ -1,0 +1,252 @@
+"""Records what every run is judged by: the gradients that are consumed, the weights and the other state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+from .. import places, torch_api
+from ..failures import describe_failure
+from ..protocol import Backward, Plan, Record, Step, Tensor
+from . import holders
+from .graph import Graph
+from .iterations import Horizon
+from .perturbation import Perturbation
+from .sketch import describe, sketch
+from .state import State, settings_of
+
+Run = Callable[[Any, bool], Any]
+MOST_WAITING = 1024  # backward passes whose gradients no optimizer has consumed yet
+
+
+class Listener(Protocol):
+    def backward(self, run: Run, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any: ...
+
+    def before_step(self) -> None: ...
+
+    def after_step(self, parameters: list[torch.Tensor], step: Step | None) -> None:
+        """`step` is None if the optimizer skipped it."""
+        ...
+
+
+class Recorder:
+    def __init__(self, plan: Plan, record: Record, stop: Callable[[], None]) -> None:
+        self.record, self.stop = record, stop
+        self.creates_graphs, self.intended = "connect" in plan["aids"], plan["intended"]
+        self.listener: Listener | None = None
+        self.horizon = Horizon(plan, record, stop)
+        self.perturbation = Perturbation(plan, record)
+        self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.step_counts: list[int] = []
+        self.settings: dict[int, dict[str, float]] = {}  # each optimizer's, at its last step
+        self.owners: dict[int, int] = {}  # each parameter's optimizer
+        self.state = State(self.owners)
+        self.names: dict[int, str] = {}
+        self.unconsumed: list[tuple[Backward, set[int]]] = []
+        self.left_by_hand: dict[int, Tensor] = {}  # the leaves of the last backward that no optimizer was to consume
+        self.consumed: list[Tensor] = []
+        self.is_skipping = False
+        self.ignored: set[int] = set()  # leaves whose gradients mean nothing
+        self.nested_leaves: list[torch.Tensor] | None = None
+
+    def install(self) -> None:
+        torch_api.intercept_backward(self._backward, self.creates_graphs)
+        torch_api.watch_steps(self._before_step, self._after_step)
+        self.state.install()
+        add_param_group = torch.optim.Optimizer.add_param_group
+
+        @functools.wraps(add_param_group)
+        def watched(optimizer: Any, param_group: Any) -> None:
+            add_param_group(optimizer, param_group)
+            number = self._number(optimizer)
+            self.owners.update(dict.fromkeys(map(id, _parameters(optimizer)), number))
+            self.perturbation.adopt(number, optimizer.param_groups[-1]["params"])
+
+        torch.optim.Optimizer.add_param_group = watched  # pyright: ignore[reportAttributeAccessIssue]
+
+    @property
+    def iteration(self) -> int:
+        """The one under way, from 1. It may be one too high where optimizers take turns."""
+        is_counted = self.nested_leaves is not None and not self.step_counts
+        return self.horizon.iterations + (not is_counted)
+
+    @property
+    def step(self) -> int:
+        """As the user counts: a backward belongs to the next step of the optimizer that holds its leaves."""
+        owners = {self.owners[id(leaf)] for leaf in self.nested_leaves or () if id(leaf) in self.owners}
+        return min((self.step_counts[owner] + 1 for owner in owners), default=self.iteration)
+
+    def name(self, tensor: torch.Tensor) -> str:
+        if id(tensor) not in self.names:
+            for frame in list(places.user_frames())[: places.DEPTH]:
+                for route in holders.routes(frame):
+                    self.names.setdefault(id(route[-1][1]), route[-1][0])
+        return self.names.setdefault(id(tensor), f"a tensor of shape {list(tensor.shape)}")
+
+    def _number(self, optimizer: Any) -> int:
+        if optimizer not in self.optimizers:
+            self.optimizers[optimizer] = len(self.step_counts)
+            self.state.optimizers.append((len(self.step_counts), optimizer))
+            self.step_counts.append(0)
+            self.horizon.note_optimizer()
+        return self.optimizers[optimizer]
+
+    def _backward(self, run: Run, roots: Any, retain: bool, inputs: Any, accumulates: bool) -> Any:
+        tensors = [root for root in roots if isinstance(root, torch.Tensor)]
+        if not tensors or any(map(torch_api.is_traced, tensors)):
+            return run(roots, retain)
+        with torch_api.unobserved():
+            graph = Graph(tensors, inputs)
+        if self.nested_leaves is not None:
+            # Reentrant checkpointing runs a backward inside the backward.
+            self.nested_leaves += graph.leaves
+            return run(roots, retain)
+        leaves = graph.leaves
+        is_by_hand = not any(id(leaf) in self.owners for leaf in leaves)
+        self.horizon.before_backward(accumulates, is_by_hand)
+        with torch_api.unobserved():
+            continues = accumulates and is_by_hand and self._continues(leaves)
+        with self._outermost(leaves):
+            iteration = self.iteration
+            if self.listener is None or torch_api.in_transform():
+                result = run(roots, retain)
+            else:
+                result = self.listener.backward(run, roots, retain, graph, accumulates)
+        with torch_api.unobserved():
+            event = Backward(
+                iteration=iteration,
+                accumulates=accumulates,
+                consumed=False,
+                continues=continues,
+                loss=_scalar(tensors),
+                leaves=[],
+            )
+            pairs = [(leaf, leaf.grad) for leaf in leaves] if accumulates else list(zip(inputs, result))
+            self._note_backward(event, pairs, is_by_hand)
+        return result
+
+    def _continues(self, leaves: list[torch.Tensor]) -> bool:
+        """Whether the leaves that the last backward reached too have been left alone since, with their gradients."""
+        shared = [(leaf, self.left_by_hand[id(leaf)]) for leaf in leaves if id(leaf) in self.left_by_hand]
+        for leaf, earlier in shared:
+            if leaf.grad is None or sketch(leaf.grad) != earlier["grad"] or sketch(leaf) != earlier["value"]:
+                return False
+        return bool(shared)
+
+    @contextlib.contextmanager
+    def _outermost(self, leaves: list[torch.Tensor]) -> Iterator[None]:
+        self.nested_leaves = leaves
+        try:
+            yield
+        except RuntimeError as error:
+            # Noted here, because the program or its launcher may swallow the exception.
+            failure, here = describe_failure(error, self.step, self.iteration), places.here()
+            if failure["kind"] != "other" and places.key(here) not in self.intended:
+                self.record["caught"].setdefault(places.key(here), {**failure, "stack": places.resolve(here)})
+            raise
+        finally:
+            self.nested_leaves = None
+
+    def _note_backward(self, event: Backward, pairs: list[Any], is_by_hand: bool) -> None:
+        pairs = [
+            (leaf, grad) for leaf, grad in pairs if isinstance(leaf, torch.Tensor) and id(leaf) not in self.ignored
+        ]
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.record["process"] = f"rank {torch.distributed.get_rank()}"
+        self._note_devices([leaf for leaf, _ in pairs])
+        name = self.name if event["accumulates"] else lambda _: "a result of autograd.grad"
+        event["leaves"] = [describe(name(leaf), leaf, grad) for leaf, grad in pairs]
+        self.record["backwards"].append(event)
+        self.state.keep_alive()
+        if event["accumulates"]:
+            identities = [id(leaf) for leaf, _ in pairs]
+            self.left_by_hand = dict(zip(identities, event["leaves"])) if is_by_hand else {}
+            self.unconsumed.append((event, set(identities)))
+            self.perturbation.losses.append(event["loss"])
+
+    def _note_devices(self, tensors: list[torch.Tensor]) -> None:
+        self.record["devices"] = sorted({*self.record["devices"], *(tensor.device.type for tensor in tensors)})
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        number = self._number(optimizer)
+        with torch_api.unobserved():
+            self.is_skipping = torch_api.skips_step(optimizer)
+            if not self.is_skipping:
+                self.horizon.before_step(number, self.step_counts[number])
+                self.consumed = _gradients(optimizer)
+                self.perturbation.before_step(number, self.step_counts[number] + 1, _parameters(optimizer))
+            if self.listener and not _has_closure(args, kwargs):
+                self.listener.before_step()
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        with torch_api.unobserved():
+            step = None if self.is_skipping else self._note_step(optimizer, _has_closure(args, kwargs))
+            if self.listener:
+                self.listener.after_step(_parameters(optimizer), step)
+
+    def _note_step(self, optimizer: Any, has_closure: bool) -> Step:
+        number, parameters = self._number(optimizer), _parameters(optimizer)
+        self.step_counts[number] += 1
+        count = self.step_counts[number]
+        if has_closure:
+            # A closure computes the gradients during the step.
+            self.consumed = _gradients(optimizer)
+            self.perturbation.measure(number, count, parameters)
+        if self.record["slope"]:
+            self.stop()
+        self.perturbation.after_step(number, count, parameters)
+        weights = [describe(self.name(parameter), parameter, None) for parameter in parameters]
+        for weight, before in zip(weights, self.consumed):
+            weight["grad"] = before["grad"]
+        earlier = self.settings.get(number, {})
+        self.settings[number] = settings_of(optimizer)
+        step = Step(
+            step=count,
+            iteration=self.horizon.iterations,
+            optimizer=number,
+            settings={name: value for name, value in self.settings[number].items() if earlier.get(name) != value},
+            parameters=weights,
+            state=self.state.at_step(self.horizon.iterations),
+        )
+        self.record["steps"].append(step)
+        self._note_devices(parameters)
+        self._mark_consumed({id(parameter) for parameter in parameters})
+        return step
+
+    def _mark_consumed(self, parameters: set[int]) -> None:
+        for event, leaves in self.unconsumed:
+            if leaves & parameters:
+                event["consumed"], event["leaves"] = True, []
+        # One that has waited this long is not an optimizer's, and a long run must not look at it at every step.
+        waiting = [(event, leaves) for event, leaves in self.unconsumed if not event["consumed"]]
+        self.unconsumed = waiting[-MOST_WAITING:]
+
+    def finish(self) -> None:
+        self.record["dynamo_graphs"] = torch_api.dynamo_graphs()
+        self.record["suppresses_errors"] = torch_api.suppresses_errors()
+        self.record["compiled"] = self.record["compiled"] or torch_api.has_compiled()
+        if not self.record["stopped"] and self.record["failure"] is None:
+            self.record["state"] = self.state.at_end()
+        self.record["state_names"] = sorted(self.state.names)
+
+
+def _parameters(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _gradients(optimizer: Any) -> list[Tensor]:
+    return [describe("", parameter, parameter.grad, with_value=False) for parameter in _parameters(optimizer)]
+
+
+def _scalar(roots: list[torch.Tensor]) -> float | None:
+    is_scalar = len(roots) == 1 and roots[0].numel() == 1 and not torch_api.in_transform()
+    return float(roots[0].detach().real) if is_scalar else None
+
+
+def _has_closure(args: Any, kwargs: Any) -> bool:
+    return any(callable(argument) for argument in (*args[1:], *kwargs.values()))

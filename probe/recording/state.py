@@ -1,0 +1,104 @@
+"""What training changes besides the optimizers' weights: buffers, other weights, optimizer and scheduler state."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import torch
+
+from .. import torch_api
+from ..protocol import Tensor
+from .sketch import describe
+
+MOST_KEPT = 16  # optimizers, and schedulers; some programs build one in every iteration
+# How an optimizer computes its step, and not what it computes.
+IMPLEMENTATION = ("params", "foreach", "fused", "capturable", "differentiable")
+
+
+class State:
+    def __init__(self, owned: Container[int]) -> None:
+        self.owned = owned  # the ids of the parameters that optimizers hold
+        self.modules: weakref.WeakValueDictionary[str, torch.nn.Module] = weakref.WeakValueDictionary()
+        self.counts: Counter[str] = Counter()
+        self.kept: list[torch.nn.Module] = []
+        self.optimizers: deque[tuple[int, Any]] = deque(maxlen=MOST_KEPT)
+        self.schedulers: deque[Any] = deque(maxlen=MOST_KEPT)
+        self.names: set[str] = set()
+
+    def install(self) -> None:
+        torch_api.watch_modules(self._note_module, copies_too=True)
+        torch_api.watch_schedulers(self.schedulers.append)
+
+    def _note_module(self, module: torch.nn.Module) -> None:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            # Freeing one joins gloo's threads under the GIL, which they need in order to drop the probe's hooks.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
+        if not isinstance(module, torch.fx.GraphModule):
+            kind = type(module).__name__
+            self.counts[kind] += 1
+            self.modules[f"{kind} {self.counts[kind]}"] = module
+
+    def keep_alive(self) -> None:
+        """A model that is local to `main` would be gone by the time the process ends."""
+        self.kept = list(self.modules.values())
+
+    def at_step(self, step: int) -> list[Tensor]:
+        """Weights outside the optimizers can be a whole frozen model, so they are read at steps 1, 2, 4, 8 and on."""
+        is_power_of_two = step & (step - 1) == 0
+        return self._of_modules(with_weights=is_power_of_two)
+
+    def at_end(self) -> list[Tensor]:
+        return self._of_modules(with_weights=True) + list(self._of_optimizers())
+
+    def _of_modules(self, with_weights: bool) -> list[Tensor]:
+        found = [describe(f"buffer {name}", buffer, None) for name, buffer in self._members(torch_api.own_buffers)]
+        if with_weights:
+            for name, weight in self._members(torch_api.own_parameters):
+                if id(weight) not in self.owned:
+                    found.append(describe(f"parameter {name}", weight, None))
+        self.names.update(tensor["name"] for tensor in found)
+        return found
+
+    def _members(self, of: Callable[[torch.nn.Module], dict[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for label, module in list(self.modules.items()):
+            for name, member in of(module).items():
+                if isinstance(member, torch.Tensor) and torch_api.has_values(member):
+                    yield f"{name} of {label}", member
+
+    def _of_optimizers(self) -> Iterator[Tensor]:
+        for number, optimizer in self.optimizers:
+            label = f"of optimizer {number + 1}"
+            for name, value in settings_of(optimizer).items():
+                yield _number(f"{name} {label}", value)
+            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            for index, parameter in enumerate(parameters):
+                for name, value in optimizer.state.get(parameter, {}).items():
+                    if isinstance(value, torch.Tensor) and torch_api.has_values(value):
+                        # It is made of gradients, and shares their rounding errors: see `pairing`.
+                        yield describe(f"state `{name}` {label}: parameter {index + 1}", value, None)
+        for number, scheduler in enumerate(self.schedulers, 1):
+            yield _number(f"step count of scheduler {number}", getattr(scheduler, "last_epoch", 0))
+
+
+def settings_of(optimizer: Any) -> dict[str, float]:
+    """The numbers in its parameter groups."""
+    settings = {}
+    for index, group in enumerate(optimizer.param_groups, 1):
+        of_group = f" of group {index}" if index > 1 else ""
+        for key, setting in group.items():
+            if key in IMPLEMENTATION:
+                continue
+            name = "learning rate" if key == "lr" else f"setting `{key}`"
+            values = setting if isinstance(setting, tuple) else (setting,)
+            for position, value in enumerate(values):
+                if isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+                    settings[name + (f"[{position}]" if position else "") + of_group] = float(value)
+    return settings
+
+
+def _number(name: str, value: float) -> Tensor:
+    return describe(name, torch.tensor(float(value), dtype=torch.float32, device="cpu"), None)

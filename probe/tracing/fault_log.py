@@ -1,0 +1,69 @@
+"""Collects the faults of a run, one for each place however often it is reached, and the objections to its reading."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from ..places import Frames, resolve
+from ..protocol import Fault, Objection, Site
+from ..recording.recorder import Recorder
+
+MOST_OBJECTIONS = 32
+
+
+class Faults:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.record = recorder, recorder.record
+        self.known: dict[Hashable, Fault] = {}
+
+    def moment(self) -> int:
+        return self.recorder.horizon.moment
+
+    def add(
+        self,
+        kind: str,
+        key: Hashable,
+        stacks: dict[str, Frames],
+        sites: dict[str, list[Site]] | None = None,
+        **facts: Any,
+    ) -> Fault:
+        if (kind, key) not in self.known:
+            self.known[kind, key] = Fault(
+                kind=kind,
+                step=self.recorder.step,
+                iteration=self.recorder.iteration,
+                stacks={role: resolve(frames) for role, frames in stacks.items() if frames},
+                sites={},
+                facts=facts,
+            )
+            self.record["faults"].append(self.known[kind, key])
+        fault = self.known[kind, key]
+        for role, new in (sites or {}).items():
+            extend(fault, role, new)
+        return fault
+
+    def doubt(self, reason: str, rival: str, constant: str | None = None) -> None:
+        """Says that another reading is plausible too."""
+        self._object(Objection(kind="rival", reason=reason, rival=rival, stack=[], constant=constant))
+
+    def misaccount(self, reason: str, rival: str | None = None, backward: Frames = ()) -> None:
+        """Says that this reading loses a gradient, counts it twice or gives it to the wrong optimizer."""
+        self._object(Objection(kind="accounting", reason=reason, rival=rival, stack=resolve(backward), constant=None))
+
+    def give_up(self, reason: str) -> None:
+        """Says that the probe cannot follow this reading."""
+        self._object(Objection(kind="unrunnable", reason=reason, rival=None, stack=[], constant=None))
+
+    def _object(self, objection: Objection) -> None:
+        known = self.record["objections"]
+        alike = [other for other in known if (other["kind"], other["rival"]) == (objection["kind"], objection["rival"])]
+        if objection not in alike and len(alike) < MOST_OBJECTIONS:
+            known.append(objection)
+
+
+def extend(fault: Fault, role: str, sites: list[Site]) -> None:
+    known = fault["sites"].setdefault(role, [])
+    for site in sites:
+        if all(site["place"] != other["place"] for other in known):
+            known.append(site)

@@ -1,0 +1,57 @@
+"""Counts the ways by which a loss is cut off from the weights.
+
+A *stop*, such as `detach` or `no_grad`, leaves a tensor, and is how a program says that a target is a constant. An
+*exit*, such as `.item()`, leaves torch. Finite differences see through both.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import places
+from ..protocol import Record
+from .history import Operation
+
+DETACHING = ("detach", "data")
+LEAVING = ("item", "tolist", "numpy", "__array__", "__float__", "tensor", "as_tensor", "new_tensor")
+# The call path, and for `no_grad` the id of the weight that was used under it.
+Stop = tuple[places.Frames, int]
+
+
+class Stops:
+    def __init__(self) -> None:
+        self.behind = WeakIdKeyDictionary()  # for a tensor, the stops that it was computed through
+        self.in_losses: set[Stop] = set()
+        self.exits: set[places.Frames] = set()
+
+    def before(self, operation: Operation, inputs: list[torch.Tensor]) -> None:
+        has_graph = any(tensor.requires_grad for tensor in inputs)
+        leaves = operation.name in LEAVING and torch.is_grad_enabled()
+        if operation.name == "backward" or (leaves and has_graph):
+            self.in_losses |= self._behind(inputs)
+        if leaves and (has_graph or self._behind(inputs)):
+            self.exits.add(operation.frames)
+
+    def after(self, operation: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        if operation.name.endswith("_") and not torch.is_grad_enabled():
+            return
+        stops = self._behind(inputs)
+        for tensor in (tensor for tensor in inputs if tensor.requires_grad):
+            if operation.name in DETACHING:
+                stops.add((operation.frames, 0))
+            elif not torch.is_grad_enabled():
+                stops.add((operation.frames, id(tensor)))
+        for result in results if stops else ():
+            self.behind[result] = stops
+
+    def _behind(self, tensors: list[torch.Tensor]) -> set[Stop]:
+        return set().union(*(self.behind.get(tensor) or () for tensor in tensors))
+
+    def finish(self, record: Record) -> None:
+        # One forward pass under `no_grad` is one stop, however many weights it uses.
+        uses = Counter(weight for _, weight in self.in_losses)
+        record["stops"] = uses.pop(0, 0) + max(uses.values(), default=0)
+        record["exits"] = Counter(map(places.line_text, self.exits))

@@ -1,0 +1,79 @@
+"""Receives the reports of instrumented code, and files each read under its storage and its graph node."""
+
+from __future__ import annotations
+
+import builtins
+from collections import deque
+from typing import Any
+
+import torch
+
+from .. import places, torch_api
+from ..protocol import Place, Record
+from .aliases import Aliases
+from .history import History, Operation, Read, append, extent, mark_of, node_of, tick
+from .instrument import RAN, TAP
+
+MOST_MEMBERS = 64
+CONTAINERS = (list, tuple, dict, deque)
+
+
+class Taps:
+    def __init__(self, history: History, aliases: Aliases | None) -> None:
+        self.history, self.aliases = history, aliases
+        self.outside_constructors: set[Place] = set()
+        self.in_constructors: set[Place] = set()
+
+    def install(self) -> None:
+        setattr(builtins, TAP, self.tap)
+        setattr(builtins, RAN, self.note_ran)
+
+    def note_ran(self, place: Place) -> None:
+        if place not in self.outside_constructors:
+            is_constructing = any(frame.f_code.co_name == "__init__" for frame in places.user_frames())
+            (self.in_constructors if is_constructing else self.outside_constructors).add(place)
+
+    def finish(self, record: Record) -> None:
+        record["ran"] = list(self.outside_constructors | self.in_constructors)
+        record["constructing"] = list(self.in_constructors - self.outside_constructors)
+
+    def tap(self, value: Any, place: Place) -> Any:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            with torch_api.unobserved():
+                if not torch_api.is_lazy(value):
+                    read = Read(tick(), place, "tensor", extent(value))
+                    append(self.history.storage(value).reads, read)
+                    self._file_under_node(value, read)
+                    if self.aliases:
+                        self.aliases.read(place, [value])
+        elif issubclass(kind, CONTAINERS):
+            found: list[torch.Tensor] = []
+            layout = _layout(value, found, 3)
+            with torch_api.unobserved():
+                for tensor in found:
+                    self._file_under_node(tensor, Read(tick(), place, layout))
+                if self.aliases:
+                    self.aliases.read(place, found)
+        return value
+
+    def _file_under_node(self, tensor: torch.Tensor, read: Read) -> None:
+        node = node_of(tensor)
+        if node is not None:
+            # Custom Functions make their nodes unseen.
+            mark = mark_of(node) or self.history.mark(node, Operation("apply", places.here(), read.clock))
+            if mark is not None:
+                append(mark.reads, read)
+
+
+def _layout(value: Any, found: list[torch.Tensor], depth: int) -> Any:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        found.append(value)
+        return "tensor"
+    for container in CONTAINERS:
+        if depth and issubclass(kind, container) and len(value) <= MOST_MEMBERS:
+            members = dict.values(value) if container is dict else value
+            name = container.__name__ if kind is container else "subclass"
+            return [name, [_layout(member, found, depth - 1) for member in members]]
+    return "other"

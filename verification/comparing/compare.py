@@ -1,0 +1,122 @@
+"""Compares two runs as they are. `agreement` decides what a difference proves."""
+
+import math
+import statistics
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from ..running.runs import Run
+from .pairing import entries
+from .pairs import FLOAT32, Aspect, Divergence, Gap, Pair, Scope, is_finite
+
+# How far beyond the measured noise a difference may go. One measurement of noise can be several times too low.
+NOISE_MARGIN = 16
+# From the step at which the typical gradient is this noisy, a wrong patch could pass for noise.
+TOO_NOISY = 1e-4
+# Rounding errors do not grow by this factor in one step.
+JUMP = 100
+TRAINING = Scope()
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How much a run differs from itself when its weights start one rounding error away."""
+
+    distances: Mapping[Hashable, float] = field(default_factory=dict)
+    unusable_from: float = math.inf  # an iteration
+
+
+@dataclass(frozen=True)
+class Difference:
+    text: str
+    aspect: Aspect
+    iteration: float
+    is_jump: bool  # whether it is far beyond the tolerance as soon as it appears
+    follows_rounding: bool  # whether the runs were not quite the same before it
+
+
+@dataclass(frozen=True)
+class Comparison:
+    difference: Difference | None  # the first one
+    gaps: tuple[str, ...] = ()
+    gradients: tuple[Pair, ...] = ()  # those that are equal, and not too noisy to show it
+    noisy_from: float = math.inf  # an iteration
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.noisy_from < math.inf
+
+    @property
+    def informative(self) -> list[Pair]:
+        return list(filter(is_informative, self.gradients))
+
+
+def tolerance(pair: Pair, epsilon: float | None = None) -> float:
+    """1.3e-5 of the norm in float32 and 4e-12 in float64, and a few rounding errors of the largest neighbour.
+
+    Half precision is held to float32's, for its own would forgive a small layer that has no gradient at all.
+    """
+    epsilon = epsilon or min(pair.epsilon, FLOAT32)
+    norm = pair.expected[0] if is_finite(pair.expected) else 0.0
+    return 2 * epsilon**0.75 * abs(norm) + 4 * epsilon * pair.scale
+
+
+def is_informative(pair: Pair) -> bool:
+    """A gradient that is zero but for rounding, like that of a bias before BatchNorm, proves nothing."""
+    return pair.aspect == "gradient" and is_finite(pair.expected) and pair.expected[0] > tolerance(pair)
+
+
+def measure_noise(run: Run, jittered: Run, scope: Scope) -> Noise:
+    found = list(entries(run, jittered, scope))
+    pairs = [entry for entry in found if isinstance(entry, Pair)]
+    ratios: dict[int, list[float]] = {}
+    for pair in filter(is_informative, pairs):
+        limit = max(TOO_NOISY * pair.expected[0], tolerance(pair))
+        ratios.setdefault(pair.iteration, []).append(pair.distance / limit)
+    noisy = [iteration for iteration, values in ratios.items() if statistics.median_high(values) > 1]
+    if not jittered.succeeded or any(isinstance(entry, Divergence) for entry in found):
+        noisy.append(max(ratios, default=0) + 1)
+    return Noise({pair.key: pair.distance for pair in pairs}, min(noisy, default=math.inf))
+
+
+def is_identical(reference: Run, run: Run, scope: Scope = TRAINING) -> bool:
+    return all(isinstance(entry, Pair) and not entry.distance for entry in entries(reference, run, scope))
+
+
+def compare(
+    reference: Run, run: Run, scope: Scope = TRAINING, noise: Noise | None = None, epsilon: float | None = None
+) -> Comparison:
+    """`epsilon` is the rounding error to allow for, in place of each tensor's own."""
+    noise = noise or Noise()
+    found = list(entries(reference, run, scope))
+    pairs = [entry for entry in found if isinstance(entry, Pair)]
+    pairs.sort(key=lambda pair: (pair.iteration, pair.aspect != "gradient"))
+    inexact = [pair for pair in pairs if pair.distance]
+
+    def allowed(pair: Pair) -> float:
+        return tolerance(pair, epsilon) + NOISE_MARGIN * noise.distances.get(pair.key, 0.0)
+
+    if first := next((pair for pair in inexact if pair.distance > allowed(pair)), None):
+        peers = [pair for pair in inexact if (pair.iteration, pair.aspect) == (first.iteration, first.aspect)]
+        is_jump = any(pair.distance > JUMP * allowed(pair) for pair in peers)
+        text = f"at step {first.step}, {first.what} {_how(first)}"
+        return Comparison(Difference(text, first.aspect, first.iteration, is_jump, inexact[0] is not peers[0]))
+    if divergence := next((entry for entry in found if isinstance(entry, Divergence)), None):
+        return Comparison(Difference(divergence.text, "accounting", math.inf, True, bool(inexact)))
+    gaps = tuple(entry.text for entry in found if isinstance(entry, Gap))
+    gradients = (pair for pair in pairs if pair.aspect == "gradient" and pair.iteration < noise.unusable_from)
+    return Comparison(None, gaps, tuple(gradients), noise.unusable_from)
+
+
+def _how(pair: Pair) -> str:
+    if not is_finite(pair.expected):
+        return "is finite, unlike the reference's"
+    if not is_finite(pair.found):
+        return "is not finite"
+    if pair.found[0] == 0:
+        return f"is zero or missing, where the reference's has norm {pair.expected[0]:.3g}"
+    if pair.expected[0] == 0:
+        return f"has norm {pair.found[0]:.3g}, where the reference's is zero"
+    # The distance is estimated from a few projections, so two digits are enough.
+    percent = float(f"{100 * pair.distance / abs(pair.expected[0]):.2g}")
+    return f"differs by about {percent:g}%"

@@ -1,0 +1,1 @@
+"""Finds the references that a patch can be held against."""

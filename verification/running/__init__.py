@@ -1,0 +1,1 @@
+"""Launches runs under the probe, and reads what they leave."""

@@ -1,0 +1,81 @@
+"""One version of a program, run in one way. No experiment is run twice."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...probe.protocol import Aid
+from ...source.text import Sources
+from .runner import Runner
+from .runs import Horizon, Program, Run, Setup
+
+STALE_KINDS = ("spent", "stale")
+AID_FOR_FAILURE: dict[str, Aid] = {
+    "spent": "retain",
+    "leaf": "legal",
+    "view": "legal",
+    "out": "legal",
+    "captured": "legal",
+    "function-view": "function-views",
+    "expanded": "expanded",
+    "inference": "inference",
+    "numpy": "sink",
+    "deepcopy": "sink",
+    "no-graph": "loose",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    runner: Runner
+    program: Program
+    sources: Sources
+    setup: Setup
+    cache: dict[Hashable, Run] = field(default_factory=dict)  # shared with every experiment that is made from this one
+
+    @property
+    def run(self) -> Run:
+        key = (self.program, frozenset(self.sources.values()), self.setup)
+        if key not in self.cache:
+            self.cache[key] = self.runner.run(self.program, self.sources, self.setup)
+        return self.cache[key]
+
+    @property
+    def extent(self) -> Horizon:
+        """The horizon with which another run gets as far as this one did."""
+        if self.run.stopped:
+            return Horizon(self.run.iterations)
+        return self.setup.horizon.at_least(self.run.iterations + 1)
+
+    def varied(self, *more_aids: Aid, **changes: Any) -> "Experiment":
+        setup = replace(self.setup, **changes)
+        return replace(self, setup=replace(setup, aids=setup.aids | set(more_aids)))
+
+    def again(self, *more_aids: Aid, **changes: Any) -> "Experiment":
+        """A variation that goes exactly as far."""
+        return self.varied(*more_aids, horizon=self.extent, is_tentative=False, **changes)
+
+    def of(self, sources: Sources) -> "Experiment":
+        return replace(self, sources=sources)
+
+    def surviving(self) -> "Experiment":
+        """Adds an aid for each exception in turn, so that the run departs from the program only where it must."""
+        needed = aids_for(self.run)
+        if needed <= self.setup.aids:
+            return self
+        return self.varied(*needed).surviving()
+
+    def completed(self) -> "Experiment":
+        """Goes on where an objection has stopped a tentative run."""
+        if self.setup.is_tentative and self.run.stopped and self.run.objections:
+            return self.varied(is_tentative=False).surviving()
+        return self
+
+
+def aids_for(run: Run) -> set[Aid]:
+    aids: set[Aid] = set()
+    if run.failure and run.failure["kind"] in AID_FOR_FAILURE:
+        aids.add(AID_FOR_FAILURE[run.failure["kind"]])
+    if any(fault["kind"] in STALE_KINDS for fault in run.faults):
+        aids.add("retain")
+    return aids

@@ -1,0 +1,177 @@
+"""A program, the ways to run it, and what one run left behind."""
+
+import shlex
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ...probe.protocol import DEFAULT_STEPS, Aid, Failure, Fault, Nudge, Objection, Place, Record
+
+# Files that a version has in another state than the disk: where the contents are, or None if it lacks one.
+Layered = tuple[tuple[Path, Path | None], ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    command: tuple[str, ...]
+    folder: Path
+    cuda_on_cpu: bool = False  # it names CUDA, and there is none
+    intended: frozenset[str] = frozenset()  # errors that it catches on purpose, and writes that it undoes
+    layered: Layered = ()
+
+    def __str__(self) -> str:
+        return shlex.join(self.command)
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """A run is stopped once it has had both. With no seconds, it is stopped after exactly that many steps."""
+
+    steps: int = DEFAULT_STEPS
+    seconds: float = 0.0
+
+    def at_least(self, steps: int) -> "Horizon":
+        return Horizon(max(self.steps, steps), self.seconds)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a program is run. `Plan` says what each field does."""
+
+    horizon: Horizon
+    aids: frozenset[Aid] = frozenset()
+    constants: frozenset[str] = frozenset()
+    is_tentative: bool = False
+    jitter: bool = False
+    nudge: tuple[int, int, float] | None = None
+    is_repeat: bool = False  # changes nothing but the cache's key
+
+    def planned_nudge(self) -> Nudge | None:
+        if self.nudge is None:
+            return None
+        optimizer, step, size = self.nudge
+        return Nudge(optimizer=optimizer, step=step, size=size)
+
+
+@dataclass(frozen=True)
+class Run:
+    records: Mapping[str, Record]  # by process
+    code: int | None = 0  # None if it timed out
+    output: str = ""  # its last lines
+    timeout: float = 0.0
+    cuda_on_cpu: bool = False
+    seconds: float = 0.0
+
+    @cached_property
+    def failure(self) -> Failure | None:
+        """The exception that matters: a rank's own, before that of the launcher which reports it."""
+        records = list(self.records.values())
+        if self.stopped:
+            # Once the ranks have been stopped, their launcher's complaints mean nothing.
+            records = [record for record in records if record["backwards"]]
+        failures: list[Failure] = []
+        for record in reversed(records):
+            failures += record["caught"].values()
+            failures += [record["failure"]] if record["failure"] else []
+        return min(
+            failures,
+            key=lambda failure: (failure["kind"] == "other", "ChildFailedError" in failure["message"]),
+            default=None,
+        )
+
+    @property
+    def caught(self) -> set[str]:
+        """The backward calls that raised, if the program got over that."""
+        if self.code != 0 or any(record["failure"] for record in self.records.values()):
+            return set()
+        return {call for record in self.records.values() for call in record["caught"]}
+
+    @property
+    def stopped(self) -> bool:
+        return any(record["stopped"] for record in self.records.values())
+
+    @property
+    def succeeded(self) -> bool:
+        return self.failure is None and (self.code == 0 or (self.stopped and self.code is not None))
+
+    @property
+    def crashed(self) -> bool:
+        """Whether a signal killed it."""
+        return self.code is not None and self.code < 0
+
+    @property
+    def problem(self) -> str:
+        """Why it did not succeed, to follow "the program"."""
+        if self.code is None:
+            return f"did not finish in {self.timeout:g} seconds"
+        if self.failure:
+            path, line, *_ = next(iter(self.failure["stack"]), ("", 0))
+            return f"fails{f' at {Path(path).name}:{line}' if path else ''} with {self.failure['message']}"
+        if self.code < 0:
+            return f"was killed by {signal.Signals(-self.code).name}"
+        last_line = next(reversed(self.output.strip().splitlines()), "")
+        return f"exits with status {self.code}" + (f": {last_line}" if last_line else "")
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [fault for record in self.records.values() for fault in record["faults"]]
+
+    @property
+    def last_fault(self) -> int:
+        """The iteration of the last new fault. Silent ones count only where there is no other."""
+        loud = [fault for fault in self.faults if not fault["facts"].get("silent")]
+        return max((fault["iteration"] for fault in loud or self.faults), default=1)
+
+    @property
+    def objections(self) -> list[Objection]:
+        return [objection for record in self.records.values() for objection in record["objections"]]
+
+    @property
+    def compiled(self) -> bool:
+        return any(record["compiled"] for record in self.records.values())
+
+    @property
+    def device(self) -> str:
+        if self.cuda_on_cpu:
+            return "cpu (in place of cuda)"
+        return "+".join(sorted({device for record in self.records.values() for device in record["devices"]})) or "cpu"
+
+    @property
+    def iterations(self) -> int:
+        return max((record["iterations"] for record in self.records.values()), default=0)
+
+    @property
+    def has_backward(self) -> bool:
+        return any(record["backwards"] for record in self.records.values())
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether any optimizer ever had one to consume."""
+        steps = (step for record in self.records.values() for step in record["steps"])
+        return any(parameter["grad"] for step in steps for parameter in step["parameters"])
+
+    @property
+    def coarsest(self) -> float:
+        return max((record["coarsest"] for record in self.records.values()), default=0.0)
+
+    @property
+    def lacks_cuda(self) -> bool:
+        return bool(self.failure and self.failure["kind"] == "no-cuda")
+
+    @cached_property
+    def places(self) -> set[Place]:
+        """The statements and conditional parts that ran."""
+        return {(*place,) for record in self.records.values() for place in record["ran"]}
+
+    def ran(self, path: Path) -> set[int]:
+        return {place[1] for place in self.places if place[0] == str(path)}
+
+    def ran_after_construction(self, path: Path) -> set[int]:
+        constructing = {(*place,) for record in self.records.values() for place in record["constructing"]}
+        return {place[1] for place in self.places - constructing if place[0] == str(path)}
+
+    def differentiated(self, path: Path) -> set[int]:
+        """The lines whose operations a backward ran through."""
+        return {line for record in self.records.values() for line in record["differentiated"].get(str(path), ())}
