@@ -31,7 +31,7 @@ lint: $(READY)
 	"$(BIN)/pyright" --pythonpath "$(BIN)/python"
 
 docs: $(READY)
-	"$(BIN)/python" -c "from safegrad.cli.text import rules_page; print(rules_page(), end='')" > docs/rules.md
+	"$(BIN)/python" -c "from safegrad.cli.output.text import rules_page; print(rules_page(), end='')" > docs/rules.md
 
 launchers: $(READY)
 	"$(BIN)/pip" install --quiet torch==2.13.0 --editable ".[launchers]"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..analysis.rules import BY_CODE
+from ..faults.registry import BY_CODE
 from ..repair import api
 from ..repair.settings import Options
 from ..source.errors import InputError
@@ -140,7 +140,7 @@ def rule(code: Annotated[str | None, typer.Argument(metavar="[CODE]", help="Such
 @app.command()
 def init(editor: Editor, folder: Annotated[Path, typer.Argument(help="The project's folder.")] = Path()) -> None:
     """Add run configurations for an editor."""
-    changed = import_module(f".{editor.value}", __package__).init(folder)
+    changed = import_module(f".editors.{editor.value}", __package__).init(folder)
     terminal.show([f"wrote {shown(path.resolve())}" for path in changed] or ["nothing to add"], sys.stdout)
 
 

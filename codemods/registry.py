@@ -1,4 +1,4 @@
-"""Which codemods are offered for which kind of fault."""
+"""Runs the codemods that a finding's rule names. Each has a `propose(finding, project)` that yields candidates."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -8,44 +8,15 @@ from importlib import import_module
 import libcst as cst
 
 from ..analysis.findings import Finding
+from ..faults.registry import SYMPTOMS
 from ..source.text import Sources, apply_edits, changed_files
 from .candidate import Candidate, Project
 from .editing.statements import NotApplicable
 
-WRITES = ("overwritten", "leaf", "view", "function-view", "expanded", "inference", "captured")
-OLD_GRAPHS = ("spent", "stale")
-# Each module's `propose` takes a finding and a project, and yields candidates. Of equal ranks, the earlier goes first.
-CODEMODS = {
-    "inference_mode": ("inference",),
-    "leaf_write": ("leaf",),
-    "own_memory": ("expanded", "function-view"),
-    "clone_read": ("overwritten", "inference"),
-    "out_of_place": WRITES,
-    "clone_before_write": WRITES,
-    "ddp_buffers": ("overwritten",),
-    "defer_write": ("overwritten",),
-    "index_views": ("view",),
-    "out_argument": ("out",),
-    "detach_at_exit": ("numpy", "deepcopy"),
-    "detach_state": (*OLD_GRAPHS, "compiled-spent", "deepcopy"),
-    "detach_value": (*OLD_GRAPHS, "compiled-spent", "deepcopy"),
-    "share_graph": (*OLD_GRAPHS, "compiled-spent"),
-    "step_order": OLD_GRAPHS,
-    "recompute": OLD_GRAPHS,
-    "uncache": OLD_GRAPHS,
-    "reset_total": ("spent",),
-    "step_out": ("compiled-step",),
-    "jvp_closure": ("compiled-jvp",),
-    "reconnect": ("no-graph", "numpy"),
-    "grad_mode": ("no-graph",),
-    "numpy_to_torch": ("numpy",),
-    "create_graph": ("no-graph", "spent"),
-}
-
 
 def candidates(finding: Finding, sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
     """Each distinct patch that parses, with the patched sources, in the order in which to try them."""
-    modules = (import_module(f".{name}", __package__) for name, kinds in CODEMODS.items() if finding.kind in kinds)
+    modules = (import_module(f".{name}", __package__) for name in SYMPTOMS[finding.kind].codemods)
     found = [each for module in modules for each in _proposed(partial(module.propose, finding, Project(sources)))]
     return _patches(found, sources)
 

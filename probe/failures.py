@@ -6,41 +6,31 @@ import os
 import textwrap
 import traceback
 
+from ..faults.registry import SYMPTOMS
 from .places import raised_at, resolve
-from .protocol import Failure
+from .protocol import NO_CUDA, OTHER, Failure, Kind
 
-# Short fragments, which have survived the rewordings of torch 2.x. The first match wins.
-KINDS = (
-    ("overwritten", "modified by an inplace operation"),
-    ("spent", "backward through the graph a second time"),
-    ("leaf", "leaf Variable that requires grad"),
-    ("function-view", "created inside a custom Function"),
-    ("view", "is a view and is being modified inplace"),
-    ("view", "is a view and its base or another view of its base has been modified"),
-    ("view", "view was created in no_grad mode"),
-    ("expanded", "more than one element of the written-to tensor"),
-    ("out", "out=... arguments don't support automatic differentiation"),
-    ("inference", "Inference tensors cannot be saved for backward"),
-    ("inference", "Inplace update to inference tensor"),
-    ("captured", "would mutate a captured Tensor"),
-    ("numpy", "numpy() on Tensor that requires grad"),
-    ("deepcopy", "support the deepcopy protocol"),
-    ("no-cuda", "not compiled with CUDA"),
-    ("no-cuda", "no NVIDIA driver"),
-    ("no-cuda", "No CUDA GPUs are available"),
-    ("no-cuda", "torch.cuda.is_available() is False"),
-    ("no-cuda", "_cuda_setDevice"),
-    ("no-cuda", "have NCCL built in"),
-    ("no-cuda", "NCCL is only supported with GPUs"),
-    ("no-graph", "does not require grad and does not have a grad_fn"),
+NO_CUDA_ERRORS = (
+    "not compiled with CUDA",
+    "no NVIDIA driver",
+    "No CUDA GPUs are available",
+    "torch.cuda.is_available() is False",
+    "_cuda_setDevice",
+    "have NCCL built in",
+    "NCCL is only supported with GPUs",
 )
 LONGEST_MESSAGE = 200
 COMPILER_FILES = ("_dynamo", "_inductor", "aot_autograd", "torchinductor")
 
 
-def kind_of(error: BaseException) -> str:
+def kind_of(error: BaseException) -> Kind:
     message = str(error)
-    return next((kind for kind, fragment in KINDS if fragment in message), "other")
+    for symptom in SYMPTOMS.values():
+        if any(fragment in message for fragment in symptom.errors):
+            return symptom.kind
+    if any(fragment in message for fragment in NO_CUDA_ERRORS):
+        return NO_CUDA
+    return OTHER
 
 
 def describe_failure(error: BaseException, step: int, iteration: int) -> Failure:

@@ -8,12 +8,16 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from .patches import Patches
 
-def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
+
+def after_import(patches: Patches, name: str, patch: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
         patch(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _Finder(name, patch))
+        return
+    finder = _Finder(name, patch)
+    sys.meta_path.insert(0, finder)
+    patches.on_undo(lambda: sys.meta_path.remove(finder))
 
 
 class _Finder:

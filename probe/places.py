@@ -28,7 +28,9 @@ def is_users(filename: str) -> bool:
     spec = find_spec("torch")
     torch_folder = os.path.dirname(spec.origin) if spec and spec.origin else os.devnull
     functorch_folder = os.path.join(os.path.dirname(torch_folder), "functorch")
-    ours = (torch_folder, functorch_folder, os.path.dirname(__file__))
+    probe_folder = os.path.dirname(__file__)
+    faults_folder = os.path.join(os.path.dirname(probe_folder), "faults")
+    ours = (torch_folder, functorch_folder, probe_folder, faults_folder)
     if filename.startswith(("<", *(folder + os.sep for folder in ours))):
         return False
     return "-packages" in filename or not filename.startswith(os.path.dirname(os.__file__) + os.sep)

@@ -3,35 +3,107 @@
 from __future__ import annotations
 
 import ast
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, final
 
 PLAN_VARIABLE = "SAFEGRAD_PLAN"
 # A detached cache is right at the step of the fault, and wrong from the next.
 STEPS_PAST_FAULT = 3
 DEFAULT_STEPS = 50
 
+if TYPE_CHECKING:
+
+    @final
+    class Kind:
+        """A kind of fault or failure. Each family declares its own.
+
+        It is a plain string when the code runs. To a type checker it is not, so a bare or misspelt name is an error.
+        """
+
+        def __init__(self, name: str) -> None: ...
+
+else:
+    Kind = str
+
+# Two failures that belong to no family.
+NO_CUDA = Kind("no-cuda")
+OTHER = Kind("other")
+
+# What happened at a stack.
+Role = Literal[
+    "made",  # the operation that made the tensor
+    "saved",  # the one that saved it for backward
+    "written",  # the one that wrote to it
+    "used",  # the one that used it
+    "read",  # the backward that fails
+    "spent",  # an earlier backward
+    "stepped",  # a step in between
+    "module",  # where the module that wrote was built
+    "compiled",  # where compilation was asked for
+    "backward",  # a backward inside compiled code
+    "step",  # a step inside it
+    "jvp",  # a `jvp` inside it
+    "raised",  # the exception, where nothing else is known
+]
+
+# What a list of expressions has to do with a fault.
+SiteRole = Literal[
+    "reads",  # they evaluated to the tensor
+    "aliases",  # to any view of its storage
+    "results",  # they passed on the result that an operation saved
+    "stores",  # they passed the tensor on before it was spent
+    "discarded",  # every gradient behind them is thrown away
+    "outdated",  # a step has outdated their values
+    "sources",  # they were split or expanded
+    "modules",  # they call modules that have weights
+    "calls",  # they call compiled code
+    "cuts",  # they take a value out of the graph
+    "unrecorded",  # they use weights under `no_grad`
+]
+
+# What else is known of a fault.
+Fact = Literal[
+    "silent",  # torch raises nothing
+    "hooked",  # the program's own saved-tensor hooks keep the tensor
+    "output",  # the saved tensor is the operation's result
+    "saver",  # the name of the operation that saved it
+    "writer",  # of the one that wrote to it
+    "user",  # of the one that used it
+    "carried",  # the stale value is state, which each step renews
+    "constant",  # its name in `Plan.constants`
+    "freed",  # a backward has freed its graph
+    "by_grad",  # that backward was `autograd.grad`
+    "holders",  # the expressions that name it
+    "feeders",  # state behind it that is computed from its own past
+    "reading",  # of a write to a leaf: "update", "copy" or "scratch"
+    "starves",  # detaching the value would leave an optimizer's weight untrained
+    "compiler",  # "compile", "fullgraph", "aot_function" or "aot_module"
+    "definition",  # where the compiled function begins
+    "error",  # the exception's message
+    "was",  # the exception's own kind
+]
+
 # What the probe does to a program besides recording it. A reference is a set of these.
 Aid = Literal[
     "snapshot",  # copy saved tensors, and compile nothing; every other aid builds on this one
     # These carry a program past a fault.
     "retain",  # free no graph
-    "connect",  # give each gradient a graph, as `create_graph=True` does
+    "create-graph",  # give each gradient a graph, as `create_graph=True` does
     "cut",  # send no gradient into what an earlier step has spent
     "cut-state",  # the same, but only for state that each step renews
     "replay",  # redo outdated operations at the current weights
-    "legal",  # do a refused write in a way that autograd allows
-    "expanded",  # give expanded tensors memory of their own
-    "function-views",  # copy the views that custom Functions return
-    "inference",  # treat inference mode as `no_grad`
+    "legal-write",  # do a refused write in a way that autograd allows
+    "own-memory",  # give expanded tensors memory of their own
+    "copy-function-views",  # copy the views that custom Functions return
+    "inference-as-no-grad",  # treat inference mode as `no_grad`
     "sink",  # detach on the way into numpy or deepcopy
-    "loose",  # pass over a backward that has no graph
+    "pass-constant-loss",  # pass over a backward that has no graph
     # These bring out what an ordinary run would not show.
-    "shake",  # disturb what goes into a sink, to see whether training depends on it
-    "double",  # compute in float64, to tell rounding from a real difference
-    "frozen",  # undo each optimizer step, so that only the forward values count
-    "awake",  # give a weight to the terms that are multiplied by zero
-    "aliases",  # sample what other names see of the tensors that are written in place
-    "stops",  # count the ways by which values leave the graph
+    "disturb-sinks",  # disturb what goes into a sink, to see whether training depends on it
+    "float64",  # compute in float64, to tell rounding from a real difference
+    "undo-steps",  # undo each optimizer step, so that only the forward values count
+    "weigh-zero-terms",  # give a weight to the terms that are multiplied by zero
+    "sample-aliases",  # sample what other names see of the tensors that are written in place
+    "count-stops",  # count the ways by which values leave the graph
 ]
 
 # Path, line, column, end line, end column. The columns are -1 where only the line is known.
@@ -92,7 +164,7 @@ class Step(TypedDict):
     """What an optimizer consumed, and the weights that it left."""
 
     step: int  # by the optimizer's own count
-    iteration: int  # by the program's: see `horizon`
+    iteration: int  # by the program's: see `recording.iterations`
     optimizer: int
     settings: dict[str, float]  # the learning rates and the like, where they differ from its last step's
     parameters: list[Tensor]
@@ -155,12 +227,12 @@ class Site(TypedDict):
 
 
 class Fault(TypedDict):
-    kind: str
+    kind: Kind
     step: int
     iteration: int
-    stacks: dict[str, Stack]
-    sites: dict[str, list[Site]]
-    facts: dict[str, Any]
+    stacks: dict[Role, Stack]
+    sites: dict[SiteRole, list[Site]]
+    facts: dict[Fact, Any]
 
 
 class Objection(TypedDict):
@@ -179,7 +251,7 @@ class Objection(TypedDict):
 
 
 class Failure(TypedDict):
-    kind: str  # see `failures.KINDS`, or "other"
+    kind: Kind
     message: str
     stack: Stack
     step: int

@@ -1,4 +1,4 @@
-"""Every use of torch's private API. tests/test_torch_internals.py checks each assumption."""
+"""Every use of torch's private API. tests/integration/test_torch_api.py checks each assumption."""
 
 # pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch
 import torch._dynamo
 
 from .imports import after_import
+from .patches import Patches
 
 Node = Any
 
@@ -110,22 +111,22 @@ def module_depth() -> int:
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
 
 
-def watch_modules(callback: Callable[[torch.nn.Module], None], copies_too: bool = False) -> None:
+def watch_modules(patches: Patches, callback: Callable[[torch.nn.Module], None], copies_too: bool = False) -> None:
     """Calls back with each module as it is built, except while Dynamo traces."""
-    _call_after(torch.nn.Module, "__init__", callback)
+    _call_after(patches, torch.nn.Module, "__init__", callback)
     if copies_too:
         # Neither `deepcopy` nor unpickling calls `__init__`.
-        _call_after(torch.nn.Module, "__setstate__", callback)
+        _call_after(patches, torch.nn.Module, "__setstate__", callback)
 
 
-def watch_schedulers(callback: Callable[[Any], None]) -> None:
+def watch_schedulers(patches: Patches, callback: Callable[[Any], None]) -> None:
     schedulers = torch.optim.lr_scheduler
     # The second has a constructor that does not call its base's.
     for kind in (schedulers.LRScheduler, schedulers.ReduceLROnPlateau):
-        _call_after(kind, "__init__", callback)
+        _call_after(patches, kind, "__init__", callback)
 
 
-def _call_after(kind: type, name: str, callback: Callable[[Any], None]) -> None:
+def _call_after(patches: Patches, kind: type, name: str, callback: Callable[[Any], None]) -> None:
     method = getattr(kind, name)
 
     @functools.wraps(method)
@@ -134,7 +135,7 @@ def _call_after(kind: type, name: str, callback: Callable[[Any], None]) -> None:
         if not torch._dynamo.is_compiling():
             callback(instance)
 
-    setattr(kind, name, watched)
+    patches.replace(kind, name, watched)
 
 
 def skips_step(optimizer: Any) -> bool:
@@ -163,7 +164,7 @@ def module_members(module: torch.nn.Module) -> dict[str, Any]:
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
-def intercept_backward(around: Callable[..., Any], create_graphs: bool = False) -> None:
+def intercept_backward(patches: Patches, around: Callable[..., Any], create_graphs: bool = False) -> None:
     """Sends `backward` and `autograd.grad` through `around(run, roots, retain, inputs, accumulates)`."""
     engine = torch.autograd.Variable._execution_engine
 
@@ -180,16 +181,18 @@ def intercept_backward(around: Callable[..., Any], create_graphs: bool = False) 
 
             return around(run, roots, retain, inputs, flags["accumulate_grad"])
 
-    torch.autograd.Variable._execution_engine = Engine()
+    patches.replace(torch.autograd.Variable, "_execution_engine", Engine())
 
 
-def watch_steps(before: Callable[..., None], after: Callable[..., None]) -> None:
+def watch_steps(patches: Patches, before: Callable[..., None], after: Callable[..., None]) -> None:
     hooks = importlib.import_module("torch.optim.optimizer")
-    hooks.register_optimizer_step_pre_hook(uncompiled(before))
-    hooks.register_optimizer_step_post_hook(uncompiled(after))
+    patches.enter(hooks.register_optimizer_step_pre_hook(uncompiled(before)))
+    patches.enter(hooks.register_optimizer_step_post_hook(uncompiled(after)))
 
 
-def hook_saved_tensors(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:
+def hook_saved_tensors(
+    patches: Patches, pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]
+) -> None:
     """Installs default hooks that stand aside for `torch.func.grad` and its kin, which refuse to run under any."""
     hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
     disable = torch.autograd.graph.disable_saved_tensors_hooks
@@ -209,11 +212,11 @@ def hook_saved_tensors(pack: Callable[[torch.Tensor], Any], unpack: Callable[[An
             if depth == 0:
                 hooks.__enter__()
 
-    torch.autograd.graph.disable_saved_tensors_hooks = stand_aside
-    hooks.__enter__()
+    patches.replace(torch.autograd.graph, "disable_saved_tensors_hooks", stand_aside)
+    patches.enter(hooks)
 
 
-def wrap_own_hooks(wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+def wrap_own_hooks(patches: Patches, wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
     """Passes the saved-tensor hooks that the program installs from now on through `wrap(pack, unpack)`."""
     kind = torch.autograd.graph.saved_tensors_hooks
     initialise = kind.__init__
@@ -223,10 +226,10 @@ def wrap_own_hooks(wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
         is_checkpoint = "checkpoint" in type(hooks).__module__
         initialise(hooks, *((pack_hook, unpack_hook) if is_checkpoint else wrap(pack_hook, unpack_hook)))
 
-    kind.__init__ = wrapping  # pyright: ignore[reportAttributeAccessIssue]
+    patches.replace(kind, "__init__", wrapping)
 
 
-def replace_disable(wrap: Callable[[Any], Any]) -> None:
+def replace_disable(patches: Patches, wrap: Callable[[Any], Any]) -> None:
     """`torch.compiler.disable` gives what `wrap` makes of its argument, unless that is None."""
     disable = torch._dynamo.disable
 
@@ -235,26 +238,27 @@ def replace_disable(wrap: Callable[[Any], Any]) -> None:
             return lambda target: replacement(target, *args, **kwargs)
         return wrap(fn) or disable(fn, *args, **kwargs)
 
-    torch._dynamo.disable = replacement
+    patches.replace(torch._dynamo, "disable", replacement)
 
 
-def disable_grad_scalers() -> None:
+def disable_grad_scalers(patches: Patches) -> None:
     """Their kernels take no float64, which needs no scaling either."""
     kind = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    _call_after(kind, "__init__", lambda scaler: setattr(scaler, "_enabled", False))
+    _call_after(patches, kind, "__init__", lambda scaler: setattr(scaler, "_enabled", False))
 
 
-def replace_aot(aot_function: Callable[..., Any], aot_module: Callable[..., Any]) -> None:
+def replace_aot(patches: Patches, aot_function: Callable[..., Any], aot_module: Callable[..., Any]) -> None:
     """Takes effect on `functorch.compile`, which is imported later and copies these names."""
 
     def replace(module: Any) -> None:
-        module.aot_function, module.aot_module = aot_function, aot_module
+        patches.replace(module, "aot_function", aot_function)
+        patches.replace(module, "aot_module", aot_module)
 
     # Importing it takes half a second, and few programs do.
-    after_import("torch._functorch.aot_autograd", replace)
+    after_import(patches, "torch._functorch.aot_autograd", replace)
 
 
-def watch_buffer_broadcast(callback: Callable[[Any], None]) -> None:
+def watch_buffer_broadcast(patches: Patches, callback: Callable[[Any], None]) -> None:
     """Calls back with the wrapper whenever DistributedDataParallel is about to rewrite its module's buffers."""
     kind = torch.nn.parallel.DistributedDataParallel
     broadcast = kind._sync_buffers
@@ -263,10 +267,10 @@ def watch_buffer_broadcast(callback: Callable[[Any], None]) -> None:
         callback(self)
         broadcast(self)
 
-    kind._sync_buffers = _sync_buffers
+    patches.replace(kind, "_sync_buffers", _sync_buffers)
 
 
-def watch_jvp(around: Callable[[], Any]) -> None:
+def watch_jvp(patches: Patches, around: Callable[[], Any]) -> None:
     """Enters a context around each `jvp`, under whichever name the program imported it."""
     module = importlib.import_module("torch._functorch.eager_transforms")
     jvp = module._jvp_with_argnums
@@ -275,7 +279,7 @@ def watch_jvp(around: Callable[[], Any]) -> None:
         with around():
             return jvp(*args, **kwargs)
 
-    module._jvp_with_argnums = watched
+    patches.replace(module, "_jvp_with_argnums", watched)
 
 
 def has_compiled() -> bool:
@@ -297,11 +301,18 @@ def may_use_tf32() -> bool:
         return True
 
 
-def keep_random_streams() -> None:
+def keep_random_streams(patches: Patches) -> None:
     """Makes compiled code draw the numbers that eager code draws."""
-    importlib.import_module("torch._inductor.config").fallback_random = True
+    patches.replace(importlib.import_module("torch._inductor.config"), "fallback_random", True)
     if hasattr(torch._dynamo.config, "use_numpy_random_stream"):
-        torch._dynamo.config.use_numpy_random_stream = True
+        patches.replace(torch._dynamo.config, "use_numpy_random_stream", True)
+
+
+def load_cuda_checkpoints_in_place(patches: Patches) -> None:
+    """Leaves on the CPU the storages that a checkpoint places on a GPU."""
+    serialization = torch.serialization
+    patches.replace(serialization, "_package_registry", list(serialization._package_registry))
+    serialization.register_package(0, lambda _: None, lambda storage, at: storage if at.startswith("cuda") else None)
 
 
 def compiled_module(module: torch.nn.Module, run: Callable[..., Any]) -> torch.nn.Module:

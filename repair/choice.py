@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from ..analysis.findings import Finding
+from ..faults.diagnosis import findings
 from ..source.diffs import patch_size
 from ..source.text import Sources
 from ..verification.comparing.agreement import agree
@@ -13,7 +14,6 @@ from ..verification.oracles.references import Doubt, Reference
 from ..verification.oracles.rivals import trains_the_same
 from ..verification.verdicts import ObligationName, Verdict, unmet
 from .all_clear import cut_short
-from .diagnosis import findings
 from .explanation import described, reading_lines
 from .report import Result
 from .review import Decider, Reviewer, reviewed

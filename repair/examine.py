@@ -1,17 +1,16 @@
 """Chooses the programs to run, and examines each of them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.entry_points import training_scripts
+from ..faults import registry
 from ..source.text import Sources, shown
 from ..verification import examination
 from ..verification.examination import Examination
-from ..verification.oracles.references import Reference
-from ..verification.oracles.rivals import Rival
+from ..verification.oracles.oracle import Oracle
 from ..verification.running.environment import interpreter
-from ..verification.running.experiments import Experiment
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Horizon, Program
 from .settings import Progress, Settings
@@ -53,11 +52,8 @@ def announced(program: Program, progress: Progress) -> Program:
 
 
 def examine(runner: Runner, program: Program, sources: Sources, reach: int = 0) -> Examination:
-    return examination.examine(runner, program, sources, _rivals_of, reach)
+    return examination.examine(runner, program, sources, _oracles, reach)
 
 
-def _rivals_of(base: Experiment, references: list[Reference]) -> Iterator[Rival]:
-    # libcst is slow to import, and a program without a fault has no use for it.
-    from .rewrites import rivals_of
-
-    return rivals_of(base, references)
+def _oracles() -> list[Oracle]:
+    return [module.ORACLE for module in registry.modules("oracle")]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from ..faults.diagnosis import findings
 from ..source.text import Sources, changed_files
 from ..verification.judge import Judge, TooShort
 from ..verification.running.runner import Runner
@@ -10,7 +11,6 @@ from ..verification.running.runs import Program
 from ..verification.verdicts import Verdict
 from .all_clear import without_fault
 from .choice import Repair
-from .diagnosis import findings
 from .examine import announced, examine
 from .report import Result
 from .review import Reviewer

@@ -2,6 +2,7 @@
 
 from ..analysis.findings import Finding
 from ..analysis.syntax import statements_in
+from ..faults.registry import SYMPTOMS
 from ..source.diffs import span_before
 from ..source.text import Sources, Span, changed_files
 from ..verification.examination import Examination
@@ -9,9 +10,6 @@ from ..verification.running.runs import Run
 from .report import Result
 from .selection import static_findings
 from .settings import Settings
-
-# These are faults only if a backward runs through the lines in question.
-NEEDING_A_BACKWARD = ("overwritten", "spent", "stale")
 
 
 def unrefuted(
@@ -53,7 +51,7 @@ def _reached(finding: Finding, sources: Sources, run: Run) -> bool:
     if not all(_ran(span, sources, run) for span in spans):
         return False
     origins = [stack[0] for role in ("saved", "made") if (stack := finding.stack(role))]
-    if finding.kind not in NEEDING_A_BACKWARD or not origins:
+    if not SYMPTOMS[finding.kind].needs_a_backward or not origins:
         return True
     return any(span.line in run.differentiated(span.path) for span in origins)
 

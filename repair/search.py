@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from ..analysis.findings import Finding
 from ..codemods.candidate import Treatment
 from ..codemods.registry import candidates
+from ..faults.compiled.rule import COMPILED_JVP
+from ..faults.diagnosis import findings
 from ..probe.protocol import STEPS_PAST_FAULT
 from ..source.diffs import hunks, span_before, undo
 from ..source.text import Sources, apply_edits, changed_files
@@ -17,7 +19,6 @@ from ..verification.running.experiments import Experiment
 from ..verification.running.runs import Horizon, Run
 from ..verification.trial import Trial
 from ..verification.verdicts import Verdict
-from .diagnosis import findings
 from .selection import selected
 from .settings import Progress, Settings
 
@@ -139,7 +140,7 @@ class Search:
         return is_new and gives in _treatments(self.reference)
 
     def _helped(self, finding: Finding, before: Patch, after: Patch) -> bool:
-        if finding.kind == "compiled-jvp" and after.remaining:
+        if finding.kind == COMPILED_JVP and after.remaining:
             # A jvp that has been cured is still a jvp in compiled code.
             return self._plain(before.sources).problem != self._plain(after.sources).problem
         had, has = (Counter(self._key(f, patch.sources) for f in patch.remaining) for patch in (before, after))
@@ -182,7 +183,7 @@ def _treatments(reference: Reference) -> set[Treatment]:
     setup = reference.experiment.setup
     if reference.is_by_slope:
         return {"same", "reconnected"}
-    if "connect" in setup.aids:
+    if "create-graph" in setup.aids:
         return {"same", "connected"}
     if "replay" not in setup.aids:
         return {"same", "detached"}

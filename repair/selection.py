@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from ..analysis import static
 from ..analysis.findings import Finding
-from ..analysis.rules import SUSPICION
+from ..faults.registry import SUSPICION
 from ..source.text import SourceFile, Sources
 from .settings import Settings
 

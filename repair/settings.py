@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
-from ..analysis.rules import BY_CODE
+from ..faults.registry import BY_CODE
 from ..source.errors import InputError
 from ..source.text import shown
 from ..verification.oracles.readings import MEANINGS, is_reading

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..analysis.findings import Finding
 from ..codemods.registry import candidates
+from ..probe.protocol import Kind
 from ..source.diffs import span_before
 from ..source.text import SourceFile, Sources, changed_files
 from .report import Result
@@ -26,9 +27,9 @@ def patch_statically(
     """Clones keep every value, so they are safe unseen. Anything else needs `--unsafe-fixes`."""
     reason = "nothing was run" if nothing_ran else "no run reached the faulty state of these lines"
     result = Result("unverified", f"unverified: {reason}", tuple(found), before=patched, after=patched)
-    mender, was_declined = _Mender(found, original, patched, settings, nothing_ran), False
+    search, was_declined = _StaticSearch(found, original, patched, settings, nothing_ran), False
     for index, finding in enumerate(found):
-        if (cure := mender.cure(finding, result.after)) is None:
+        if (cure := search.cure(finding, result.after)) is None:
             continue
         titles, after = cure
         title = ", and ".join(dict.fromkeys(titles)) or "the same patch"
@@ -37,7 +38,7 @@ def patch_statically(
             was_declined = True
         else:
             result = replace(result, fixes={**result.fixes, index: title}, after=after)
-    is_withheld = mender.has_withheld and len(result.fixes) < len(found)
+    is_withheld = search.has_withheld and len(result.fixes) < len(found)
     details = ("--unsafe-fixes also accepts patches that could not be verified",) if is_withheld else ()
     if changed_files(patched, result.after):
         return replace(result, details=details)
@@ -45,7 +46,7 @@ def patch_statically(
     return Result("not fixed", f"not fixed: {'the patch was declined' if was_declined else why}", tuple(found), details)
 
 
-class _Mender:
+class _StaticSearch:
     def __init__(
         self, found: list[Finding], original: Sources, patched: Sources, settings: Settings, nothing_ran: bool
     ) -> None:
@@ -65,7 +66,7 @@ class _Mender:
         return next(self._cures(sources, finding.kind, others, []), None)
 
     def _cures(
-        self, sources: Sources, kind: str, others: set[Hashable], titles: list[str]
+        self, sources: Sources, kind: Kind, others: set[Hashable], titles: list[str]
     ) -> Iterator[tuple[list[str], Sources]]:
         left = [(key, finding) for key, finding in self._findings(sources) if key not in others]
         if not left:

@@ -5,6 +5,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..faults.diagnosis import findings
 from ..source.discovery import SUFFIXES, decode, load
 from ..source.errors import InputError
 from ..source.text import Sources, changed_files, shown
@@ -12,7 +13,6 @@ from ..source.versions import other_files
 from ..verification.judge import Judge, TooShort
 from ..verification.running.runs import Layered
 from .all_clear import cut_short, without_fault
-from .diagnosis import findings
 from .examine import announced, examine, programs, start_runner
 from .explanation import other_sound_readings, reading_lines
 from .report import Report, Result

@@ -11,7 +11,7 @@ import pytest
 from harness import contents, python, safegrad, write
 from surface import CARRYING, CHOICE, FAULTY, MENDED, cli, commit_all, git_apply
 
-from safegrad.analysis.rules import RULES
+from safegrad.faults.registry import RULES
 
 WRONG = FAULTY.replace("loss = (w * x).sum()\nx.add_(1)", "x.add_(1)\nloss = (w * x).sum()")
 

@@ -4,9 +4,9 @@ import pytest
 from harness import ROOT, judge_of, repair, write
 
 import safegrad
-from safegrad.analysis.rules import CODE_OF_KIND, PRELUDE, RULES, SUSPICION
 from safegrad.cli.output.text import rules_page
 from safegrad.codemods.registry import CODEMODS
+from safegrad.faults.registry import CODE_OF_KIND, PRELUDE, RULES, SUSPICION
 
 
 @pytest.mark.parametrize("rule", [rule for rule in RULES if rule.code != SUSPICION], ids=lambda rule: rule.code)

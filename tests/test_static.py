@@ -12,8 +12,8 @@ from harness import ROOT, cases, python, safegrad, write
 
 from safegrad.analysis import static
 from safegrad.analysis.flow import entries
-from safegrad.analysis.rules import BY_CODE, PRELUDE, SUSPICION
 from safegrad.codemods.registry import candidates
+from safegrad.faults.registry import BY_CODE, PRELUDE, SUSPICION
 from safegrad.source.text import SourceFile
 
 entries.TOLERATED = ()

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..probe.protocol import STEPS_PAST_FAULT
+from ..probe.protocol import NO_CUDA, OTHER, STEPS_PAST_FAULT
 from ..source.text import Sources
 from .comparing.agreement import departure
+from .oracles.oracle import Oracles
 from .oracles.references import Flaw, Reference
-from .oracles.rivals import Rewriter, further_references, references_of
+from .oracles.rivals import further_references, references_of
 from .running.experiments import Experiment, aids_for
 from .running.runner import Runner
 from .running.runs import Program, Run, Setup
@@ -19,6 +20,7 @@ class Examination:
     base: Experiment | None = None  # with the fewest aids; None if the program failed for a reason that no aid touches
     references: tuple[Reference, ...] = ()
     silent_difference: str | None = None  # how a program that runs departs from its snapshot reference
+    oracles: Oracles = list
 
     @property
     def program(self) -> Program:
@@ -40,7 +42,7 @@ class Examination:
     def mixed_references(self) -> tuple[Reference, ...]:
         if self.base is None or self.is_clean or not self.base.run.succeeded:
             return ()
-        return further_references(self.base, self.references)
+        return further_references(self.base, self.references, self.oracles())
 
     @property
     def is_clean(self) -> bool:
@@ -57,15 +59,15 @@ class Examination:
         return self.aided.compiled and got_further
 
 
-def examine(runner: Runner, program: Program, sources: Sources, rewriter: Rewriter, reach: int = 0) -> Examination:
+def examine(runner: Runner, program: Program, sources: Sources, oracles: Oracles, reach: int = 0) -> Examination:
     """`reach` is an iteration at which a fault is known to lie, though this version fails before it."""
     original = Experiment(runner, program, sources, Setup(runner.horizon))
     if original.run.lacks_cuda:
         original = replace(original, program=replace(program, cuda_on_cpu=True))
-    return _examine(original, rewriter, reach)
+    return _examine(original, oracles, reach)
 
 
-def _examine(original: Experiment, rewriter: Rewriter, reach: int) -> Examination:
+def _examine(original: Experiment, oracles: Oracles, reach: int) -> Examination:
     plain = original.run
     may_be_compiler = plain.crashed or plain.compiled or bool(plain.failure and plain.failure["in_compiler"])
     if not plain.succeeded and (plain.code is None or (_is_foreign(plain) and not may_be_compiler)):
@@ -78,19 +80,19 @@ def _examine(original: Experiment, rewriter: Rewriter, reach: int) -> Examinatio
     base = original.varied("snapshot", *aids_for(plain), horizon=horizon, is_tentative=not plain.succeeded).surviving()
     if intended := _intended(plain, base.run) - original.program.intended:
         program = replace(original.program, intended=original.program.intended | intended)
-        return _examine(replace(original, program=program), rewriter, reach)
+        return _examine(replace(original, program=program), oracles, reach)
     if not plain.succeeded:
-        return Examination(original, base, references_of(base, rewriter))
+        return Examination(original, base, references_of(base, oracles()), oracles=oracles)
     if not base.run.succeeded:
         flaw = Flaw("evidence", f"under observation, the program {base.run.problem}")
         return Examination(original, base, (Reference("original", base, flaw=flaw),))
     if any(fault["facts"].get("silent") for fault in base.run.faults) and (difference := departure(base, original)):
-        return Examination(original, base, references_of(base, rewriter), difference.text)
+        return Examination(original, base, references_of(base, oracles()), difference.text, oracles)
     return Examination(original, base, (Reference("original", base),))
 
 
 def _is_foreign(run: Run) -> bool:
-    return run.failure is None or run.failure["kind"] in ("other", "no-cuda")
+    return run.failure is None or run.failure["kind"] in (OTHER, NO_CUDA)
 
 
 def _intended(plain: Run, aided: Run) -> frozenset[str]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ..probe.protocol import OTHER
 from ..source.text import Sources
 from .comparing.compare import compare
 from .examination import Examination
@@ -114,7 +115,7 @@ class Judge:
 
 def _check_reach(reference: Run, deciding: Run) -> None:
     failure = deciding.failure
-    if reference.stopped and failure and failure["kind"] != "other" and failure["iteration"] > reference.iterations + 1:
+    if reference.stopped and failure and failure["kind"] != OTHER and failure["iteration"] > reference.iterations + 1:
         raise TooShort(failure["iteration"])
 
 

@@ -37,7 +37,7 @@ class Trial:
         if not self.reference.is_by_slope:
             return agree(self.reference.experiment, self.observed, self.reference.scope)
         # The reference lacks gradients, so the two can only be compared while neither learns.
-        before, after = self.reference.experiment.again("frozen"), self.observed.varied("frozen")
+        before, after = self.reference.experiment.again("undo-steps"), self.observed.varied("undo-steps")
         agreement = agree(before, after, self.reference.scope)
         if failed := next((run for run in (before.run, after.run) if not run.succeeded), None):
             return Agreement(agreement.comparison, f"with its weights held still, the program {failed.problem}")

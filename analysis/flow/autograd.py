@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 
+from ...faults.illegal_write.rule import EXPANDED, FUNCTION_VIEW, INFERENCE, LEAF, VIEW
 from .evidence import Evidence
 from .graph import Edge, Node, Saved, Storage, Tensor, Write
 from .machine import Machine
@@ -100,7 +101,7 @@ def save(run: Machine, tensor: Tensor, is_result: bool = False, certain: bool = 
     certain = certain and (is_result or not run.mode.casts)
     if tensor.inference and not is_result:
         stacks = {"made": tensor.root.made, "saved": run.here()}
-        run.report(Evidence("inference", stacks, {"reads": tensor.mentions}, certain=certain))
+        run.report(Evidence(INFERENCE, stacks, {"reads": tensor.mentions}, certain=certain))
     return Saved(tensor.storage, (run.here(),) if is_result else tensor.mentions, is_result, certain, run.time)
 
 
@@ -174,13 +175,13 @@ def _check_write(run: Machine, target: Tensor, is_recorded: bool, refuses_overla
     stacks = {"written": run.here(), "module": run.layer, "made": target.root.made}
     if is_recorded and target.root.leaf and target.requires_grad:
         is_update = target.root.parameter or target.root.has_grad
-        run.report(Evidence("leaf", stacks, facts={"reading": "update" if is_update else "scratch"}))
+        run.report(Evidence(LEAF, stacks, facts={"reading": "update" if is_update else "scratch"}))
     elif is_recorded and target.siblings and target.requires_grad:
         made, sources = target.siblings
-        run.report(Evidence("view", {**stacks, "made": made}, {"sources": sources}))
+        run.report(Evidence(VIEW, {**stacks, "made": made}, {"sources": sources}))
     elif is_recorded and target.forbidden and target.requires_grad:
-        run.report(Evidence("function-view", stacks))
+        run.report(Evidence(FUNCTION_VIEW, stacks))
     elif target.expanded and refuses_overlap:
-        run.report(Evidence("expanded", {**stacks, "made": target.made}, {"reads": target.mentions[-1:]}))
+        run.report(Evidence(EXPANDED, {**stacks, "made": target.made}, {"reads": target.mentions[-1:]}))
     elif target.inference and run.mode.inference is False and not run.heap.mode_escaped:
-        run.report(Evidence("inference", stacks, {"reads": target.mentions[-1:]}))
+        run.report(Evidence(INFERENCE, stacks, {"reads": target.mentions[-1:]}))

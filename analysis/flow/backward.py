@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...faults.left_graph.rule import NO_GRAPH
+from ...faults.overwritten.rule import OVERWRITTEN
+from ...faults.stale_graph.rule import SPENT, STALE
 from .autograd import edges_to
 from .evidence import Evidence
 from .graph import Edge, Mention, Node, Place, Saved, Tensor, Write
@@ -45,7 +48,7 @@ def _differentiate(run: Machine, outputs: Value, inputs: Value, retain: Value, c
     run.backwards += 1
     place, roots = run.here(), _tensors(outputs)
     if any(root.requires_grad is False for root in roots):
-        run.report(Evidence("no-graph", {"read": place}, {"cuts": tuple(run.cuts[-MOST_CUTS:])}))
+        run.report(Evidence(NO_GRAPH, {"read": place}, {"cuts": tuple(run.cuts[-MOST_CUTS:])}))
     run.cuts.clear()
     starts = edges_to(roots)
     parents = _walk(run, starts, through_custom=True)
@@ -120,7 +123,7 @@ def _check(run: Machine, nodes: list[Node], parents: Parents, read: Place) -> No
 def _overwritten(node: Node, saved: Saved, write: Write, read: Place) -> Evidence:
     stacks = {"saved": node.place, "written": write.place, "read": read, "module": write.module}
     sites = {"results" if saved.is_result else "reads": saved.mentions}
-    return Evidence("overwritten", stacks, sites, {"output": saved.is_result})
+    return Evidence(OVERWRITTEN, stacks, sites, {"output": saved.is_result})
 
 
 def _old_graph(run: Machine, node: Node, cause: Place, parents: Parents, read: Place, any_freed: bool) -> Evidence:
@@ -138,7 +141,7 @@ def _old_graph(run: Machine, node: Node, cause: Place, parents: Parents, read: P
         "reads": tuple(mention for mention in mentions if mention.time >= cause.time) or mentions[-1:],
         "stores": tuple(mention for mention in mentions if mention.time < cause.time),
     }
-    kind = "spent" if any_freed or (carried and old.visited) else "stale"
+    kind = SPENT if any_freed or (carried and old.visited) else STALE
     return Evidence(kind, stacks, sites, {"freed": any_freed, "carried": carried})
 
 

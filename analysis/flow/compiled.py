@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 
+from ...faults.compiled.rule import COMPILED_STEP
 from ...source.text import SourceFile, Sources
 from ..findings import Finding, Site
 from ..syntax import Syntax, called_name, dotted, is_true, keyword, statements_in, syntax_of
@@ -35,7 +36,7 @@ def compiled_steps(sources: Sources) -> Iterator[Finding]:
                     "definition": syntax.span(function.decorator_list[0] if first_line < function.lineno else function),
                 }
                 sites = {"calls": tuple(Site(syntax.span(call), "other") for call in _calls_of(syntax, compiler))}
-                if found := finding("compiled-step", sources, stacks, sites, facts=facts):
+                if found := finding(COMPILED_STEP, sources, stacks, sites, facts=facts):
                     yield found
 
 

@@ -1,5 +1,6 @@
 """`copy.deepcopy`"""
 
+from ...faults.left_graph.rule import DEEPCOPY
 from . import autograd
 from .attributes import defined
 from .evidence import Evidence
@@ -41,7 +42,7 @@ def _copy(run: Machine, value: Value, copies: dict[int, Value]) -> Value:
 
 def _copy_tensor(run: Machine, tensor: Tensor) -> Tensor:
     if tensor.graph and tensor.graph.leaf is None:
-        run.report(Evidence("deepcopy", {"used": run.here(), "made": tensor.made}, {"stores": tensor.mentions}))
+        run.report(Evidence(DEEPCOPY, {"used": run.here(), "made": tensor.made}, {"stores": tensor.mentions}))
     copy = autograd.fresh(run, tensor.rank)
     copy.parameter = tensor.parameter
     return autograd.make_leaf(run, copy, tensor.requires_grad)

@@ -4,35 +4,38 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...faults.left_graph.rule import NO_GRAPH
+from ...faults.overwritten.rule import OVERWRITTEN
+from ...faults.stale_graph.rule import OLD_GRAPHS, SPENT
+from ...probe.protocol import Fact, Kind, Role, SiteRole
 from ...source.text import Sources, Span
 from ..findings import Finding, Site
 from ..wording import finding
 from .graph import Mention, Place
 
-OLD_GRAPHS = ("spent", "stale")
-IDENTIFYING_ROLES = {"no-graph": ("read",), **dict.fromkeys(OLD_GRAPHS, ("made", "read"))}
+IDENTIFYING_ROLES: dict[Kind, tuple[Role, ...]] = {NO_GRAPH: ("read",), **dict.fromkeys(OLD_GRAPHS, ("made", "read"))}
 
 
 @dataclass(frozen=True)
 class Evidence:
     """Roles are those of `Finding`. Mentions are listed oldest first."""
 
-    kind: str
-    stacks: Mapping[str, Place | None]
-    sites: Mapping[str, tuple[Mention, ...]] = field(default_factory=dict)
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    kind: Kind
+    stacks: Mapping[Role, Place | None]
+    sites: Mapping[SiteRole, tuple[Mention, ...]] = field(default_factory=dict)
+    facts: Mapping[Fact, Any] = field(default_factory=dict)
     certain: bool = True
 
     def identity(self) -> tuple[object, ...]:
         """The same each time that a loop comes back to the fault."""
         roles = IDENTIFYING_ROLES.get(self.kind, ("written", "saved", "used"))
         places = [self.stacks.get(role) for role in roles]
-        places += self.sites.get("reads", ())[-1:] if self.kind == "overwritten" else ()
+        places += self.sites.get("reads", ())[-1:] if self.kind == OVERWRITTEN else ()
         return (self.kind, *(place.node for place in places if place))
 
     def depends_on_compiler(self) -> bool:
         """Compiled code frees its graph as eager code does, but decides for itself what to save and to trace."""
-        return self.kind != "spent" or "stepped" in self.stacks
+        return self.kind != SPENT or "stepped" in self.stacks
 
     def to_finding(self, sources: Sources) -> Finding | None:
         stacks = {role: _stack(place) for role, place in self.stacks.items() if place}

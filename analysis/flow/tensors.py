@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from ...faults.illegal_write.rule import OUT
+from ...faults.left_graph.rule import NUMPY
 from . import autograd
 from .backward import backward
 from .evidence import Evidence
@@ -80,9 +82,7 @@ def call_method(run: Machine, tensor: Tensor, name: str, call: Call) -> Value:
             return _sizes(tensor) if name == "size" and not call.values() else NUMBER
         case "numpy":
             if tensor.requires_grad and run.recording and not call.values():
-                run.report(
-                    Evidence("numpy", {"used": run.here(), "made": tensor.made}, {"reads": tensor.mentions[-1:]})
-                )
+                run.report(Evidence(NUMPY, {"used": run.here(), "made": tensor.made}, {"reads": tensor.mentions[-1:]}))
             return UNKNOWN
         case "unsqueeze_" | "squeeze_":
             run.heap.set(tensor, "rank", None)
@@ -168,7 +168,7 @@ def _compute(run: Machine, operation: Operation, call: Call, in_place: bool) -> 
     if out is None:
         return result if operation.results == 1 else (result, *_further_results(result, operation.results - 1))
     if result.requires_grad:
-        run.report(Evidence("out", {"written": run.here()}))
+        run.report(Evidence(OUT, {"written": run.here()}))
     return autograd.apply_in_place(run, PASS_THROUGH, [out, result])
 
 

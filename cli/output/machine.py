@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ...analysis.findings import Finding
-from ...analysis.rules import BY_CODE, RULES
+from ...faults.registry import BY_CODE, RULES
 from ...repair.report import Report, Result
 from ...source.diffs import hunks
 from ...source.text import Sources, Span, shown

@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.rules import PRELUDE, RULES, Rule
 from ...analysis.syntax import syntax_of
 from ...analysis.wording import quote
+from ...faults.registry import RULES
+from ...faults.rule import PRELUDE, Rule
+from ...probe.protocol import Role
 from ...repair.report import Report, Result
 from ...source.notebook import Notebook
 from ...source.text import SourceFile, Sources, Span, changed_files, shown
 
-ROLES = (
+ROLES: tuple[Role, ...] = (
     "compiled",
     "made",
     "saved",

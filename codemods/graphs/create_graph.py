@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import called_name, is_true, keyword
+from ...faults.stale_graph.rule import SPENT
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    is_spent = finding.kind == "spent"
+    is_spent = finding.kind == SPENT
     spans = finding.stack("spent")[:1] if is_spent else [site.span for site in finding.expressions("cuts")]
     edits = tuple(
         set_keyword(syntax, call, "create_graph", "True")

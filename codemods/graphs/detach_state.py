@@ -7,6 +7,7 @@ from typing import Any
 
 from ...analysis.findings import Finding, Holder
 from ...analysis.syntax import Syntax, dotted
+from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Span
 from ..candidate import Candidate, Project
 from ..editing.statements import NotApplicable, end_of_step, indent_unit, insert_after, insert_before, module_name
@@ -16,7 +17,7 @@ MOST_LINES = 3
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    is_copied = finding.kind == "deepcopy"
+    is_copied = finding.kind == DEEPCOPY
     if not (finding.facts.get("carried") or is_copied):
         return
     for span in finding.stack("used" if is_copied else "spent"):
@@ -48,7 +49,7 @@ def _with_feeders(finding: Finding, span: Span, ways: Iterator[tuple[int, str]])
 
 def _ways(finding: Finding, project: Project, syntax: Syntax, holders: list[Holder]) -> Iterator[tuple[int, str]]:
     torch = module_name(syntax, "torch")[0]
-    if finding.kind == "deepcopy":
+    if finding.kind == DEEPCOPY:
         attributes = [holder.expression for holder in holders if "." in holder.expression]
         yield from ((25, f"{expression} = {expression}.detach()") for expression in attributes)
         return

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ...analysis.findings import Finding, Site
 from ...analysis.syntax import Syntax, called_name
+from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, call_on, replace
@@ -16,7 +17,7 @@ STORING_CALLS = {"append", "appendleft", "extend", "insert", "add", "put", "push
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    is_carried = bool(finding.facts.get("carried")) or finding.kind == "deepcopy"
+    is_carried = bool(finding.facts.get("carried")) or finding.kind == DEEPCOPY
     if finding.facts.get("user") in ("zero_", "fill_", "copy_"):
         for syntax, call in project.calls(finding.stack("used")[:1], "zero_", "fill_", "copy_"):
             if isinstance(call.func, ast.Attribute):
@@ -34,7 +35,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             yield Candidate(
                 "make the input a leaf", (call_on(syntax, node, "detach", "requires_grad_"),), 45, "detached"
             )
-    if finding.kind == "deepcopy":
+    if finding.kind == DEEPCOPY:
         return
     for role, rank in (("discarded", 24 if is_carried else 14), ("reads", 22)):
         for syntax, node, site in list(project.expressions(finding.expressions(role)))[:MOST_SITES]:

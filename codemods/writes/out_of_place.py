@@ -7,6 +7,8 @@ import libcst as cst
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, dotted, is_true, keyword, parameters_of
+from ...faults.overwritten.rule import OVERWRITTEN
+from ...probe.protocol import Role
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import drop_keyword, parenthesized, replace, rewrite, rewrite_statement, set_keyword
@@ -24,7 +26,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     yield from at(finding, project, "written")
 
 
-def at(finding: Finding, project: Project, role: str) -> Iterator[Candidate]:
+def at(finding: Finding, project: Project, role: Role) -> Iterator[Candidate]:
     """For the operation that has this role in the finding, if it is a write."""
     for syntax, writer in project.find(finding.stack(role)[:1]):
         writer = writer.value if isinstance(writer, ast.Expr) else writer
@@ -39,7 +41,7 @@ def _rank(finding: Finding, syntax: Syntax, writer: ast.AST, target: ast.expr) -
     base = target.value if isinstance(target, ast.Subscript) else target
     is_local = isinstance(base, ast.Name) and base.id not in parameters_of(syntax.scope(writer))
     saves_itself = any(syntax.span(writer).contains(span) for span in finding.stack("saved"))
-    return 10 if is_local and (finding.facts.get("output") or saves_itself or finding.kind != "overwritten") else 30
+    return 10 if is_local and (finding.facts.get("output") or saves_itself or finding.kind != OVERWRITTEN) else 30
 
 
 def _assign(syntax: Syntax, writer: ast.AugAssign) -> Edit:

@@ -11,9 +11,16 @@ from typing import Any
 import torch
 
 from ...probe import places, torch_api
+from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.patches import Patches
 from ...probe.places import Frames
-from ...probe.protocol import Fault, Place, Site
-from ...probe.tracing.fault_log import Faults, extend
+from ...probe.protocol import Fault, Place, Role, Site
+from ...probe.recording.graph import Graph
+from ...probe.tracing.fault_log import extend
+from ...probe.tracing.history import Operation, mark_behind, mark_of
+from ..stale_graph.rule import COMPILED_SPENT
+from ..stale_graph.watch import Backwards
+from .rule import COMPILED_JVP, COMPILED_STEP
 
 
 @dataclass(eq=False)
@@ -27,9 +34,10 @@ class Region:
     modules: list[Site] = field(default_factory=list)  # the calls in it of modules that have weights
 
 
-class Eager:
-    def __init__(self, faults: Faults) -> None:
-        self.faults = faults
+class Eager(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.backwards = trace.observer(Backwards)
         self.active: list[tuple[Region, Frames]] = []
         self.jvps: list[tuple[Fault, int]] = []
         self.entry_depth = 0
@@ -38,15 +46,55 @@ class Eager:
         self.eager_paths: set[Frames] = set()
         self.training: set[Frames] = set()  # the calls of backward and step, which have to leave compiled code
 
-    def install(self) -> None:
-        torch.compile = self._compile
+    def install(self, patches: Patches) -> None:
+        patches.replace(torch, "compile", self._compile)
         torch_api.replace_aot(
+            patches,
             lambda fn, *_, **__: self._wrap(fn, "aot_function"),
             lambda mod, *_, **__: self._wrap(mod, "aot_module"),
         )
-        torch_api.replace_disable(self._disable)
-        torch_api.watch_jvp(self._jvp)
-        torch.nn.modules.module.register_module_forward_pre_hook(self._enter_module)
+        torch_api.replace_disable(patches, self._disable)
+        torch_api.watch_jvp(patches, self._jvp)
+        patches.enter(torch.nn.modules.module.register_module_forward_pre_hook(self._enter_module))
+
+    def before_operation(self, call: Call) -> None:
+        """Compiled code is one node, so its backward runs into every input's graph, needed by the loss or not."""
+        previous = self.backwards.previous
+        if not (self.active and call.is_tracked and previous and "retain" in self.aids):
+            return
+        for tensor in call.inputs:
+            mark = mark_behind(tensor)
+            if mark is None or mark.operation.clock >= previous.clock:
+                continue
+            marks = filter(None, map(mark_of, Graph([tensor]).nodes))
+            spenders = [behind.freed for behind in marks if behind.freed]
+            if spenders:
+                fault = self.backwards.report_edge(COMPILED_SPENT, mark, spenders[-1], call.operation, spenders[-1])
+                fault["facts"]["carried"] = True
+
+    def on_operation(self, call: Call) -> None:
+        if call.is_tracked and self.faults.record["compiled"] and any(result.requires_grad for result in call.results):
+            self._note_differentiable(call.operation.frames, call.inputs)
+
+    def before_backward(self, backward: BackwardCall) -> None:
+        self._note_training_call("backward")
+        if self.faults.record["compiled"] and "retain" in self.aids:
+            self._note_second_backward(backward.roots)
+
+    def _note_second_backward(self, roots: Any) -> None:
+        """Two results of one compiled call share its node, though their eager graphs may have nothing in common."""
+        previous = self.backwards.previous
+        if previous is None or self.backwards.retained:
+            return
+        with torch_api.unobserved():
+            mark = mark_of(getattr(roots[0], "grad_fn", None))
+        if mark is not None and mark.operation.clock < previous.clock:
+            backward = Operation("backward", places.here())
+            fault = self.backwards.report_edge(COMPILED_SPENT, mark, previous, backward, backward)
+            fault["facts"]["freed"] = True
+
+    def after_step(self, parameters: list[torch.Tensor]) -> None:
+        self._note_training_call("step")
 
     def _compile(self, model: Any = None, **options: Any) -> Any:
         if model is None:
@@ -73,8 +121,7 @@ class Eager:
 
         return torch_api.compiled_module(target, run) if is_module else functools.wraps(target)(run)
 
-    def note_operation(self, frames: Frames, inputs: list[torch.Tensor]) -> None:
-        """Called for each differentiable operation."""
+    def _note_differentiable(self, frames: Frames, inputs: list[torch.Tensor]) -> None:
         if not self.active or self.disabled:
             self.eager_paths.add(frames[:1])
             return
@@ -105,13 +152,12 @@ class Eager:
 
         return torch_api.compiled_module(target, run) if is_module else functools.wraps(target)(run)
 
-    def note_training_call(self, name: str) -> None:
-        """Called for each backward and step."""
+    def _note_training_call(self, name: Role) -> None:
         self.training.add(places.here()[:1])
         for region, called in self.active:
             if region.compiler != "compile":
-                stacks = {"compiled": region.made, name: places.here()}
-                fault = self.faults.add("compiled-step", region.made[:1], stacks, compiler=region.compiler)
+                stacks: dict[Role, Frames] = {"compiled": region.made, name: places.here()}
+                fault = self.faults.add(COMPILED_STEP, region.made[:1], stacks, facts={"compiler": region.compiler})
                 fault["facts"]["definition"] = region.definition
                 extend(fault, "modules", region.modules)
                 extend(fault, "calls", [Site(place=place, layout="other") for place in places.resolve(called[:1])])
@@ -122,7 +168,7 @@ class Eager:
             yield
             return
         frames = places.here()
-        fault = self.faults.add("compiled-jvp", frames[:1], {"compiled": self.active[0][0].made, "jvp": frames})
+        fault = self.faults.add(COMPILED_JVP, frames[:1], {"compiled": self.active[0][0].made, "jvp": frames})
         self.jvps.append((fault, torch_api.module_depth()))
         try:
             yield
@@ -150,3 +196,6 @@ def _definition(target: Callable[..., Any]) -> Place | None:
     function = owner.forward if is_whole_module else target  # pyright: ignore[reportFunctionMemberAccess]
     code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
     return None if code is None else places.innermost(((code, -1, code.co_firstlineno),))
+
+
+OBSERVER = Eager

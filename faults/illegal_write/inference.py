@@ -8,18 +8,19 @@ from typing import Any
 import torch
 
 from ...probe import places, torch_api
-from ...probe.tracing.fault_log import Faults
+from ...probe.patches import Patches
+from ...probe.tracing.fault_log import FaultLog
 from ...probe.tracing.history import History, Operation
 
 
 class Inference:
-    def __init__(self, history: History, faults: Faults) -> None:
+    def __init__(self, history: History, faults: FaultLog) -> None:
         self.history, self.faults = history, faults
         self.depth = 0
         # For each operation that started from weights: their ids, and the steps at which training read its result.
         self.derived: dict[Operation, tuple[frozenset[int], set[int]]] = {}
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
         def enter(context: Any) -> None:
             context.outer = (torch.is_grad_enabled(), self.depth)
             self.depth = self.depth + 1 if context.mode else 0
@@ -29,8 +30,8 @@ class Inference:
             was_enabled, self.depth = context.outer
             torch.set_grad_enabled(was_enabled)
 
-        kind: Any = torch.inference_mode
-        kind.__enter__, kind.__exit__ = enter, leave
+        patches.replace(torch.inference_mode, "__enter__", enter)
+        patches.replace(torch.inference_mode, "__exit__", leave)
 
     def note(self, operation: Operation, inputs: list[torch.Tensor]) -> None:
         makers = (self.history.storage(tensor).restriction for tensor in inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,22 +11,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probe import places, torch_api
 from ...probe.failures import kind_of
-from ...probe.protocol import Aid
+from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.patches import Patches
+from ...probe.protocol import Kind, Role, Site, SiteRole
 from ...probe.recording import holders
 from ...probe.recording.graph import Graph
-from ...probe.tracing.fault_log import Faults
-from ...probe.tracing.history import History, Operation, before, map_tensors, sites, tensors_in
-from ...probe.tracing.ledger import Ledger
+from ...probe.tracing.history import Operation, before, map_tensors, sites, tensors_in
 from .inference import Inference
+from .rule import CAPTURED, EXPANDED, FUNCTION_VIEW, INFERENCE, LEAF, OUT, VIEW
 
 PROJECTIONS = ("clamp_", "clamp_min_", "clamp_max_", "clip_")
 SPLITTING = ("unbind", "chunk", "split")
 EXPANDING = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid")
 
 
-class LegalWrites:
-    def __init__(self, aids: Collection[Aid], history: History, faults: Faults, ledger: Ledger) -> None:
-        self.aids, self.history, self.faults, self.ledger = aids, history, faults, ledger
+class LegalWrites(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         # Until the next backward, these copies take the place of tensors that cannot be written to.
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, bool]] = {}
         self.scratch_leaves: list[torch.Tensor] = []
@@ -35,47 +36,67 @@ class LegalWrites:
         self.copied: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor, Operation]] = {}
         self.descended: dict[int, Operation] = {}  # weights that were written right after `autograd.grad`
         self.split_views = WeakIdKeyDictionary()
-        self.inference = Inference(history, faults)
+        self.inference = Inference(self.history, self.faults)
 
-    def install(self) -> None:
-        if "function-views" in self.aids:
-            self._copy_function_views()
-        if "inference" in self.aids:
-            self.inference.install()
+    def install(self, patches: Patches) -> None:
+        if "copy-function-views" in self.aids:
+            self._copy_function_views(patches)
+        if "inference-as-no-grad" in self.aids:
+            self.inference.install(patches)
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, operation: Operation) -> Any:
+    def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        if call.is_in_step and "legal-write" not in self.aids:
+            return run(call)
         if self.stand_ins:
-            args, kwargs = map_tensors(self._stand_in, (args, kwargs))
+            call = self._with_stand_ins(call)
         try:
-            result = function(*args, **kwargs)
+            result = run(call)
         except RuntimeError as error:
             kind = kind_of(error)
-            if "legal" not in self.aids or kind not in ("leaf", "captured", "out"):
+            if "legal-write" not in self.aids or kind not in (LEAF, CAPTURED, OUT):
                 raise
         else:
-            return self._writable(result, operation)
-        if kind == "out":
-            self.faults.add(kind, operation.frames[:1], {"written": operation.frames})
-            computed = function(*args, **{name: value for name, value in kwargs.items() if name != "out"})
-            for target, value in zip(tensors_in(kwargs["out"]), tensors_in(computed)):
-                target.copy_(value)
-            return kwargs["out"]
-        target, *others = tensors_in([*args, *kwargs.values()])
+            return self._writable(result, call.operation)
+        if kind == OUT:
+            return self._copy_into_out(call)
+        return self._write_legally(call, kind)
+
+    def _with_stand_ins(self, call: Call) -> Call:
+        """Another call, so that the other observers still see the program's own tensors."""
+        args, kwargs = map_tensors(self._stand_in, (call.args, call.kwargs))
+        return Call(call.operation, call.function, args, kwargs)
+
+    def _copy_into_out(self, call: Call) -> Any:
+        frames = call.operation.frames
+        self.faults.add(OUT, frames[:1], {"written": frames})
+        options = dict(call.kwargs)
+        out = options.pop("out")
+        computed = call.function(*call.args, **options)
+        for target, value in zip(tensors_in(out), tensors_in(computed)):
+            target.copy_(value)
+        return out
+
+    def _write_legally(self, call: Call, kind: Kind) -> Any:
+        write = call.operation
+        target, *others = tensors_in([*call.args, *call.kwargs.values()])
         base = torch_api.base_of(target)
-        reading = "copy" if kind == "captured" else self._reading(base, others, operation)
-        stacks = {"made": self.history.storage(base).made_leaf, "written": operation.frames, "module": operation.module}
-        self.faults.add(kind, (operation.frames[:1], operation.module[:1]), stacks, reading=reading)
+        reading = "copy" if kind == CAPTURED else self._reading(base, others, write)
+        stacks: dict[Role, places.Frames] = {
+            "made": self.history.storage(base).made_leaf,
+            "written": write.frames,
+            "module": write.module,
+        }
+        self.faults.add(kind, (write.frames[:1], write.module[:1]), stacks, facts={"reading": reading})
         if reading == "update":
             with torch.no_grad():
-                return function(*args, **kwargs)
+                return call.run()
         self.stand_ins[id(base)] = (base, base.clone(), reading == "scratch")
-        args, kwargs = map_tensors(self._stand_in, (args, kwargs))
-        return function(*args, **kwargs)
+        return self._with_stand_ins(call).run()
 
     def _writable(self, result: Any, operation: Operation) -> Any:
-        if "expanded" in self.aids and operation.name in EXPANDING:
+        if "own-memory" in self.aids and operation.name in EXPANDING:
             return map_tensors(_own_memory, result)
-        if "legal" in self.aids and isinstance(result, (tuple, list)) and torch.is_grad_enabled():
+        if "legal-write" in self.aids and isinstance(result, (tuple, list)) and torch.is_grad_enabled():
             return map_tensors(_single_view, result)
         return result
 
@@ -118,36 +139,40 @@ class LegalWrites:
             return copy
         return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())
 
-    def after_backward(self) -> None:
+    def after_backward(self, backward: BackwardCall) -> None:
         for base, copy, is_scratch in self.stand_ins.values():
             if is_scratch:
                 base.data.copy_(copy.detach())
                 self.scratch_leaves.append(base)
         self.stand_ins.clear()
+        self.trace.recorder.ignored = {id(leaf) for leaf in self.scratch_leaves}
 
-    def note(
-        self, operation: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor], written: list[torch.Tensor]
-    ) -> None:
+    def on_operation(self, call: Call) -> None:
         """Marks the tensors that the unaided program could not have written to, and reports writes to them."""
-        for tensor in inputs if operation.name == "_make_dual" else written:
-            kind, made = self.history.storage(tensor).restriction or ("", operation)
+        operation, inputs, results = call.operation, call.inputs, call.results
+        # `jvp` writes to the memory of its primals.
+        for tensor in inputs if operation.name == "_make_dual" else call.written[:1]:
+            restriction = self.history.storage(tensor).restriction
+            if restriction is None:
+                continue
+            kind, made = restriction
             is_tracked = tensor.requires_grad and torch.is_grad_enabled()
             if (
-                kind == "expanded"
-                or (kind == "inference" and not self.inference.depth)
-                or (kind == "function-view" and is_tracked)
+                kind == EXPANDED
+                or (kind == INFERENCE and not self.inference.depth)
+                or (kind == FUNCTION_VIEW and is_tracked)
             ):
                 self._report(kind, made, operation, tensor)
-        if "legal" in self.aids and torch.is_grad_enabled():
+        if "legal-write" in self.aids and torch.is_grad_enabled():
             self._note_split_views(operation, inputs, results)
         sources = {torch_api.address(tensor) for tensor in inputs}
         for result in results:
             if torch_api.address(result) not in sources:
                 if self.inference.depth:
-                    self.history.storage(result).restriction = ("inference", operation)
+                    self.history.storage(result).restriction = (INFERENCE, operation)
                 elif operation.name in EXPANDING:
-                    self.history.storage(result).restriction = ("expanded", operation)
-        if "inference" in self.aids:
+                    self.history.storage(result).restriction = (EXPANDED, operation)
+        if "inference-as-no-grad" in self.aids:
             self.inference.note(operation, inputs)
 
     def _note_split_views(self, operation: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
@@ -157,28 +182,31 @@ class LegalWrites:
                 origin, version = self.split_views[tensor]
                 writes = self.history.storage(tensor).writes
                 if tensor.requires_grad and torch_api.version(tensor) != version and writes:
-                    self._report("view", origin, writes[-1], tensor)
+                    self._report(VIEW, origin, writes[-1], tensor)
         if operation.is_view and (origin or len(results) > 1 or operation.name in SPLITTING):
             for result in results:
                 if torch_api.base_of(result) is not result:
                     self.split_views[result] = (origin or operation, torch_api.version(result))
 
-    def _report(self, kind: str, made: Operation, write: Operation, tensor: torch.Tensor) -> None:
+    def _report(self, kind: Kind, made: Operation, write: Operation, tensor: torch.Tensor) -> None:
         reads = self.history.storage(tensor).reads
-        found = {"sources": sites(before(reads, made.clock, most=2)), "reads": sites(before(reads, write.clock))}
-        stacks = {"made": made.frames, "written": write.frames, "module": write.module}
+        found: dict[SiteRole, list[Site]] = {
+            "sources": sites(before(reads, made.clock, most=2)),
+            "reads": sites(before(reads, write.clock)),
+        }
+        stacks: dict[Role, places.Frames] = {"made": made.frames, "written": write.frames, "module": write.module}
         self.faults.add(kind, (made.frames[:1], write.frames[:1]), stacks, found)
 
-    def _copy_function_views(self) -> None:
+    def _copy_function_views(self, patches: Patches) -> None:
         apply, wrapped = vars(torch.autograd.Function)["apply"].__func__, set()
 
         def copying_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             if kind not in wrapped:
                 wrapped.add(kind)
-                kind.forward = staticmethod(self._copying(kind.forward))
+                patches.replace(kind, "forward", staticmethod(self._copying(kind.forward)))
             return apply(kind, *args, **kwargs)
 
-        torch.autograd.Function.apply = classmethod(copying_apply)  # pyright: ignore[reportAttributeAccessIssue]
+        patches.replace(torch.autograd.Function, "apply", classmethod(copying_apply))
 
     def _copying(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """A Function's forward that returns a copy where it returned a view, or an input as it is."""
@@ -194,15 +222,15 @@ class LegalWrites:
                 if torch_api.base_of(output) is output and not is_unchanged_input:
                     return output
                 copy = output.clone()
-                self.history.storage(copy).restriction = ("function-view", Operation("apply", places.here()))
+                self.history.storage(copy).restriction = (FUNCTION_VIEW, Operation("apply", places.here()))
                 return copy
 
             return map_tensors(copy_view, forward(*args, **kwargs))
 
         return copying
 
-    def finish(self, owned: Collection[int]) -> None:
-        """`owned` has the ids of the parameters that optimizers hold."""
+    def finish(self) -> None:
+        owned = self.trace.recorder.owners  # the ids of the parameters that optimizers hold
         for leaf, source, write in self.copied.values():
             is_trained = self.ledger.is_trained
             follows_the_source = is_trained(source) and id(leaf) not in owned and not is_trained(leaf)
@@ -234,3 +262,6 @@ def _single_view(tensor: torch.Tensor) -> torch.Tensor:
     """The same view, as the only result of a call of its own."""
     base = torch_api.base_of(tensor)
     return tensor if base is tensor else base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+OBSERVER = LegalWrites

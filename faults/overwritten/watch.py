@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ...probe import places, torch_api
-from ...probe.tracing.fault_log import Faults
-from ...probe.tracing.history import COMPACT, History, Operation, before, between, extent, sites, tick
+from ...probe.observer import Call, Observer, Trace
+from ...probe.patches import Patches
+from ...probe.protocol import Role
+from ...probe.tracing.history import COMPACT, SELF_UPDATING, Operation, before, between, extent, sites, tick
+from ..illegal_write.rule import INFERENCE
+from .rule import OVERWRITTEN
 
-OVERWRITTEN = "one of the variables needed for gradient computation has been modified by an inplace operation"
-# While the argument named is true, these update the running statistics that they save, and never read them back.
-SELF_UPDATING = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+VERSION_ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 @dataclass(eq=False, **COMPACT)
@@ -28,9 +30,10 @@ class Saved:
     is_hooked: bool = False  # whether the program's own hooks keep it, which turns autograd's check off
 
 
-class Snapshots:
-    def __init__(self, history: History, faults: Faults, intended: Collection[str]) -> None:
-        self.history, self.faults, self.intended = history, faults, intended
+class Snapshots(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.intended = trace.plan["intended"]
         self.operation: Operation | None = None  # the one that is running
         self.packed: list[Saved] = []  # by that operation
         # These describe the backward that is running, or the last one.
@@ -44,9 +47,33 @@ class Snapshots:
         self.unsettled: list[tuple[str, Saved]] = []
         self.is_undone: dict[str, bool] = {}
 
-    def install(self) -> None:
-        torch_api.hook_saved_tensors(self.pack, self.unpack)
-        torch_api.wrap_own_hooks(self._around_own_hooks)
+    def install(self, patches: Patches) -> None:
+        torch_api.hook_saved_tensors(patches, self.pack, self.unpack)
+        torch_api.wrap_own_hooks(patches, self._around_own_hooks)
+
+    def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        if call.is_in_step:
+            return run(call)
+        self.operation = call.operation
+        self.packed = []
+        try:
+            return run(call)
+        finally:
+            self.operation = None
+
+    def on_operation(self, call: Call) -> None:
+        is_view = call.operation.is_view
+        if self.packed and not is_view:
+            versions = {torch_api.address(result): torch_api.version(result) for result in call.results}
+            for saved in self.packed:
+                saved.is_output = versions.get(torch_api.address(saved.live)) == saved.version
+        self.packed = []
+        is_forward_pass = not call.written and not is_view and any(result.requires_grad for result in call.results)
+        if is_forward_pass:
+            self._settle()
+
+    def before_step(self) -> None:
+        self._settle()
 
     def _around_own_hooks(self, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> tuple[Any, Any]:
         """Only the innermost hooks run, so the program's own have to take the snapshot too."""
@@ -83,10 +110,10 @@ class Snapshots:
             operation = self.operation or Operation("apply", places.here())
             saved = Saved(live, live.clone(), torch_api.version(live), operation)
             restriction = self.history.storage(live).restriction
-            if restriction and restriction[0] == "inference" and restriction[1] is not operation:
+            if restriction and restriction[0] == INFERENCE and restriction[1] is not operation:
                 reads = sites(before(self.history.storage(live).reads, operation.clock))
-                stacks = {"made": restriction[1].frames, "saved": operation.frames}
-                self.faults.add("inference", (operation.frames[:1], extent(live)), stacks, {"reads": reads})
+                stacks: dict[Role, places.Frames] = {"made": restriction[1].frames, "saved": operation.frames}
+                self.faults.add(INFERENCE, (operation.frames[:1], extent(live)), stacks, {"reads": reads})
         if self.operation is not None:
             self.packed.append(saved)
         return saved
@@ -104,7 +131,7 @@ class Snapshots:
                 return saved.live
             noticed = is_newer and not saved.is_hooked
             if noticed and self.is_meant_to_fail:
-                raise RuntimeError(OVERWRITTEN)
+                raise RuntimeError(VERSION_ERROR)
             if not is_newer and self._is_meant(saved):
                 return saved.live
             self._report(saved, noticed, self.backward)
@@ -119,22 +146,23 @@ class Snapshots:
         self.unsettled.append((key, saved))
         return key in self.intended
 
-    def note_write(self) -> None:
-        """Looks whether the program has put back what it overwrote."""
+    def is_undoing_write(self) -> bool:
+        """Whether the program has put back what it overwrote."""
         restored = [entry for entry in self.unsettled if _same(entry[1].live, entry[1].copy)]
         for key, _ in restored:
             self.is_undone.setdefault(key, True)
         self.unsettled = [entry for entry in self.unsettled if entry not in restored]
+        return bool(restored)
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Called at a step and at the next forward pass: a value that comes back later only happens to be the same."""
         if self.unsettled and self.backward is None:
-            self.note_write()
+            self.is_undoing_write()
             self.is_undone.update((key, False) for key, _ in self.unsettled)
             self.unsettled = []
 
     def finish(self) -> None:
-        self.settle()
+        self._settle()
         self.faults.record["undone"] = [key for key, is_undone in self.is_undone.items() if is_undone]
 
     def _report(self, saved: Saved, noticed: bool, backward: Operation) -> None:
@@ -150,12 +178,16 @@ class Snapshots:
         wanted, earlier = extent(saved.live), before(storage.reads, clock)
         reads = [read for read in earlier if read.extent == wanted] or earlier
         write = writes[0] if writes else Operation("unseen", ())
-        stacks = {"saved": saved.operation.frames, "written": write.frames, "read": backward.frames}
+        stacks: dict[Role, places.Frames] = {
+            "saved": saved.operation.frames,
+            "written": write.frames,
+            "read": backward.frames,
+        }
         key = (saved.operation.frames[:1], reads[0].place if reads else None, write.frames[:1], write.module[:1])
-        if ("overwritten", key) in self.faults.known:
+        if (OVERWRITTEN, key) in self.faults.known:
             return
         self.faults.add(
-            "overwritten",
+            OVERWRITTEN,
             key,
             {**stacks, "module": write.module},
             {
@@ -163,11 +195,13 @@ class Snapshots:
                 "aliases": [] if saved.is_output else sites(earlier),
                 "results": sites(between(storage.reads, clock, write.clock)) if saved.is_output else [],
             },
-            silent=not noticed,
-            hooked=saved.is_hooked,
-            output=saved.is_output,
-            saver=saved.operation.name,
-            writer=write.name,
+            {
+                "silent": not noticed,
+                "hooked": saved.is_hooked,
+                "output": saved.is_output,
+                "saver": saved.operation.name,
+                "writer": write.name,
+            },
         )
 
 
@@ -177,3 +211,6 @@ def _is_intact(tensor: torch.Tensor) -> bool:
 
 def _same(live: torch.Tensor, copy: torch.Tensor) -> bool:
     return torch.equal(live, copy) or bool(((live == copy) | ((live != live) & (copy != copy))).all())
+
+
+OBSERVER = Snapshots

@@ -13,9 +13,9 @@ from ...probe.places import Frames
 from ...probe.protocol import Plan
 from ...probe.recording.graph import Graph
 from ...probe.torch_api import Node
-from ...probe.tracing.fault_log import Faults
+from ...probe.tracing.fault_log import FaultLog
 from ...probe.tracing.history import History, Mark, Operation, map_tensors, mark_behind, node_of
-from ...probe.tracing.ledger import Delivery, Ledger
+from ...probe.tracing.ledger import Contribution, Ledger
 from .staleness import Staleness, union
 from .totals import unemptied
 from .windows import Windows
@@ -29,14 +29,14 @@ def constant_key(backward: Operation, made: Operation) -> str:
 
 
 class Cuts:
-    def __init__(self, plan: Plan, history: History, faults: Faults, ledger: Ledger) -> None:
+    def __init__(self, plan: Plan, history: History, faults: FaultLog, ledger: Ledger) -> None:
         self.aids, self.constants = plan["aids"], set(plan["constants"])
         self.history, self.faults, self.ledger = history, faults, ledger
         self.windows = Windows()
         self.counts: Counter[tuple[Frames, Frames]] = Counter()  # by where state is made and where it is read
         self.routine_readers: set[Frames] = set()
         self.reached = 0  # leaves that some gradient has reached
-        self.lost: list[tuple[Delivery, int]] = []  # leaves that a backward reached only through a cut
+        self.lost: list[tuple[Contribution, int]] = []  # leaves that a backward reached only through a cut
 
     def choose(self, found: Staleness, backward: Operation) -> dict[Node, None]:
         cut: dict[Node, None] = {}
@@ -63,7 +63,7 @@ class Cuts:
         """Whether an earlier step made it for no loss of its own, as it makes a running centre from a teacher."""
         return mark.outdated is not None and self.history.has_run_since(mark.operation, mark.outdated)
 
-    def note(self, found: Staleness, rest: Staleness, cut: dict[Node, None], delivery: Delivery) -> None:
+    def note(self, found: Staleness, rest: Staleness, cut: dict[Node, None], contribution: Contribution) -> None:
         """`rest` is what remains of the graph that was `found`."""
         reach = union(rest.reach, rest.graph.roots)
         self.reached |= reach
@@ -72,22 +72,22 @@ class Cuts:
         edges = [(None, root) for root in found.graph.roots if root in cut]
         edges += [(node, child) for node in rest.graph.nodes for child in found.graph.children[node] if child in cut]
         is_state = {child: self._is_state(found, child) for _, child in edges}
-        if lost := delivery.leaves & ~reach:
-            self.lost.append((delivery, lost))
-            reason = f"the backward at {places.describe(delivery.backward.frames)} would no longer reach"
+        if lost := contribution.leaves & ~reach:
+            self.lost.append((contribution, lost))
+            reason = f"the backward at {places.describe(contribution.backward.frames)} would no longer reach"
             rival = "reset" if any(is_state.values()) else "replay"
-            delivery.objections.append((lost, lambda name: self.faults.doubt(f"{reason} `{name}`", rival)))
+            contribution.objections.append((lost, lambda name: self.faults.doubt(f"{reason} `{name}`", rival)))
         for child in is_state:
-            self._doubt_value(found.marks[child], found.reach[child], is_state[child], delivery)
+            self._doubt_value(found.marks[child], found.reach[child], is_state[child], contribution)
         if not all(is_state.values()):
-            self._doubt_copies(rest, delivery)
+            self._doubt_copies(rest, contribution)
         if found.cause and not any(found.marks[node].visit for node in found.cause):
-            self._doubt_unspent(found, next(iter(is_state)), delivery)
+            self._doubt_unspent(found, next(iter(is_state)), contribution)
         if (total := unemptied(found, rest, edges)) is not None:
             made = places.describe(found.marks[total].operation.frames)
             pooled = f"the loss pools the value made at {made} with later ones, so a reset may be missing"
-            delivery.objections.append((found.reach[total], lambda _: self.faults.doubt(pooled, "reset")))
-        self.windows.note(delivery.backward, [found.marks[child].operation for child in is_state])
+            contribution.objections.append((found.reach[total], lambda _: self.faults.doubt(pooled, "reset")))
+        self.windows.note(contribution.backward, [found.marks[child].operation for child in is_state])
         for parent, child in edges:
             if parent is not None and is_state[child]:
                 self._count(found.marks[child].operation, found.marks[parent].operation)
@@ -95,25 +95,25 @@ class Cuts:
     def _is_state(self, found: Staleness, node: Node) -> bool:
         return node in found.cause and self.history.has_run_since(found.marks[node].operation, found.cause[node])
 
-    def _doubt_value(self, mark: Mark, leaves: int, is_state: bool, delivery: Delivery) -> None:
+    def _doubt_value(self, mark: Mark, leaves: int, is_state: bool, contribution: Contribution) -> None:
         made, moment = mark.operation, self.faults.moment()
         mark.cut_at = mark.cut_at or moment
         if not is_state:
-            delivery.objections.append((leaves, partial(self._doubt_constant, delivery.backward, made)))
+            contribution.objections.append((leaves, partial(self._doubt_constant, contribution.backward, made)))
         elif mark.cut_at < moment:
-            delivery.objections.append((leaves, partial(self._doubt_window, made)))
+            contribution.objections.append((leaves, partial(self._doubt_window, made)))
 
-    def _doubt_copies(self, rest: Staleness, delivery: Delivery) -> None:
+    def _doubt_copies(self, rest: Staleness, contribution: Contribution) -> None:
         """Beside a constant, an old copy of the weights is one too, though it saves nothing and so raises no error."""
         for node, mark in rest.marks.items():
             if mark.outdated and mark.visit and not self._is_old_state(mark):
-                doubt = partial(self._doubt_constant, delivery.backward, mark.operation)
-                delivery.objections.append((rest.reach[node], doubt))
+                doubt = partial(self._doubt_constant, contribution.backward, mark.operation)
+                contribution.objections.append((rest.reach[node], doubt))
 
-    def _doubt_unspent(self, found: Staleness, node: Node, delivery: Delivery) -> None:
+    def _doubt_unspent(self, found: Staleness, node: Node, contribution: Contribution) -> None:
         made = places.describe(found.marks[node].operation.frames)
         reason = f"no earlier loss used the value made at {made}, so this one may be meant to train through it"
-        delivery.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
+        contribution.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
 
     def _doubt_constant(self, backward: Operation, made: Operation, name: str) -> None:
         value = f"the value made at {places.describe(made.frames)} depends on `{name}`"
@@ -129,10 +129,14 @@ class Cuts:
             if self.counts[made.frames, reader.frames] >= ROUTINE:
                 self.routine_readers.add(reader.frames)
 
+    def is_routine_reader(self, operation: Operation) -> bool:
+        # Hashing a call path is slow, and most runs have no such reader.
+        if not self.routine_readers or operation.name.endswith("_"):
+            return False
+        return operation.frames in self.routine_readers
+
     def shed(self, operation: Operation, arguments: Any) -> Any:
         """A cut leaves the old graph attached, so each backward of a long run would walk through all earlier steps."""
-        if operation.frames not in self.routine_readers or operation.name.endswith("_"):
-            return arguments
         return map_tensors(partial(self._detached_if_spent, operation), arguments)
 
     def _detached_if_spent(self, reader: Operation, tensor: torch.Tensor) -> torch.Tensor:
@@ -144,7 +148,7 @@ class Cuts:
 
     def finish(self) -> None:
         self.windows.settle(self.faults)
-        for delivery, lost in self.lost:
-            if untrained := lost & delivery.consumed & ~self.reached:
+        for contribution, lost in self.lost:
+            if untrained := lost & contribution.consumed & ~self.reached:
                 self.faults.misaccount(f"`{self.ledger.name_of_first(untrained)}` would never get a gradient")
                 break

@@ -9,10 +9,11 @@ from itertools import islice
 from ...probe import places
 from ...probe.protocol import Site
 from ...probe.torch_api import Node, kind_of_node
-from ...probe.tracing.fault_log import Faults, extend
+from ...probe.tracing.fault_log import FaultLog, extend
 from ...probe.tracing.history import History, Mark, before, sites
-from ...probe.tracing.ledger import Delivery
+from ...probe.tracing.ledger import Contribution
 from .cuts import constant_key
+from .rule import SPENT
 from .staleness import Staleness
 from .totals import LINEAR
 
@@ -24,7 +25,7 @@ RESHAPING = ("StackBackward", "CatBackward", "ViewBackward", "SqueezeBackward", 
 class Factor:
     """One side of a product in which a loss is linear."""
 
-    delivery: Delivery
+    contribution: Contribution
     mark: Mark
     leaves: int
     reads: list[Site]
@@ -36,16 +37,16 @@ class Factor:
 
 
 class Factors:
-    def __init__(self, history: History, faults: Faults, is_cutting: bool) -> None:
+    def __init__(self, history: History, faults: FaultLog, is_cutting: bool) -> None:
         self.history, self.faults, self.is_cutting = history, faults, is_cutting
         self.previous: list[Factor] = []
         self.reads: list[Site] = []
 
-    def note(self, found: Staleness, delivery: Delivery) -> None:
+    def note(self, found: Staleness, contribution: Contribution) -> None:
         """Either of the two losses may come first."""
         shared = {mark for mark in found.marks.values() if self._is_shared(mark)}
         products = islice(_products(found), MOST_PRODUCTS)
-        factors = [factor for product in products for factor in _factors(found, product, delivery)]
+        factors = [factor for product in products for factor in _factors(found, product, contribution)]
         for factor in (*self.previous, *factors):
             if factor.is_all_that_is_shared(shared):
                 self._doubt(factor)
@@ -58,19 +59,19 @@ class Factors:
         return not self.history.has_run_since(mark.operation, mark.visit)
 
     def _doubt(self, factor: Factor) -> None:
-        backward, made = factor.delivery.backward, factor.mark.operation
+        backward, made = factor.contribution.backward, factor.mark.operation
         value = f"the value made at {places.describe(made.frames)}"
         if self.is_cutting:
             reason, rival = f"both losses may be meant to train {value}", "snapshot"
         else:
             reason, rival = f"one loss trains {value}, and the other may use it only as a constant weight", "cut"
         constant = constant_key(backward, made)
-        factor.delivery.objections.append((factor.leaves, lambda _: self.faults.doubt(reason, rival, constant)))
+        factor.contribution.objections.append((factor.leaves, lambda _: self.faults.doubt(reason, rival, constant)))
         self.reads += [site for site in factor.reads if site not in self.reads]
 
     def finish(self) -> None:
         for fault in self.faults.record["faults"]:
-            if self.reads and fault["kind"] == "spent" and not fault["facts"].get("carried"):
+            if self.reads and fault["kind"] == SPENT and not fault["facts"].get("carried"):
                 extend(fault, "discarded", self.reads)
 
 
@@ -89,7 +90,7 @@ def _products(found: Staleness) -> Iterator[Node]:
             pending += further
 
 
-def _factors(found: Staleness, product: Node, delivery: Delivery) -> Iterator[Factor]:
+def _factors(found: Staleness, product: Node, contribution: Contribution) -> Iterator[Factor]:
     left, right = found.graph.children[product]
     behind = {left: _marks_behind(found, left), right: _marks_behind(found, right)}
     for side, opposite in ((left, right), (right, left)):
@@ -97,7 +98,7 @@ def _factors(found: Staleness, product: Node, delivery: Delivery) -> Iterator[Fa
         if own and other:
             mark = found.marks[side]
             reads = sites(before(mark.reads, found.marks[product].operation.clock, most=1))
-            yield Factor(delivery, mark, found.reach[side], reads, own, other)
+            yield Factor(contribution, mark, found.reach[side], reads, own, other)
 
 
 def _marks_behind(found: Staleness, top: Node) -> set[Mark]:

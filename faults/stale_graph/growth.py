@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ...probe import places, torch_api
 from ...probe.protocol import GraphSize
-from ...probe.tracing.fault_log import Faults
+from ...probe.tracing.fault_log import FaultLog
 from ...probe.tracing.history import Operation, nodes_alive
 from .staleness import Staleness
 
 
 class Growth:
-    def __init__(self, faults: Faults) -> None:
+    def __init__(self, faults: FaultLog) -> None:
         self.faults = faults
         # For each call of backward: the moment and the clock of its last run, and its last clock before that moment.
         self.last: dict[places.Frames, tuple[int, int, int]] = {}

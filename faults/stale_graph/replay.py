@@ -11,8 +11,8 @@ import torch
 from ...probe import torch_api
 from ...probe.places import Frames, describe
 from ...probe.torch_api import Node
-from ...probe.tracing.fault_log import Faults
-from ...probe.tracing.history import Operation, map_tensors, tensors_in
+from ...probe.tracing.fault_log import FaultLog
+from ...probe.tracing.history import Operation, map_tensors, results_of
 from .staleness import Staleness
 
 
@@ -49,17 +49,12 @@ def _operand(tensor: torch.Tensor) -> Operand:
     return Operand(tensor if is_weight else tensor.clone(), tensor.grad_fn, tensor.output_nr)
 
 
-def results_of(result: Any, args: Any) -> list[torch.Tensor]:
-    """`__setitem__` returns nothing: its result is its first argument."""
-    return tensors_in(args[0] if result is None and args else result)
-
-
 def _are_equal(operands: list[torch.Tensor]) -> bool:
     return len(operands) == 2 and operands[0].dtype == operands[1].dtype and torch.equal(*operands)
 
 
 class Replay:
-    def __init__(self, found: Staleness, faults: Faults) -> None:
+    def __init__(self, found: Staleness, faults: FaultLog) -> None:
         self.found, self.faults = found, faults
         self.results: dict[Operation, list[torch.Tensor]] = {}
 

@@ -6,7 +6,7 @@ A bank slides: it drops an old value while it keeps a later one. Only then is a 
 from __future__ import annotations
 
 from ...probe.places import Frames
-from ...probe.tracing.fault_log import Faults
+from ...probe.tracing.fault_log import FaultLog
 from ...probe.tracing.history import Operation
 
 
@@ -28,7 +28,7 @@ class Windows:
                 self.sliding.add(frames)
             self.last_cut[backward.frames, frames] = now
 
-    def settle(self, faults: Faults) -> None:
+    def settle(self, faults: FaultLog) -> None:
         for frames, reason in self.doubts.items():
             if frames not in self.sliding:
                 faults.doubt(reason, "reset")

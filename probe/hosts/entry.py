@@ -17,17 +17,17 @@ def enter() -> None:
     command = _command_line()
     if PLAN_VARIABLE not in os.environ or any(name in " ".join(command) for name in HELPERS) or not find_spec("torch"):
         return
-    from .isolated_run import Session
+    from .isolated_run import IsolatedRun
 
     with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
-        session = Session(json.load(stream))
-    session.start()
+        run = IsolatedRun(json.load(stream))
+    run.start()
     script = sys.argv[0]
-    if os.path.isfile(script) and session.overlay.covers(script):
+    if os.path.isfile(script) and run.overlay.covers(script):
         # The interpreter reads a script itself, past every import hook, so the script is run from here instead.
         from .launch import run_to_exit
 
-        run_to_exit(lambda: session.overlay.run_script(script))
+        run_to_exit(lambda: run.overlay.run_script(script))
 
 
 def _command_line() -> list[str]:

@@ -1,4 +1,4 @@
-"""Sets the probe up in a process, and writes the process's record when it ends."""
+"""The host of safegrad's own runs: isolates the program, ends it at the horizon, and writes the process's record."""
 
 from __future__ import annotations
 
@@ -12,96 +12,82 @@ import time
 from importlib import metadata
 from typing import Any
 
-import torch
-
-from .. import places, torch_api
-from ..failures import describe_failure
 from ..isolation import devices
-from ..isolation.overlay import Overlay
+from ..isolation.overlay import Overlay, Transform
 from ..isolation.redirect import redirect_writes
 from ..isolation.repeatable import make_repeatable
-from ..protocol import Plan, blank_record
-from ..recording.recorder import Recorder
+from ..protocol import Plan
+from ..session import Session
 from ..tracing.instrument import instrument
-from ..tracing.tracker import Tracker
 from .processes import announce_group
 
 
-class Session:
-    current: Session | None = None
+class IsolatedRun:
+    current: IsolatedRun | None = None
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.record = plan, blank_record()
-        self.record["torch"] = str(torch.__version__)
-        self.recorder = Recorder(plan, self.record, self.stop)
-        transforms = [*([devices.rewrite] if plan["cuda_on_cpu"] else []), *([instrument] if plan["aids"] else [])]
-        self.overlay = Overlay(plan, transforms)
-        self.tracker = Tracker(plan, self.recorder) if plan["aids"] else None
-        self.name = f"{time.time_ns()}-{os.getpid()}"
-        self.finished = False
+        self.plan = plan
+        self.session = Session(plan, self._end_at_horizon)
+        self.record = self.session.record
+        self.patches = self.session.patches
+        self.overlay = Overlay(plan, _transforms(plan))
+        self.name = _record_name()
+        self.is_finished = False
 
     def start(self) -> None:
-        Session.current = self
+        self.patches.replace(IsolatedRun, "current", self)
         announce_group(self.plan["folder"])
-        make_repeatable()
-        self.scratch = redirect_writes(self.plan, self.overlay)
+        make_repeatable(self.patches)
+        self.scratch = redirect_writes(self.patches, self.plan, self.overlay)
         if self.plan["cuda_on_cpu"]:
-            devices.install()
-        places.project_files.update(self.plan["files"])
-        self.overlay.install()
-        self.recorder.install()
-        if self.tracker:
-            self.tracker.install()
+            devices.install(self.patches)
+        self.overlay.install(self.patches)
+        self.session.start()
         self._watch_exits()
 
     def _watch_exits(self) -> None:
         show_error, run = sys.excepthook, multiprocessing.process.BaseProcess.run
 
         def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
-            self.fail(error)
+            self.session.fail(error)
             show_error(kind, error, traceback)
 
         @functools.wraps(run)
         def run_child(process: Any) -> None:
             # A forked child, such as a data loader's worker, must not report its parent's past as its own.
             if not self.name.endswith(f"-{os.getpid()}"):
-                self.name = f"{time.time_ns()}-{os.getpid()}"
+                self.name = _record_name()
                 self.record.update(steps=[], backwards=[], faults=[], readouts=[], graphs=[], caught={}, iterations=0)
             try:
                 run(process)
             except SystemExit as leaving:
                 # `torch.multiprocessing.spawn` turns a child's exception into an exit.
                 if leaving.code and leaving.__context__:
-                    self.fail(leaving.__context__)
+                    self.session.fail(leaving.__context__)
                 raise
             except BaseException as error:
-                self.fail(error)
+                self.session.fail(error)
                 raise
             finally:
                 self.finish()
 
-        sys.excepthook = excepthook
-        multiprocessing.process.BaseProcess.run = run_child  # pyright: ignore[reportAttributeAccessIssue]
+        self.patches.replace(sys, "excepthook", excepthook)
+        self.patches.replace(multiprocessing.process.BaseProcess, "run", run_child)
         atexit.register(self.finish)
+        self.patches.on_undo(atexit.unregister, self.finish)
 
-    def fail(self, error: BaseException) -> None:
-        if self.record["failure"] is None:
-            self.record["failure"] = describe_failure(error, self.recorder.step, self.recorder.iteration)
-
-    def stop(self) -> None:
-        """Ends the process at the step limit. An exception could be caught, and would run the program's cleanup."""
+    def _end_at_horizon(self) -> None:
+        """An exception could be caught, and would run the program's cleanup."""
         self.record["stopped"] = True
         self.finish()
         os._exit(0)
 
     def finish(self) -> None:
-        if self.finished:
+        """The isolation stays on, for the program's threads and finalizers may still run."""
+        if self.is_finished:
             return
-        self.finished = True
-        with torch_api.unobserved():
-            self.recorder.finish()
-            if self.tracker:
-                self.tracker.finish()
+        self.is_finished = True
+        self.session.finish()
         self.record["opened"] = sorted(self.scratch.opened)
         self.record["packages"] = self._packages()
         path = os.path.join(self.plan["folder"], self.name)
@@ -121,3 +107,17 @@ class Session:
                 if str(file) in inside:
                     packages[inside[str(file)]] = f"{distribution.metadata['Name']} {distribution.version}"
         return packages
+
+
+def _transforms(plan: Plan) -> list[Transform]:
+    transforms: list[Transform] = []
+    if plan["cuda_on_cpu"]:
+        transforms.append(devices.rewrite)
+    if plan["aids"]:
+        transforms.append(instrument)
+    return transforms
+
+
+def _record_name() -> str:
+    """Sorts in the order in which the processes started."""
+    return f"{time.time_ns()}-{os.getpid()}"

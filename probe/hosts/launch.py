@@ -11,20 +11,20 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..protocol import Plan
-from .isolated_run import Session
+from .isolated_run import IsolatedRun
 
 
 def run_program(plan: Plan, arguments: list[str]) -> None:
     """`arguments` is what follows `python`: a script or `-m` and a module, then the program's own."""
-    session = Session(plan)
-    session.start()
+    run = IsolatedRun(plan)
+    run.start()
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         sys.path.insert(0, os.getcwd())
         vars(runpy)["_run_module_as_main"](arguments[1])
     else:
         sys.argv = arguments
-        session.overlay.run_script(arguments[0])
+        run.overlay.run_script(arguments[0])
 
 
 def run_to_exit(program: Callable[[], None]) -> NoReturn:

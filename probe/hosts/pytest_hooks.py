@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from .isolated_run import Session
+from .isolated_run import IsolatedRun
 
 
 def pytest_exception_interact(call: Any) -> None:
-    if Session.current is not None and call.excinfo is not None:
+    if IsolatedRun.current is not None and call.excinfo is not None:
         error = call.excinfo.value
         # An error while a test module is imported comes wrapped.
-        Session.current.fail(error.__cause__ if call.when == "collect" and error.__cause__ else error)
+        IsolatedRun.current.session.fail(error.__cause__ if call.when == "collect" and error.__cause__ else error)

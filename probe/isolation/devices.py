@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .. import torch_api
+from ..patches import Patches
+
 # Not plain "cpu": a move to the GPU makes a copy, and so does a move to this. Without the copy, a staging buffer
 # that the program reuses would look like a fault.
 STAND_IN = "cpu:0"
@@ -83,9 +86,6 @@ def _on_cpu(device: Any) -> Any:
     return STAND_IN if is_cuda or type(device) is int else device
 
 
-def install() -> None:
-    CudaOnCpu().__enter__()
-    # A checkpoint from a GPU names it too.
-    torch.serialization.register_package(
-        0, lambda _: None, lambda storage, at: storage if at.startswith("cuda") else None
-    )
+def install(patches: Patches) -> None:
+    patches.enter(CudaOnCpu())
+    torch_api.load_cuda_checkpoints_in_place(patches)

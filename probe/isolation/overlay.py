@@ -14,6 +14,7 @@ from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from typing import Any
 
+from ..patches import Patches
 from ..protocol import Plan
 
 Transform = Callable[[ast.Module, str], ast.Module]
@@ -50,7 +51,7 @@ class Overlay:
         finally:
             sys.setrecursionlimit(limit)
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
         # multiprocessing loads the main script of a spawned process through runpy.
         get_code, code_from_file = SourceFileLoader.get_code, vars(runpy)["_get_code_from_file"]
 
@@ -74,11 +75,12 @@ class Overlay:
 
         exec_module, find_on_disk = SourceFileLoader.exec_module, FileFinder.find_spec
         if self.added or self.lacking:
-            FileFinder.find_spec = find_spec  # pyright: ignore[reportAttributeAccessIssue]
+            patches.replace(FileFinder, "find_spec", find_spec)
             sys.path_hooks.append(self._finder_of_added_folder)
-        SourceFileLoader.exec_module = run_module  # pyright: ignore[reportAttributeAccessIssue]
-        SourceFileLoader.get_code = load_module  # pyright: ignore[reportAttributeAccessIssue]
-        runpy._get_code_from_file = load_script  # pyright: ignore[reportAttributeAccessIssue]
+            patches.on_undo(sys.path_hooks.remove, self._finder_of_added_folder)
+        patches.replace(SourceFileLoader, "exec_module", run_module)
+        patches.replace(SourceFileLoader, "get_code", load_module)
+        patches.replace(runpy, "_get_code_from_file", load_script)
 
     def _added_module(self, folder: str, fullname: str) -> ModuleSpec | None:
         """The import system lists folders past the file layer, and so would miss what a patch adds."""

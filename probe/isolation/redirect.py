@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ..patches import Patches
 from ..protocol import Plan
 from .overlay import Overlay
 from .scratch import Scratch
@@ -36,19 +37,31 @@ AUDITED = {
 }
 
 
-def redirect_writes(plan: Plan, overlay: Overlay) -> Scratch:
+def redirect_writes(patches: Patches, plan: Plan, overlay: Overlay) -> Scratch:
     scratch = Scratch(plan["scratch"], plan["writable"])
     scratch.lay(plan["layered"])
-    sys.dont_write_bytecode = True
-    _redirect_opening(scratch)
-    _redirect_entries(scratch)
-    _redirect_listing(scratch)
-    _redirect_native_writers(scratch, overlay)
-    sys.addaudithook(functools.partial(_refuse_writes, scratch))
+    patches.replace(sys, "dont_write_bytecode", True)
+    _redirect_opening(patches, scratch)
+    _redirect_entries(patches, scratch)
+    _redirect_listing(patches, scratch)
+    _redirect_native_writers(patches, scratch, overlay)
+    _audit(patches, scratch)
     return scratch
 
 
-def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+def _audit(patches: Patches, scratch: Scratch) -> None:
+    """Python cannot remove an audit hook, so undoing it only switches it off."""
+    guarded = [scratch]
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if guarded and (event == "open" or event in AUDITED):
+            _refuse_writes(scratch, event, args)
+
+    sys.addaudithook(hook)
+    patches.on_undo(guarded.clear)
+
+
+def _replace(patches: Patches, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """`replacement` gets the real function first. Calls relative to an open folder are left to the audit hook."""
     real = getattr(owner, name, None)
     if real is None:
@@ -60,10 +73,12 @@ def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
             return real(*args, **kwargs)
         return replacement(real, *args, **kwargs)
 
-    setattr(owner, name, redirected)
+    patches.replace(owner, name, redirected)
 
 
-def _map_argument(owner: Any, name: str, index: int, keyword: str, mapping: Callable[[Any], Any]) -> None:
+def _map_argument(
+    patches: Patches, owner: Any, name: str, index: int, keyword: str, mapping: Callable[[Any], Any]
+) -> None:
     def mapped(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if len(args) > index and isinstance(args[index], (str, bytes, os.PathLike)):
             args = (*args[:index], mapping(args[index]), *args[index + 1 :])
@@ -71,10 +86,10 @@ def _map_argument(owner: Any, name: str, index: int, keyword: str, mapping: Call
             kwargs[keyword] = mapping(kwargs[keyword])
         return real(*args, **kwargs)
 
-    _replace(owner, name, mapped)
+    _replace(patches, owner, name, mapped)
 
 
-def _redirect_opening(scratch: Scratch) -> None:
+def _redirect_opening(patches: Patches, scratch: Scratch) -> None:
     def open_file(real: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener"):
             return real(file, mode, *args, **kwargs)
@@ -92,12 +107,12 @@ def _redirect_opening(scratch: Scratch) -> None:
         )
         return real(place, flags, *args, **kwargs)
 
-    _replace(builtins, "open", open_file)
-    io.open = builtins.open
-    _replace(os, "open", open_descriptor)
+    _replace(patches, builtins, "open", open_file)
+    patches.replace(io, "open", builtins.open)
+    _replace(patches, os, "open", open_descriptor)
 
 
-def _redirect_entries(scratch: Scratch) -> None:
+def _redirect_entries(patches: Patches, scratch: Scratch) -> None:
     def name(path: Any) -> str:
         return scratch.absolute(path, follow=False)
 
@@ -111,21 +126,23 @@ def _redirect_entries(scratch: Scratch) -> None:
     new_entry = functools.partial(scratch.for_writing, keep=False, follow=False)
     changed_entry = functools.partial(scratch.for_writing, keep=True)
     for function in ("remove", "unlink", "rmdir"):
-        _replace(os, function, lambda real, path, **_: scratch.delete(name(path), folder=real.__name__ == "rmdir"))
+        _replace(
+            patches, os, function, lambda real, path, **_: scratch.delete(name(path), folder=real.__name__ == "rmdir")
+        )
     for function in ("rename", "replace"):
-        _replace(os, function, lambda _, src, dst, **__: scratch.move(name(src), name(dst)))
+        _replace(patches, os, function, lambda _, src, dst, **__: scratch.move(name(src), name(dst)))
     for function in ("chmod", "chown", "utime", "truncate", "setxattr"):
-        _map_argument(os, function, 0, "path", changed_entry)
+        _map_argument(patches, os, function, 0, "path", changed_entry)
     for function in ("access", "chdir", "listxattr", "getxattr"):
-        _map_argument(os, function, 0, "path", scratch.for_reading)
+        _map_argument(patches, os, function, 0, "path", scratch.for_reading)
     for function in ("lstat", "readlink"):
-        _map_argument(os, function, 0, "path", functools.partial(scratch.for_reading, follow=False))
-    _map_argument(os, "mkdir", 0, "path", new_entry)
-    _map_argument(os, "symlink", 1, "dst", new_entry)
-    _replace(os, "link", lambda _, src, dst, **__: shutil.copyfile(src, dst))
-    _replace(os, "stat", stat)
-    _replace(os, "getcwd", lambda real: scratch.as_seen(real()))
-    _replace(shutil, "rmtree", delete_tree)
+        _map_argument(patches, os, function, 0, "path", functools.partial(scratch.for_reading, follow=False))
+    _map_argument(patches, os, "mkdir", 0, "path", new_entry)
+    _map_argument(patches, os, "symlink", 1, "dst", new_entry)
+    _replace(patches, os, "link", lambda _, src, dst, **__: shutil.copyfile(src, dst))
+    _replace(patches, os, "stat", stat)
+    _replace(patches, os, "getcwd", lambda real: scratch.as_seen(real()))
+    _replace(patches, shutil, "rmtree", delete_tree)
 
 
 class _Entry:
@@ -170,7 +187,7 @@ class _Listing(contextlib.AbstractContextManager):
         self.entries = iter(())
 
 
-def _redirect_listing(scratch: Scratch) -> None:
+def _redirect_listing(patches: Patches, scratch: Scratch) -> None:
     def is_layered(path: Any) -> bool:
         return (
             not isinstance(path, (int, bytes))
@@ -188,27 +205,27 @@ def _redirect_listing(scratch: Scratch) -> None:
             else real(scratch.for_reading(path))
         )
 
-    _replace(os, "listdir", list_names)
-    _replace(os, "scandir", scan)
+    _replace(patches, os, "listdir", list_names)
+    _replace(patches, os, "scandir", scan)
 
 
-def _redirect_native_writers(scratch: Scratch, overlay: Overlay) -> None:
+def _redirect_native_writers(patches: Patches, scratch: Scratch, overlay: Overlay) -> None:
     """These open their files in C++ or Rust."""
 
     def fresh(path: Any) -> Any:
         scratch.note_opened(scratch.absolute(path))
         return scratch.for_writing(path, keep=False)
 
-    _map_argument(torch, "save", 1, "f", fresh)
-    _map_argument(torch.jit, "save", 1, "f", fresh)
-    _map_argument(vars(torch.jit)["RecursiveScriptModule"], "save", 1, "f", fresh)
-    _map_argument(torch.jit.ScriptModule, "save", 1, "f", fresh)
-    _map_argument(torch, "load", 0, "f", scratch.for_reading)
-    _map_argument(torch.jit, "load", 0, "f", scratch.for_reading)
+    _map_argument(patches, torch, "save", 1, "f", fresh)
+    _map_argument(patches, torch.jit, "save", 1, "f", fresh)
+    _map_argument(patches, vars(torch.jit)["RecursiveScriptModule"], "save", 1, "f", fresh)
+    _map_argument(patches, torch.jit.ScriptModule, "save", 1, "f", fresh)
+    _map_argument(patches, torch, "load", 0, "f", scratch.for_reading)
+    _map_argument(patches, torch.jit, "load", 0, "f", scratch.for_reading)
 
     def safetensors(module: Any) -> None:
-        _map_argument(module, "serialize_file", 1, "filename", fresh)
-        _map_argument(module, "safe_open", 0, "filename", scratch.for_reading)
+        _map_argument(patches, module, "serialize_file", 1, "filename", fresh)
+        _map_argument(patches, module, "safe_open", 0, "filename", scratch.for_reading)
 
     def database(path: Any) -> Any:
         return (
@@ -219,14 +236,12 @@ def _redirect_native_writers(scratch: Scratch, overlay: Overlay) -> None:
 
     overlay.after_import["safetensors"] = safetensors
     for name in ("sqlite3", "sqlite3.dbapi2"):
-        overlay.after_import[name] = lambda module: _map_argument(module, "connect", 0, "database", database)
+        overlay.after_import[name] = lambda module: _map_argument(patches, module, "connect", 0, "database", database)
         if name in sys.modules:
             overlay.after_import[name](sys.modules[name])
 
 
 def _refuse_writes(scratch: Scratch, event: str, args: tuple[Any, ...]) -> None:
-    if event != "open" and event not in AUDITED:
-        return
     if event == "open" and isinstance(args[0], str):
         scratch.note_opened(args[0])
     for index in AUDITED.get(event, (0,) if event == "open" and args[2] & WRITE_FLAGS else ()):

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from .. import torch_api
+from ..patches import Patches
 
 
-def make_repeatable() -> None:
+def make_repeatable(patches: Patches) -> None:
     # Ranks that set no seed draw different numbers, and still do.
     seed = int(os.environ.get("RANK", "0") or 0)
     random.seed(seed)
@@ -24,10 +25,13 @@ def make_repeatable() -> None:
     if find_spec("numpy"):
         numpy_random: Any = import_module("numpy.random")
         numpy_random.seed(seed)
-        numpy_random.default_rng = _seeded(numpy_random.default_rng, seed)
-    torch_api.keep_random_streams()
-    torch.backends.cudnn.deterministic = True
+        patches.replace(numpy_random, "default_rng", _seeded(numpy_random.default_rng, seed))
+    torch_api.keep_random_streams(patches)
+    patches.replace(torch.backends.cudnn, "deterministic", True)
     if os.environ.get("SAFEGRAD_CUDA"):
+        was_on = torch.are_deterministic_algorithms_enabled()
+        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        patches.on_undo(lambda: torch.use_deterministic_algorithms(was_on, warn_only=only_warned))
         torch.use_deterministic_algorithms(True, warn_only=True)
 
 

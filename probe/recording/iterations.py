@@ -18,9 +18,9 @@ MOST_ACCUMULATED = 64  # backward passes to a step, before the optimizers are ta
 RANK_MARGIN = 2  # iterations; ranks that exchange gradients are never further apart
 
 
-class Horizon:
-    def __init__(self, plan: Plan, record: Record, stop: Callable[[], None]) -> None:
-        self.plan, self.record, self.stop = plan, record, stop
+class IterationCounter:
+    def __init__(self, plan: Plan, record: Record, at_horizon: Callable[[], None]) -> None:
+        self.plan, self.record, self.at_horizon = plan, record, at_horizon
         self.started: float | None = None
         self.stepped: set[Hashable] = set()  # in this iteration; empty before a new one
         self.has_optimizer = self.has_stepped = False
@@ -61,7 +61,7 @@ class Horizon:
     def _advance(self, stepper: Hashable, own_steps: int) -> None:
         if not self.stepped or stepper in self.stepped:
             if self._is_due(own_steps):
-                self.stop()
+                self.at_horizon()
             self.record["iterations"] += 1
             self.stepped.clear()
         self.stepped.add(stepper)

@@ -11,7 +11,7 @@ from ..protocol import Plan, Record, Slope
 class Perturbation:
     def __init__(self, plan: Plan, record: Record) -> None:
         self.jitter, self.nudge, self.record = plan["jitter"], plan["nudge"], record
-        self.is_frozen = "frozen" in plan["aids"]
+        self.is_frozen = "undo-steps" in plan["aids"]
         self.generator = torch.Generator(device="cpu").manual_seed(0)
         self.directions: dict[torch.Tensor, torch.Tensor] = {}
         self.before: list[torch.Tensor] = []  # the weights before the step under way

@@ -12,20 +12,21 @@ import torch
 
 from .. import places, torch_api
 from ..failures import describe_failure
-from ..protocol import Backward, Plan, Record, Step, Tensor
+from ..patches import Patches
+from ..protocol import OTHER, Backward, Plan, Record, Step, Tensor
 from . import holders
 from .graph import Graph
-from .iterations import Horizon
+from .iterations import IterationCounter
 from .perturbation import Perturbation
 from .sketch import describe, sketch
 from .state import State, settings_of
 
-Run = Callable[[Any, bool], Any]
+RunBackward = Callable[[Any, bool], Any]
 MOST_WAITING = 1024  # backward passes whose gradients no optimizer has consumed yet
 
 
 class Listener(Protocol):
-    def backward(self, run: Run, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any: ...
+    def backward(self, run: RunBackward, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any: ...
 
     def before_step(self) -> None: ...
 
@@ -35,11 +36,11 @@ class Listener(Protocol):
 
 
 class Recorder:
-    def __init__(self, plan: Plan, record: Record, stop: Callable[[], None]) -> None:
-        self.record, self.stop = record, stop
-        self.creates_graphs, self.intended = "connect" in plan["aids"], plan["intended"]
+    def __init__(self, plan: Plan, record: Record, at_horizon: Callable[[], None]) -> None:
+        self.record, self.at_horizon = record, at_horizon
+        self.creates_graphs, self.intended = "create-graph" in plan["aids"], plan["intended"]
         self.listener: Listener | None = None
-        self.horizon = Horizon(plan, record, stop)
+        self.counter = IterationCounter(plan, record, at_horizon)
         self.perturbation = Perturbation(plan, record)
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.step_counts: list[int] = []
@@ -54,26 +55,26 @@ class Recorder:
         self.ignored: set[int] = set()  # leaves whose gradients mean nothing
         self.nested_leaves: list[torch.Tensor] | None = None
 
-    def install(self) -> None:
-        torch_api.intercept_backward(self._backward, self.creates_graphs)
-        torch_api.watch_steps(self._before_step, self._after_step)
-        self.state.install()
+    def install(self, patches: Patches) -> None:
+        torch_api.intercept_backward(patches, self._backward, self.creates_graphs)
+        torch_api.watch_steps(patches, self._before_step, self._after_step)
+        self.state.install(patches)
         add_param_group = torch.optim.Optimizer.add_param_group
 
         @functools.wraps(add_param_group)
         def watched(optimizer: Any, param_group: Any) -> None:
             add_param_group(optimizer, param_group)
             number = self._number(optimizer)
-            self.owners.update(dict.fromkeys(map(id, _parameters(optimizer)), number))
+            self.owners.update(dict.fromkeys(map(id, parameters_of(optimizer)), number))
             self.perturbation.adopt(number, optimizer.param_groups[-1]["params"])
 
-        torch.optim.Optimizer.add_param_group = watched  # pyright: ignore[reportAttributeAccessIssue]
+        patches.replace(torch.optim.Optimizer, "add_param_group", watched)
 
     @property
     def iteration(self) -> int:
         """The one under way, from 1. It may be one too high where optimizers take turns."""
         is_counted = self.nested_leaves is not None and not self.step_counts
-        return self.horizon.iterations + (not is_counted)
+        return self.counter.iterations + (not is_counted)
 
     @property
     def step(self) -> int:
@@ -93,10 +94,10 @@ class Recorder:
             self.optimizers[optimizer] = len(self.step_counts)
             self.state.optimizers.append((len(self.step_counts), optimizer))
             self.step_counts.append(0)
-            self.horizon.note_optimizer()
+            self.counter.note_optimizer()
         return self.optimizers[optimizer]
 
-    def _backward(self, run: Run, roots: Any, retain: bool, inputs: Any, accumulates: bool) -> Any:
+    def _backward(self, run: RunBackward, roots: Any, retain: bool, inputs: Any, accumulates: bool) -> Any:
         tensors = [root for root in roots if isinstance(root, torch.Tensor)]
         if not tensors or any(map(torch_api.is_traced, tensors)):
             return run(roots, retain)
@@ -108,7 +109,7 @@ class Recorder:
             return run(roots, retain)
         leaves = graph.leaves
         is_by_hand = not any(id(leaf) in self.owners for leaf in leaves)
-        self.horizon.before_backward(accumulates, is_by_hand)
+        self.counter.before_backward(accumulates, is_by_hand)
         with torch_api.unobserved():
             continues = accumulates and is_by_hand and self._continues(leaves)
         with self._outermost(leaves):
@@ -146,7 +147,7 @@ class Recorder:
         except RuntimeError as error:
             # Noted here, because the program or its launcher may swallow the exception.
             failure, here = describe_failure(error, self.step, self.iteration), places.here()
-            if failure["kind"] != "other" and places.key(here) not in self.intended:
+            if failure["kind"] != OTHER and places.key(here) not in self.intended:
                 self.record["caught"].setdefault(places.key(here), {**failure, "stack": places.resolve(here)})
             raise
         finally:
@@ -177,9 +178,9 @@ class Recorder:
         with torch_api.unobserved():
             self.is_skipping = torch_api.skips_step(optimizer)
             if not self.is_skipping:
-                self.horizon.before_step(number, self.step_counts[number])
+                self.counter.before_step(number, self.step_counts[number])
                 self.consumed = _gradients(optimizer)
-                self.perturbation.before_step(number, self.step_counts[number] + 1, _parameters(optimizer))
+                self.perturbation.before_step(number, self.step_counts[number] + 1, parameters_of(optimizer))
             if self.listener and not _has_closure(args, kwargs):
                 self.listener.before_step()
 
@@ -187,10 +188,10 @@ class Recorder:
         with torch_api.unobserved():
             step = None if self.is_skipping else self._note_step(optimizer, _has_closure(args, kwargs))
             if self.listener:
-                self.listener.after_step(_parameters(optimizer), step)
+                self.listener.after_step(parameters_of(optimizer), step)
 
     def _note_step(self, optimizer: Any, has_closure: bool) -> Step:
-        number, parameters = self._number(optimizer), _parameters(optimizer)
+        number, parameters = self._number(optimizer), parameters_of(optimizer)
         self.step_counts[number] += 1
         count = self.step_counts[number]
         if has_closure:
@@ -198,7 +199,7 @@ class Recorder:
             self.consumed = _gradients(optimizer)
             self.perturbation.measure(number, count, parameters)
         if self.record["slope"]:
-            self.stop()
+            self.at_horizon()
         self.perturbation.after_step(number, count, parameters)
         weights = [describe(self.name(parameter), parameter, None) for parameter in parameters]
         for weight, before in zip(weights, self.consumed):
@@ -207,11 +208,11 @@ class Recorder:
         self.settings[number] = settings_of(optimizer)
         step = Step(
             step=count,
-            iteration=self.horizon.iterations,
+            iteration=self.counter.iterations,
             optimizer=number,
             settings={name: value for name, value in self.settings[number].items() if earlier.get(name) != value},
             parameters=weights,
-            state=self.state.at_step(self.horizon.iterations),
+            state=self.state.at_step(self.counter.iterations),
         )
         self.record["steps"].append(step)
         self._note_devices(parameters)
@@ -235,12 +236,12 @@ class Recorder:
         self.record["state_names"] = sorted(self.state.names)
 
 
-def _parameters(optimizer: Any) -> list[torch.Tensor]:
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _gradients(optimizer: Any) -> list[Tensor]:
-    return [describe("", parameter, parameter.grad, with_value=False) for parameter in _parameters(optimizer)]
+    return [describe("", parameter, parameter.grad, with_value=False) for parameter in parameters_of(optimizer)]
 
 
 def _scalar(roots: list[torch.Tensor]) -> float | None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import torch_api
+from ..patches import Patches
 from ..protocol import Tensor
 from .sketch import describe
 
@@ -29,9 +30,9 @@ class State:
         self.schedulers: deque[Any] = deque(maxlen=MOST_KEPT)
         self.names: set[str] = set()
 
-    def install(self) -> None:
-        torch_api.watch_modules(self._note_module, copies_too=True)
-        torch_api.watch_schedulers(self.schedulers.append)
+    def install(self, patches: Patches) -> None:
+        torch_api.watch_modules(patches, self._note_module, copies_too=True)
+        torch_api.watch_schedulers(patches, self.schedulers.append)
 
     def _note_module(self, module: torch.nn.Module) -> None:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):

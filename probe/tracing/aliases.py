@@ -10,16 +10,17 @@ import linecache
 import torch
 
 from .. import places, torch_api
+from ..observer import BackwardCall, Observer, Trace
 from ..protocol import Place, Sample
 from ..recording import holders
 from ..recording.sketch import sketch
-from .fault_log import Faults
-from .history import History
 
 
-class Aliases:
-    def __init__(self, history: History, faults: Faults) -> None:
-        self.history, self.faults = history, faults
+class Aliases(Observer):
+    needs = "sample-aliases"
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self.sampled: set[tuple[Place, int]] = set()
         self.held: dict[str, torch.Tensor] = {}  # at the last step
 
@@ -33,7 +34,7 @@ class Aliases:
             for index, tensor in enumerate(tensors):
                 self._sample(f"`{expression.strip()}` in `{line.strip()}`\n{moment} {place[2]} {index}", tensor)
 
-    def after_backward(self) -> None:
+    def after_backward(self, backward: BackwardCall) -> None:
         """Takes the tensors that outlive an iteration, such as a moving average in a dictionary."""
         routes = (route[-1] for frame in places.user_frames() for route in holders.routes(frame))
         earlier, self.held = self.held, dict(routes)

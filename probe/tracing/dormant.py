@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from .. import places, torch_api
-from ..protocol import Aid
-from .fault_log import Faults
-from .history import Operation
+from ..observer import Call, Observer, Trace
 
 PRODUCTS = frozenset(("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"))
 WEIGHT = 0.5
 
 
-class Dormant:
-    def __init__(self, aids: Collection[Aid], faults: Faults) -> None:
-        self.wakes, self.faults = "awake" in aids, faults
+class Dormant(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.gives_weight = "weigh-zero-terms" in self.aids
         self.active: set[places.Frames] = set()  # products that have had a factor other than zero
 
-    def factors(self, operation: Operation, args: Any) -> Any:
-        """The operands of a differentiable operation, with a weight in place of a zero if the plan says so."""
-        if operation.name not in PRODUCTS or (operation.frames in self.active and not self.wakes):
-            return args
-        dormant, place = self.faults.record["dormant"], places.describe(operation.frames)
-        if any(map(_is_zero, args)):
+    def before_operation(self, call: Call) -> None:
+        frames = call.operation.frames
+        if not call.is_tracked or call.operation.name not in PRODUCTS:
+            return
+        if frames in self.active and not self.gives_weight:
+            return
+        dormant = self.faults.record["dormant"]
+        place = places.describe(frames)
+        if any(map(_is_zero, call.args)):
             dormant.setdefault(place, None)
-            return tuple(factor + WEIGHT if self.wakes and _is_zero(factor) else factor for factor in args)
-        self.active.add(operation.frames)
-        if place in dormant and dormant[place] is None and self.faults.recorder.horizon.iterations:
-            dormant[place] = self.faults.recorder.iteration
-        return args
+            if self.gives_weight:
+                call.args = tuple(map(_weighted, call.args))
+            return
+        self.active.add(frames)
+        was_dormant = place in dormant and dormant[place] is None
+        if was_dormant and self.faults.record["iterations"]:
+            dormant[place] = self.trace.recorder.iteration
+
+
+def _weighted(factor: Any) -> Any:
+    return factor + WEIGHT if _is_zero(factor) else factor
 
 
 def _is_zero(factor: Any) -> bool:

@@ -6,28 +6,29 @@ from collections.abc import Hashable
 from typing import Any
 
 from ..places import Frames, resolve
-from ..protocol import Fault, Objection, Site
+from ..protocol import Fact, Fault, Kind, Objection, Role, Site, SiteRole
 from ..recording.recorder import Recorder
 
 MOST_OBJECTIONS = 32
 
 
-class Faults:
+class FaultLog:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.record = recorder, recorder.record
         self.known: dict[Hashable, Fault] = {}
 
     def moment(self) -> int:
-        return self.recorder.horizon.moment
+        return self.recorder.counter.moment
 
     def add(
         self,
-        kind: str,
+        kind: Kind,
         key: Hashable,
-        stacks: dict[str, Frames],
-        sites: dict[str, list[Site]] | None = None,
-        **facts: Any,
+        stacks: dict[Role, Frames],
+        sites: dict[SiteRole, list[Site]] | None = None,
+        facts: dict[Fact, Any] | None = None,
     ) -> Fault:
+        """`key` names the place. A fault that is reached again only gains sites."""
         if (kind, key) not in self.known:
             self.known[kind, key] = Fault(
                 kind=kind,
@@ -35,7 +36,7 @@ class Faults:
                 iteration=self.recorder.iteration,
                 stacks={role: resolve(frames) for role, frames in stacks.items() if frames},
                 sites={},
-                facts=facts,
+                facts=facts or {},
             )
             self.record["faults"].append(self.known[kind, key])
         fault = self.known[kind, key]
@@ -62,7 +63,7 @@ class Faults:
             known.append(objection)
 
 
-def extend(fault: Fault, role: str, sites: list[Site]) -> None:
+def extend(fault: Fault, role: SiteRole, sites: list[Site]) -> None:
     known = fault["sites"].setdefault(role, [])
     for site in sites:
         if all(site["place"] != other["place"] for other in known):

@@ -13,13 +13,15 @@ import torch
 
 from .. import torch_api
 from ..places import Frames
-from ..protocol import Place, Site
+from ..protocol import Kind, Place, Site
 from ..recording.graph import is_leaf
 from ..torch_api import Node
 
 MOST_EVENTS = 200_000
 # A graph can have millions of nodes.
 COMPACT: dict[str, Any] = {"slots": True} if sys.version_info >= (3, 10) else {}
+# While the argument named is true, these update the running statistics that they save, and never read them back.
+SELF_UPDATING = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 _ticks = itertools.count(1)
 # Each marked node holds one reference to this, and nothing else does.
 _ALIVE = object()
@@ -57,7 +59,7 @@ class Storage:
     # In a replay: the clock of the earliest use of trainable weights from which its values come.
     weighted_at: int | None = None
     # Set where the unaided program would have made a tensor that cannot be written to or saved.
-    restriction: tuple[str, Operation] | None = None
+    restriction: tuple[Kind, Operation] | None = None
 
 
 @dataclass(eq=False, **COMPACT)
@@ -176,6 +178,11 @@ def tensors_in(values: Any, depth: int = 2) -> list[torch.Tensor]:
         nested = (value for value in values if isinstance(value, (torch.Tensor, list, tuple)))
         return [tensor for value in nested for tensor in tensors_in(value, depth - 1)]
     return []
+
+
+def results_of(result: Any, args: Any) -> list[torch.Tensor]:
+    """`__setitem__` returns nothing: its result is its first argument."""
+    return tensors_in(args[0] if result is None and args else result)
 
 
 def map_tensors(function: Any, value: Any, kind: type = torch.Tensor) -> Any:

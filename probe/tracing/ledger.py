@@ -6,23 +6,21 @@ Sets of leaves are bit masks.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from .. import places, torch_api
 from ..protocol import Reach, Step
-from .fault_log import Faults
+from .fault_log import FaultLog
 from .history import Mark, Operation
 
 MOST_PENDING = 256
 
 
 @dataclass(eq=False)
-class Delivery:
+class Contribution:
     """The gradients of one backward."""
 
     backward: Operation
@@ -31,7 +29,7 @@ class Delivery:
     # Leaves, and what to call with the name of the first of them that is consumed.
     objections: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
     loss: Mark | None = None  # if it started from one scalar
-    repeats: list[Delivery] = field(default_factory=list)  # earlier ones whose loss is a part of this one's
+    repeats: list[Contribution] = field(default_factory=list)  # earlier ones whose loss is a part of this one's
     is_inspected: bool = False  # whether the program read the gradient that it left on an input
     consumed: int = 0
     idle_step: Operation | None = None  # a step that followed it, and had no gradient to take
@@ -39,31 +37,16 @@ class Delivery:
 
 
 class Ledger:
-    def __init__(self, faults: Faults, name: Callable[[torch.Tensor], str]) -> None:
+    def __init__(self, faults: FaultLog, name: Callable[[torch.Tensor], str]) -> None:
         self.faults, self.name = faults, name
         self.leaves: list[torch.Tensor] = []
         self.indices: dict[int, int] = {}
         self.by_address: dict[int, torch.Tensor] = {}
-        self.pending: dict[int, list[Delivery]] = {}
-        self.deliveries: list[Delivery] = []
+        self.pending: dict[int, list[Contribution]] = {}
+        self.contributions: list[Contribution] = []
         self.returned: set[int] = set()  # leaves whose gradients `autograd.grad` has returned since their last step
         self.last_steps: dict[int, Operation] = {}
         self.behind_faults = 0  # leaves that a new fault has reached, and that no optimizer has stepped since
-
-    def install(self) -> None:
-        """`zero_grad` touches nothing where a cut left no gradient, so it cannot be seen among the operations."""
-        self._watch_zero_grad(torch.optim.Optimizer, lambda o: [p for g in o.param_groups for p in g["params"]])
-        self._watch_zero_grad(torch.nn.Module, lambda module: module.parameters())
-
-    def _watch_zero_grad(self, kind: Any, parameters: Callable[[Any], Iterable[torch.Tensor]]) -> None:
-        zero_grad = kind.zero_grad
-
-        @functools.wraps(zero_grad)
-        def watched(owner: Any, *args: Any, **kwargs: Any) -> None:
-            self.discard(parameters(owner))
-            zero_grad(owner, *args, **kwargs)
-
-        kind.zero_grad = watched
 
     def bit(self, leaf: torch.Tensor) -> int:
         if id(leaf) not in self.indices:
@@ -91,21 +74,21 @@ class Ledger:
             masks[step] = masks.get(step, 0) | 1 << index
         return sorted(masks.items(), key=lambda item: item[0].clock)
 
-    def deliver(self, delivery: Delivery) -> None:
-        self.deliveries.append(delivery)
-        for index in _indices(delivery.leaves):
+    def add(self, contribution: Contribution) -> None:
+        self.contributions.append(contribution)
+        for index in _indices(contribution.leaves):
             pending = self.pending.setdefault(index, [])
-            pending.append(delivery)
+            pending.append(contribution)
             # A leaf that nothing steps or clears, such as a teacher's, would collect every backward of a long run.
             del pending[:-MOST_PENDING]
 
-    def hand_over(self, delivery: Delivery) -> None:
+    def hand_over(self, contribution: Contribution) -> None:
         """What the program does with the results of `autograd.grad` is not followed, so they count as consumed."""
-        self.consume(delivery, delivery.leaves)
-        self.returned.update(_indices(delivery.leaves))
+        self.consume(contribution, contribution.leaves)
+        self.returned.update(_indices(contribution.leaves))
 
-    def waiting(self) -> set[Delivery]:
-        return {delivery for deliveries in self.pending.values() for delivery in deliveries}
+    def waiting(self) -> set[Contribution]:
+        return {contribution for contributions in self.pending.values() for contribution in contributions}
 
     def discard(self, leaves: Iterable[torch.Tensor]) -> None:
         for leaf in leaves:
@@ -116,8 +99,8 @@ class Ledger:
 
     def note_inspection(self, leaf: torch.Tensor) -> None:
         if not isinstance(leaf, torch.nn.Parameter):
-            for delivery in self.pending.get(self.indices.get(id(leaf), -1), [])[-1:]:
-                delivery.is_inspected = True
+            for contribution in self.pending.get(self.indices.get(id(leaf), -1), [])[-1:]:
+                contribution.is_inspected = True
 
     def awaiting_update(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The leaf with gradients in hand that shares this tensor's storage: a write to it is a step by hand."""
@@ -138,63 +121,69 @@ class Ledger:
         return self.name(self.leaves[next(_indices(leaves))])
 
     def step(self, leaves: list[torch.Tensor], step: Operation, by_optimizer: bool) -> None:
-        if by_optimizer and self.deliveries and all(leaf.grad is None for leaf in leaves):
-            self.deliveries[-1].idle_step = step
+        if by_optimizer and self.contributions and all(leaf.grad is None for leaf in leaves):
+            self.contributions[-1].idle_step = step
         for leaf in leaves:
             index = self.bit(leaf).bit_length() - 1
-            deliveries = self.pending.pop(index, [])
-            if (deliveries or leaf.grad is not None) if by_optimizer else (deliveries or index in self.returned):
+            contributions = self.pending.pop(index, [])
+            if (contributions or leaf.grad is not None) if by_optimizer else (contributions or index in self.returned):
                 self.last_steps[index] = step
             self.returned.discard(index)
-            self._check_for_repeat(deliveries)
-            for delivery in deliveries:
-                delivery.first_step = delivery.first_step or step
-                self.consume(delivery, 1 << index)
+            self._check_for_repeat(contributions)
+            for contribution in contributions:
+                contribution.first_step = contribution.first_step or step
+                self.consume(contribution, 1 << index)
             if by_optimizer:
-                self._check_for_leak(leaf, deliveries, step)
-                self._check_for_inspection(deliveries)
+                self._check_for_leak(leaf, contributions, step)
+                self._check_for_inspection(contributions)
 
-    def consume(self, delivery: Delivery, leaves: int) -> None:
-        delivery.consumed |= leaves
-        for entry in [entry for entry in delivery.objections if entry[0] & leaves]:
-            delivery.objections.remove(entry)
+    def consume(self, contribution: Contribution, leaves: int) -> None:
+        contribution.consumed |= leaves
+        for entry in [entry for entry in contribution.objections if entry[0] & leaves]:
+            contribution.objections.remove(entry)
             doubted, raise_objection = entry
             raise_objection(self.name_of_first(doubted & leaves))
 
-    def _check_for_leak(self, leaf: torch.Tensor, deliveries: list[Delivery], step: Operation) -> None:
-        foreign = [delivery.backward for delivery in deliveries if delivery.first_step is not step]
-        if foreign and len(foreign) < len(deliveries) and any(delivery.faulty for delivery in deliveries):
+    def _check_for_leak(self, leaf: torch.Tensor, contributions: list[Contribution], step: Operation) -> None:
+        foreign = [contribution.backward for contribution in contributions if contribution.first_step is not step]
+        if foreign and len(foreign) < len(contributions) and any(contribution.faulty for contribution in contributions):
             source = places.describe(foreign[0].frames)
             reason = f"the backward at {source} belongs to another optimizer, yet its gradient leaks into "
             self.faults.misaccount(f"{reason}`{self.name(leaf)}`", "restrict", foreign[0].frames)
 
-    def _check_for_inspection(self, deliveries: list[Delivery]) -> None:
-        inspected = [delivery.backward for delivery in deliveries if delivery.is_inspected]
-        if inspected and len(inspected) < len(deliveries) and any(delivery.faulty for delivery in deliveries):
+    def _check_for_inspection(self, contributions: list[Contribution]) -> None:
+        inspected = [contribution.backward for contribution in contributions if contribution.is_inspected]
+        if (
+            inspected
+            and len(inspected) < len(contributions)
+            and any(contribution.faulty for contribution in contributions)
+        ):
             source = places.describe(inspected[0].frames)
             reason = f"the backward at {source} may be meant only for its input's gradient, yet it trains the weights"
             self.faults.doubt(reason, "restrict")
 
-    def _check_for_repeat(self, deliveries: list[Delivery]) -> None:
-        for delivery in deliveries:
-            for earlier in (earlier.backward for earlier in delivery.repeats if earlier in deliveries):
-                first, second = places.describe(earlier.frames), places.describe(delivery.backward.frames)
+    def _check_for_repeat(self, contributions: list[Contribution]) -> None:
+        for contribution in contributions:
+            for earlier in (earlier.backward for earlier in contribution.repeats if earlier in contributions):
+                first, second = places.describe(earlier.frames), places.describe(contribution.backward.frames)
                 reason = f"the loss of the backward at {first} would be counted again by that at {second}"
                 self.faults.misaccount(reason, "once", earlier.frames)
 
     def finish(self, stopped: bool) -> None:
         """Gradients that no step consumed are what the program was after, unless it was stopped before the step."""
-        used = {delivery.backward.frames for delivery in self.deliveries if delivery.first_step}
-        unused = {delivery.backward.frames for delivery in self.deliveries} - used
+        used = {contribution.backward.frames for contribution in self.contributions if contribution.first_step}
+        unused = {contribution.backward.frames for contribution in self.contributions} - used
         self.faults.record["unused"] = sorted(set(map(places.key, unused)) - set(map(places.key, used)))
-        for delivery in self.deliveries:
-            if delivery.faulty and delivery.idle_step and not delivery.consumed:
-                step, backward = (places.describe(each.frames) for each in (delivery.idle_step, delivery.backward))
+        for contribution in self.contributions:
+            if contribution.faulty and contribution.idle_step and not contribution.consumed:
+                step, backward = (
+                    places.describe(each.frames) for each in (contribution.idle_step, contribution.backward)
+                )
                 self.faults.misaccount(
                     f"the step at {step} gets no gradient, so the backward at {backward} may have the wrong loss"
                 )
-            if not delivery.consumed and not (stopped and self.last_steps):
-                self.consume(delivery, delivery.leaves)
+            if not contribution.consumed and not (stopped and self.last_steps):
+                self.consume(contribution, contribution.leaves)
 
 
 def _indices(mask: int) -> Iterator[int]:

@@ -12,8 +12,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import places
-from ..protocol import Record
-from .history import Operation
+from ..observer import Call, Observer, Trace
 
 DETACHING = ("detach", "data")
 LEAVING = ("item", "tolist", "numpy", "__array__", "__float__", "tensor", "as_tensor", "new_tensor")
@@ -21,13 +20,17 @@ LEAVING = ("item", "tolist", "numpy", "__array__", "__float__", "tensor", "as_te
 Stop = tuple[places.Frames, int]
 
 
-class Stops:
-    def __init__(self) -> None:
+class Stops(Observer):
+    needs = "count-stops"
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self.behind = WeakIdKeyDictionary()  # for a tensor, the stops that it was computed through
         self.in_losses: set[Stop] = set()
         self.exits: set[places.Frames] = set()
 
-    def before(self, operation: Operation, inputs: list[torch.Tensor]) -> None:
+    def on_call(self, call: Call) -> None:
+        operation, inputs = call.operation, call.inputs
         has_graph = any(tensor.requires_grad for tensor in inputs)
         leaves = operation.name in LEAVING and torch.is_grad_enabled()
         if operation.name == "backward" or (leaves and has_graph):
@@ -35,7 +38,8 @@ class Stops:
         if leaves and (has_graph or self._behind(inputs)):
             self.exits.add(operation.frames)
 
-    def after(self, operation: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+    def on_operation(self, call: Call) -> None:
+        operation, inputs, results = call.operation, call.inputs, call.results
         if operation.name.endswith("_") and not torch.is_grad_enabled():
             return
         stops = self._behind(inputs)
@@ -50,7 +54,8 @@ class Stops:
     def _behind(self, tensors: list[torch.Tensor]) -> set[Stop]:
         return set().union(*(self.behind.get(tensor) or () for tensor in tensors))
 
-    def finish(self, record: Record) -> None:
+    def finish(self) -> None:
+        record = self.faults.record
         # One forward pass under `no_grad` is one stop, however many weights it uses.
         uses = Counter(weight for _, weight in self.in_losses)
         record["stops"] = uses.pop(0, 0) + max(uses.values(), default=0)

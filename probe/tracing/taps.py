@@ -9,31 +9,35 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
-from ..protocol import Place, Record
+from ..observer import Observer, Trace
+from ..patches import Patches
+from ..protocol import Place
 from .aliases import Aliases
-from .history import History, Operation, Read, append, extent, mark_of, node_of, tick
+from .history import Operation, Read, append, extent, mark_of, node_of, tick
 from .instrument import RAN, TAP
 
 MOST_MEMBERS = 64
 CONTAINERS = (list, tuple, dict, deque)
 
 
-class Taps:
-    def __init__(self, history: History, aliases: Aliases | None) -> None:
-        self.history, self.aliases = history, aliases
+class Taps(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.aliases = trace.observer(Aliases) if Aliases.needs in self.aids else None
         self.outside_constructors: set[Place] = set()
         self.in_constructors: set[Place] = set()
 
-    def install(self) -> None:
-        setattr(builtins, TAP, self.tap)
-        setattr(builtins, RAN, self.note_ran)
+    def install(self, patches: Patches) -> None:
+        patches.replace(builtins, TAP, self.tap)
+        patches.replace(builtins, RAN, self.note_ran)
 
     def note_ran(self, place: Place) -> None:
         if place not in self.outside_constructors:
             is_constructing = any(frame.f_code.co_name == "__init__" for frame in places.user_frames())
             (self.in_constructors if is_constructing else self.outside_constructors).add(place)
 
-    def finish(self, record: Record) -> None:
+    def finish(self) -> None:
+        record = self.faults.record
         record["ran"] = list(self.outside_constructors | self.in_constructors)
         record["constructing"] = list(self.in_constructors - self.outside_constructors)
 

@@ -37,7 +37,7 @@ def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> 
     is_half = bool(reference.run.coarsest or other.run.coarsest)
     if difference.is_jump and not difference.follows_rounding and not is_half:
         return Agreement(strict, _unrepeatable(reference, difference, scope))
-    wide, other_wide = reference.again("double"), other.again("double")
+    wide, other_wide = reference.again("float64"), other.again("float64")
     if wide.run.succeeded and other_wide.run.succeeded:
         return _agree_widened(wide, other_wide, scope, strict)
     within_noise = compare(reference.run, other.run, scope, _noise(reference, scope))

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from ...faults.stale_graph.rule import OLD_GRAPHS
 from ...probe.protocol import STEPS_PAST_FAULT, Reach
 from ..comparing.agreement import agree, departure
 from ..comparing.compare import Comparison, is_informative
 from ..comparing.coverage import unreached_change
 from ..comparing.pairs import Pair, is_finite
 from ..oracles.slopes import Check, Unmeasurable
-from ..running.experiments import STALE_KINDS
 from ..running.runs import Run
 from ..trial import Trial
 from .obligation import Obligation, against
@@ -110,7 +110,7 @@ def _too_little(gradients: list[Pair], comparison: Comparison, is_stopped: bool)
 
 def _stopped_at_the_fault(trial: Trial) -> Iterator[str]:
     run = trial.reference.run
-    stale = [fault["iteration"] for fault in run.faults if fault["kind"] in STALE_KINDS]
+    stale = [fault["iteration"] for fault in run.faults if fault["kind"] in OLD_GRAPHS]
     if run.stopped and stale and run.iterations <= min(stale):
         needed = min(stale) + STEPS_PAST_FAULT
         yield f"the run was stopped at the fault, where a wrong detach does not show yet; give --steps {needed} or more"
@@ -134,7 +134,7 @@ def _is_stopped_awake(trial: Trial) -> bool:
 
 
 def _with_terms_awake(trial: Trial) -> Iterator[str]:
-    before, after = trial.briefly("awake")
+    before, after = trial.briefly("weigh-zero-terms")
     premise = f"a term at {_dormant_terms(trial)[0]} is multiplied by zero, and once it has a weight,"
     if failed := next((run for run in (before.run, after.run) if not run.succeeded), None):
         yield f"{premise} the program {failed.problem}"
@@ -166,7 +166,7 @@ def _failed_checks(trial: Trial) -> list[Check]:
 
 
 def _has_stops(trial: Trial) -> bool:
-    return any(record["stops"] for record in trial.briefly("stops")[1].run.records.values())
+    return any(record["stops"] for record in trial.briefly("count-stops")[1].run.records.values())
 
 
 def _mismatch(check: Check) -> str:

@@ -14,7 +14,7 @@ class NoRival(Obligation):
     def doubts(self, trial: Trial) -> Iterator[str]:
         yield from (doubt.reason for doubt in trial.reference.doubts)
         if trial.reference.is_by_slope:
-            before, after = trial.briefly("stops")
+            before, after = trial.briefly("count-stops")
             yield from removed_stops(before.run, after.run)
 
 

@@ -40,7 +40,7 @@ class NothingElseChanged(Obligation):
         if not trial.examination.is_clean:
             yield from changed_compiler(before, after)
         if trial.is_partial and not trial.reference.is_by_slope:
-            yield from cut_aliases(*(experiment.run for experiment in trial.briefly("aliases")))
+            yield from cut_aliases(*(experiment.run for experiment in trial.briefly("sample-aliases")))
 
 
 def _compilations(before: Run, after: Run) -> Iterator[tuple[Compilation, Compilation]]:

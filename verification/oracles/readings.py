@@ -2,28 +2,10 @@
 
 import re
 
+from ...faults.registry import READINGS
+
 FINITE_DIFFERENCES = "finite-difference"
-MEANINGS = {
-    "original": "the program as it is",
-    "eager": "the program as it runs without compilation",
-    "snapshot": "keep the old graph, and take gradients at the old weights",
-    "cut": "detach the old value, and keep it as a constant",
-    "replay": "recompute the old value at the current weights",
-    "create-graph": "train through the gradient, with `create_graph=True`",
-    "legal-write": "do the write outside autograd, or on a copy",
-    "update": "the write is an update, which autograd should not follow",
-    "sink": "detach the value as it leaves torch",
-    FINITE_DIFFERENCES: "send gradients along every path from the weights to the loss",
-    # These are run as a rewritten program.
-    "reset": "start the state, total or list afresh at each step",
-    "copy": "compute a new tensor, and leave the old one as it is",
-    "restrict": "give each backward's gradients to its own optimizer alone",
-    "first-backward": "count the loss once, in the first backward",
-    "last-backward": "count the loss once, in the last backward",
-    "sum": "take one step, on the sum of both gradients",
-    "skip": "skip the step where the loss is a constant",
-    "zero": "step with a zero gradient where the loss is a constant",
-}
+MEANINGS = {"original": "the program as it is", **READINGS}
 
 
 def kinds(name: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Gathers every plausible reading of a program, runs them, and drops each doubt that running its rival settles."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ...source.diffs import hunks
 from ...source.text import Sources
@@ -9,45 +9,27 @@ from ..comparing.agreement import agree
 from ..comparing.compare import TRAINING
 from ..running.experiments import Experiment
 from ..running.runs import Run
-from .aided import aided_references, mixed_references
+from .oracle import Oracle, Rival
 from .readings import kinds
 from .references import Doubt, Reference, reference_from
-from .slopes import is_flat
 
 MOST_NESTED = 3  # rewrites on top of each other
 MOST_VARIANTS = 4  # of one rival, that run
 
 
-@dataclass(frozen=True)
-class Rival:
-    """A reading that only a rewritten program can follow."""
-
-    name: str
-    variants: Iterable[tuple[str, Sources]]  # the title of each way to write it, and its result
-    doubt: Doubt  # what speaks against it
-    threat: Doubt | None = None  # what it holds against the readings of the unchanged program, once it proves possible
-    threatened: tuple[str, ...] = ()  # their names
-    is_named_in_source: bool = False  # then the threat holds even if no variant runs
-    must_be_differentiated: bool = False  # whether a variant is pointless unless gradients flow through it
-
-
-# Proposes the rivals of a program, given its run with the fewest aids and the readings so far.
-Rewriter = Callable[[Experiment, list[Reference]], Iterable[Rival]]
-
-
-def references_of(base: Experiment, rewriter: Rewriter) -> tuple[Reference, ...]:
-    references = _numbered(_gather(base, rewriter, MOST_NESTED))
+def references_of(base: Experiment, oracles: list[Oracle]) -> tuple[Reference, ...]:
+    references = _numbered(_gather(base, oracles, MOST_NESTED))
     return tuple(_settled(reference, references) for reference in references)
 
 
-def further_references(base: Experiment, known: tuple[Reference, ...]) -> tuple[Reference, ...]:
+def further_references(base: Experiment, known: tuple[Reference, ...], oracles: list[Oracle]) -> tuple[Reference, ...]:
     """The mixed readings that train like none of those that are known. They cost a run each, and are seldom needed."""
     # A doubt that no run has raised itself is about the program, and not about one reading of it.
     inherited = [doubt for each in known if not each.rewrites and not each.is_by_slope for doubt in _foreign(each)]
     if any(each.is_by_slope for each in known):
         return ()
     found: list[Reference] = []
-    for mixed in mixed_references(base):
+    for mixed in (mixed for oracle in oracles for mixed in oracle.mixed_references(base)):
         mixed = mixed.doubted(*inherited)
         is_plausible = mixed.flaw is None and (mixed.is_sound or not mixed.experiment.setup.constants)
         others = (other for other in (*known, *found) if other.flaw is None and other.is_sound >= mixed.is_sound)
@@ -68,19 +50,31 @@ def trains_the_same(first: Reference, second: Reference, with_output: bool = Fal
     return agree(first.experiment, second.experiment, scope).is_equal
 
 
-def _gather(base: Experiment, rewriter: Rewriter, depth: int) -> list[Reference]:
-    references = aided_references(base)
+def _gather(base: Experiment, oracles: list[Oracle], depth: int) -> list[Reference]:
+    references = _aided_references(base, oracles)
+    can_rewrite = depth > 0 and base.run.succeeded
+    rivals = [rival for oracle in oracles if can_rewrite for rival in oracle.rivals(base, references)]
     rewritten: list[Reference] = []
-    for rival in rewriter(base, references) if depth and base.run.succeeded else ():
-        if rival.name in ("skip", "zero") and not is_flat(base):
-            continue
-        found = list(_run_rival(rival, base, rewriter, depth))
+    for rival in rivals:
+        found = list(_run_rival(rival, base, oracles, depth))
         rewritten += found
         if rival.threat and (found or rival.is_named_in_source):
             references = [each.doubted(rival.threat) if each.name in rival.threatened else each for each in references]
     if any("skip" in kinds(each.name) for each in rewritten):
         references = [each for each in references if not each.is_by_slope]
     return [*map(_as_update, references), *rewritten]
+
+
+def _aided_references(base: Experiment, oracles: list[Oracle]) -> list[Reference]:
+    """The readings that the probe can follow by itself, without rewriting the program."""
+    for oracle in oracles:
+        if sole := oracle.sole_reference(base):
+            return [sole]
+    names = (oracle.base_name(base) for oracle in oracles)
+    references = [reference_from(next(filter(None, names), "snapshot"), base)]
+    for oracle in oracles:
+        references = oracle.references(base, references)
+    return references
 
 
 def _as_update(reference: Reference) -> Reference:
@@ -90,7 +84,7 @@ def _as_update(reference: Reference) -> Reference:
     return reference
 
 
-def _run_rival(rival: Rival, base: Experiment, rewriter: Rewriter, depth: int) -> Iterator[Reference]:
+def _run_rival(rival: Rival, base: Experiment, oracles: list[Oracle], depth: int) -> Iterator[Reference]:
     admitted = 0
     for title, sources in rival.variants:
         trial = base.of(sources).varied(aids=frozenset({"snapshot"})).surviving()
@@ -98,7 +92,7 @@ def _run_rival(rival: Rival, base: Experiment, rewriter: Rewriter, depth: int) -
             continue
         if rival.must_be_differentiated and not _is_differentiated(base.sources, trial):
             continue
-        inner = [each for each in _gather(trial, rewriter, depth - 1) if each.flaw is None]
+        inner = [each for each in _gather(trial, oracles, depth - 1) if each.flaw is None]
         for reference in inner:
             name = _joined(rival.name, reference, is_alone=len(inner) == 1)
             doubts = (rival.doubt, *(doubt for doubt in reference.doubts if doubt != rival.doubt))

@@ -6,6 +6,7 @@ Every run here is in float64, with one optimizer's parameters moved along a rand
 import math
 from dataclasses import dataclass
 
+from ...faults.left_graph.rule import DISCONNECTING
 from ...probe.protocol import Slope, Step
 from ..running.experiments import Experiment
 from ..running.runs import Horizon, Run
@@ -13,7 +14,6 @@ from ..running.runs import Horizon, Run
 SIZE = 1e-7
 TOLERANCE = 1e-5
 LATER = 2  # steps after the fault at which the patched program is checked against its own slope
-DISCONNECTING = ("no-graph", "numpy", "deepcopy")
 
 
 class Unmeasurable(Exception):
@@ -82,7 +82,7 @@ def _check(for_slope: Experiment, for_gradient: Experiment | None, step: Step) -
 
 def _nudged(experiment: Experiment, step: Step, size: float) -> Slope:
     nudge, horizon = (step["optimizer"], step["step"], size), Horizon(step["iteration"] + 1)
-    run = experiment.varied("double", nudge=nudge, horizon=horizon, is_tentative=False).run
+    run = experiment.varied("float64", nudge=nudge, horizon=horizon, is_tentative=False).run
     if not run.succeeded:
         raise Unmeasurable(f"in float64, the program {run.problem}")
     slope = next((record["slope"] for record in run.records.values() if record["slope"]), None)

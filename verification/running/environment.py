@@ -11,7 +11,8 @@ from pathlib import Path
 from ...probe.protocol import PLAN_VARIABLE
 from ...source.errors import InputError
 
-BOOT = Path(__file__).resolve().parent.parent / "probe" / "boot"
+BOOT = Path(__file__).resolve().parents[2] / "probe" / "hosts" / "boot"
+PYTEST_PLUGIN = "safegrad_probe.probe.hosts.pytest_hooks"
 PYTHON_NAME = re.compile(r"python[\d.]*")
 SYSTEM_FOLDERS = ("/dev", "/proc")
 CACHE_VARIABLES = (
@@ -93,7 +94,7 @@ def variables(python: str, device: str) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "MPLBACKEND": "Agg",
         # pytest's own importer would read test files past the patch.
-        "PYTEST_ADDOPTS": f"{inherited.get('PYTEST_ADDOPTS', '')} --assert=plain -p safegrad_probe.pytest_hooks",
+        "PYTEST_ADDOPTS": f"{inherited.get('PYTEST_ADDOPTS', '')} --assert=plain -p {PYTEST_PLUGIN}",
     }
     return {
         **defaults,

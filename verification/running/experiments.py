@@ -4,25 +4,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...faults.registry import SYMPTOMS
+from ...faults.stale_graph.rule import OLD_GRAPHS
 from ...probe.protocol import Aid
 from ...source.text import Sources
 from .runner import Runner
 from .runs import Horizon, Program, Run, Setup
-
-STALE_KINDS = ("spent", "stale")
-AID_FOR_FAILURE: dict[str, Aid] = {
-    "spent": "retain",
-    "leaf": "legal",
-    "view": "legal",
-    "out": "legal",
-    "captured": "legal",
-    "function-view": "function-views",
-    "expanded": "expanded",
-    "inference": "inference",
-    "numpy": "sink",
-    "deepcopy": "sink",
-    "no-graph": "loose",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +61,9 @@ class Experiment:
 
 def aids_for(run: Run) -> set[Aid]:
     aids: set[Aid] = set()
-    if run.failure and run.failure["kind"] in AID_FOR_FAILURE:
-        aids.add(AID_FOR_FAILURE[run.failure["kind"]])
-    if any(fault["kind"] in STALE_KINDS for fault in run.faults):
+    symptom = SYMPTOMS.get(run.failure["kind"]) if run.failure else None
+    if symptom and symptom.aid:
+        aids.add(symptom.aid)
+    if any(fault["kind"] in OLD_GRAPHS for fault in run.faults):
         aids.add("retain")
     return aids

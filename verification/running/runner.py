@@ -17,7 +17,7 @@ from . import environment
 from .runs import Horizon, Program, Run, Setup
 
 OUTPUT_BYTES = 4000
-SERVE = "import sys; from safegrad_probe.server import serve; serve(sys.argv[1])"
+SERVE = "import sys; from safegrad_probe.probe.hosts.server import serve; serve(sys.argv[1])"
 
 
 class Runner:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ...probe.protocol import DEFAULT_STEPS, Aid, Failure, Fault, Nudge, Objection, Place, Record
+from ...faults.registry import SYMPTOMS
+from ...probe.protocol import DEFAULT_STEPS, NO_CUDA, OTHER, Aid, Failure, Fault, Nudge, Objection, Place, Record
 
 # Files that a version has in another state than the disk: where the contents are, or None if it lacks one.
 Layered = tuple[tuple[Path, Path | None], ...]
@@ -77,7 +78,7 @@ class Run:
             failures += [record["failure"]] if record["failure"] else []
         return min(
             failures,
-            key=lambda failure: (failure["kind"] == "other", "ChildFailedError" in failure["message"]),
+            key=lambda failure: (failure["kind"] == OTHER, "ChildFailedError" in failure["message"]),
             default=None,
         )
 
@@ -158,7 +159,7 @@ class Run:
 
     @property
     def lacks_cuda(self) -> bool:
-        return bool(self.failure and self.failure["kind"] == "no-cuda")
+        return bool(self.failure and self.failure["kind"] == NO_CUDA)
 
     @cached_property
     def places(self) -> set[Place]:
@@ -175,3 +176,8 @@ class Run:
     def differentiated(self, path: Path) -> set[int]:
         """The lines whose operations a backward ran through."""
         return {line for record in self.records.values() for line in record["differentiated"].get(str(path), ())}
+
+
+def is_loud(fault: Fault) -> bool:
+    """Whether eager autograd raises an error for it."""
+    return not SYMPTOMS[fault["kind"]].is_compilers and not fault["facts"].get("silent")

@@ -1,4 +1,8 @@
-"""Loads the probe, as `safegrad_probe`, into each Python process of a run."""
+"""Loads the probe into each Python process of a run.
+
+The user's interpreter may lack safegrad, or have another version of it. So the package is loaded by its path, under
+the name `safegrad_probe`.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +23,11 @@ def _run_hidden_sitecustomize() -> None:
 
 
 def _load_probe() -> None:
-    spec = importlib.util.spec_from_file_location("safegrad_probe", os.path.join(os.path.dirname(HERE), "__init__.py"))
+    package = os.path.normpath(os.path.join(HERE, os.pardir, os.pardir, os.pardir))
+    spec = importlib.util.spec_from_file_location("safegrad_probe", os.path.join(package, "__init__.py"))
     if spec:
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        importlib.import_module("safegrad_probe.entry").enter()
+        importlib.import_module("safegrad_probe.probe.hosts.entry").enter()
 
 
 if __name__ == "sitecustomize":

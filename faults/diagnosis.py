@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..analysis import wording
 from ..analysis.findings import Finding, Holder, Site
-from ..probe.protocol import Fault, Place, Stack
+from ..probe.protocol import OTHER, Fact, Fault, Place, Role, SiteRole, Stack
 from ..source.text import Sources, Span, shown
-from ..verification.running.runs import Run
+from ..verification.running.runs import Run, is_loud
+from .compiled.rule import COMPILED_JVP, COMPILED_ONLY, COMPILED_STEP
+from .stale_graph.rule import COMPILED_SPENT, SPENT
 
 OLD_DYNAMO = (
     "torch 2.0 and 2.1 have a Dynamo bug that loses a compiled module's changes to its own state, so no detach cures "
@@ -21,7 +24,7 @@ def findings(sources: Sources, aided: Run | None, plain: Run | None) -> list[Fin
     `plain` is the run without aids, if there was one: it shows which of the suspects matter.
     """
     faults = aided.faults if aided else []
-    loud = [f for f in faults if not f["kind"].startswith("compiled") and not f["facts"].get("silent")]
+    loud = [f for f in faults if is_loud(f)]
     silent = [fault for fault in faults if fault["facts"].get("silent")]
     chosen = loud
     if plain and plain.succeeded:
@@ -51,20 +54,20 @@ def _is_same(first: Finding, second: Finding) -> bool:
 
 def _explains(fault: Fault, plain: Run, has_eager_faults: bool) -> bool:
     """Whether something that only compiled code minds can be why the plain run failed."""
-    kind = plain.failure["kind"] if plain.failure else "other"
-    if fault["kind"] == "compiled-spent":
-        return kind == "spent" and not has_eager_faults
-    return fault["kind"] == "compiled-step" or (fault["kind"] == "compiled-jvp" and kind == "other")
+    kind = plain.failure["kind"] if plain.failure else OTHER
+    if fault["kind"] == COMPILED_SPENT:
+        return kind == SPENT and not has_eager_faults
+    return fault["kind"] == COMPILED_STEP or (fault["kind"] == COMPILED_JVP and kind == OTHER)
 
 
 def _from_exception(plain: Run, aided: Run | None) -> list[Fault]:
     failure = plain.failure
     if failure is None:
         return []
-    is_compilers = failure["kind"] == "other" or bool(aided and aided.compiled and aided.succeeded)
-    kind = "compiled-only" if is_compilers else failure["kind"]
-    facts = {"error": failure["message"], "was": failure["kind"]}
-    stacks = {"raised": failure["stack"]}
+    is_compilers = failure["kind"] == OTHER or bool(aided and aided.compiled and aided.succeeded)
+    kind = COMPILED_ONLY if is_compilers else failure["kind"]
+    facts: dict[Fact, Any] = {"error": failure["message"], "was": failure["kind"]}
+    stacks: dict[Role, Stack] = {"raised": failure["stack"]}
     return [
         Fault(kind=kind, step=failure["step"], iteration=failure["iteration"], stacks=stacks, sites={}, facts=facts)
     ]
@@ -75,8 +78,10 @@ def _finding(fault: Fault, sources: Sources, run: Run | None) -> Finding | None:
     holders = tuple(Holder(_span(place), text, tuple(calls)) for place, text, calls in facts.pop("holders", ()))
     if facts.get("definition"):
         facts["definition"] = _span(facts["definition"])
-    stacks = {role: _stack(stack) for role, stack in fault["stacks"].items() if stack}
-    sites = {role: tuple(Site(_span(s["place"]), s["layout"]) for s in found) for role, found in fault["sites"].items()}
+    stacks: dict[Role, tuple[Span, ...]] = {role: _stack(stack) for role, stack in fault["stacks"].items() if stack}
+    sites: dict[SiteRole, tuple[Site, ...]] = {
+        role: tuple(Site(_span(s["place"]), s["layout"]) for s in found) for role, found in fault["sites"].items()
+    }
     finding = wording.finding(fault["kind"], sources, stacks, sites, holders, facts, fault["step"])
     return finding and replace(finding, notes=tuple(_notes(finding, sources, run)))
 
@@ -92,12 +97,10 @@ def _notes(finding: Finding, sources: Sources, run: Run | None) -> list[str]:
         + ", which safegrad does not edit"
         for span in outside
     ]
-    if finding.kind == "compiled-only":
+    if finding.kind == COMPILED_ONLY:
         notes.append(finding.facts["error"])
     is_old = any(record["torch"].startswith(("2.0.", "2.1.")) for record in records)
-    if is_old and (
-        finding.kind == "compiled-spent" or (finding.kind == "compiled-only" and finding.facts["was"] == "spent")
-    ):
+    if is_old and (finding.kind == COMPILED_SPENT or (finding.kind == COMPILED_ONLY and finding.facts["was"] == SPENT)):
         notes.append(OLD_DYNAMO)
     return list(dict.fromkeys(notes))
 

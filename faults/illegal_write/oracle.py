@@ -1,0 +1,35 @@
+"""The reference for a refused write does it legally. An update of a leaf may instead be a part of the loss."""
+
+from collections.abc import Iterator
+
+from ...codemods.candidate import Project
+from ...codemods.writes import out_of_place
+from ...probe.protocol import Aid
+from ...verification.oracles.oracle import Oracle, Rival
+from ...verification.oracles.references import Doubt, Reference
+from ...verification.running.experiments import Experiment
+from ..rewriting import MOST_FINDINGS, findings_of, is_suspected, place_of, variants
+
+LEGAL_AIDS: set[Aid] = {"legal-write", "copy-function-views", "own-memory", "inference-as-no-grad"}
+
+
+class IllegalWriteOracle(Oracle):
+    def base_name(self, base: Experiment) -> str | None:
+        return "legal-write" if base.setup.aids & LEGAL_AIDS else None
+
+    def rivals(self, base: Experiment, known: list[Reference]) -> Iterator[Rival]:
+        readings = ("update", "scratch") if is_suspected("copy", known) else ("update",)
+        updates = [finding for finding in findings_of(base) if finding.facts.get("reading") in readings]
+        for finding in updates[:MOST_FINDINGS]:
+            at = place_of(next(iter(finding.stack("written")), finding.span))
+            yield Rival(
+                "copy",
+                variants(base, out_of_place.at, finding, Project(base.sources), "written"),
+                doubt=Doubt(f"the write at {at} may be meant to change the tensor itself", "update"),
+                threat=Doubt(f"the write at {at} may be an update or part of the loss", "copy"),
+                threatened=("legal-write",),
+                must_be_differentiated=True,
+            )
+
+
+ORACLE = IllegalWriteOracle()

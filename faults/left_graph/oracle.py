@@ -1,0 +1,67 @@
+"""A value that leaves the graph is either a constant, or a path that finite differences can see."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...codemods.candidate import Project
+from ...codemods.exits import constant_loss
+from ...verification.comparing.compare import is_identical
+from ...verification.comparing.pairs import Scope
+from ...verification.oracles.oracle import Oracle, Rival
+from ...verification.oracles.readings import FINITE_DIFFERENCES
+from ...verification.oracles.references import Doubt, Flaw, Reference, reference_from
+from ...verification.oracles.slopes import is_flat
+from ...verification.running.experiments import Experiment
+from ..rewriting import findings_of, variants
+from .rule import NO_GRAPH
+
+WITH_LOSSES = Scope(losses=True)
+LOSES_A_GRADIENT = "training depends on a value that leaves the graph, so detaching it may lose a gradient"
+MAY_BE_A_TARGET = "the value that leaves the graph may be meant as a constant, such as a target or a weight"
+CONSTANT_LOSS = "the loss is a constant on some batches, and skipping the step differs from a zero gradient"
+
+
+class LeftGraphOracle(Oracle):
+    def sole_reference(self, base: Experiment) -> Reference | None:
+        """A run that passes over a backward has the right losses, and lacks that backward's gradients."""
+        if "pass-constant-loss" in base.setup.aids:
+            return reference_from(FINITE_DIFFERENCES, base)
+        return None
+
+    def base_name(self, base: Experiment) -> str | None:
+        return "sink" if "sink" in base.setup.aids else None
+
+    def references(self, base: Experiment, known: list[Reference]) -> list[Reference]:
+        if base.run.succeeded and "sink" in base.setup.aids:
+            return _with_reconnection(base, known)
+        return known
+
+    def rivals(self, base: Experiment, known: list[Reference]) -> Iterator[Rival]:
+        finding = next((finding for finding in findings_of(base) if finding.kind == NO_GRAPH), None)
+        if finding is None or not base.run.has_gradient or not is_flat(base):
+            return
+        project = Project(base.sources)
+        yield Rival("skip", variants(base, constant_loss.skip, finding, project), Doubt(CONSTANT_LOSS, "zero"))
+        yield Rival("zero", variants(base, constant_loss.zero, finding, project), Doubt(CONSTANT_LOSS, "skip"))
+
+
+def _with_reconnection(base: Experiment, references: list[Reference]) -> list[Reference]:
+    """Disturbs the values that leave the graph, to see whether training depends on them."""
+    steady, shaken = base.run, base.again("disturb-sinks").run
+    if not (shaken.succeeded and is_identical(steady, shaken, WITH_LOSSES)) and base.again("float64").run.succeeded:
+        # A disturbance that is small enough changes no `argmax` and no sample, through which no gradient could flow.
+        steady, shaken = base.again("float64").run, base.again("float64", "disturb-sinks").run
+    if shaken.succeeded and is_identical(steady, shaken, WITH_LOSSES):
+        return references
+    by_slope = reference_from(FINITE_DIFFERENCES, base)
+    if shaken.succeeded and is_identical(steady, shaken):
+        flaw = Flaw("accounting", "a term of the loss is computed outside torch, and detaching it loses its gradient")
+    elif any(fault["facts"].get("starves") for fault in base.run.faults):
+        flaw = Flaw("accounting", "detaching the value that leaves the graph leaves an optimizer's weight untrained")
+    else:
+        doubted = [reference.doubted(Doubt(LOSES_A_GRADIENT)) for reference in references]
+        return [*doubted, by_slope.doubted(Doubt(MAY_BE_A_TARGET))]
+    return [*(replace(reference, flaw=reference.flaw or flaw) for reference in references), by_slope]
+
+
+ORACLE = LeftGraphOracle()

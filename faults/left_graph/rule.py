@@ -1,0 +1,71 @@
+"""The rules for values that leave the graph."""
+
+from ...probe.protocol import Kind
+from ..rule import Family, Rule, Symptom
+
+NO_GRAPH = Kind("no-graph")
+NUMPY = Kind("numpy")
+DEEPCOPY = Kind("deepcopy")
+DISCONNECTING = (NO_GRAPH, NUMPY, DEEPCOPY)
+
+SG501 = Rule(
+    code="SG501",
+    name="loss without a graph",
+    explanation=(
+        "The loss went through `.item()`, `.data`, `torch.tensor` or numpy, and backward has nothing to "
+        "follow. The fix keeps it in the graph. Adding `requires_grad=True` hides the error and trains "
+        "nothing."
+    ),
+    before="loss = torch.tensor([net(row).square().sum() for row in x]).mean()\nloss.backward()\nopt.step()\n",
+    after="loss = torch.stack([net(row).square().sum() for row in x]).mean()\nloss.backward()\nopt.step()\n",
+    symptoms=(
+        Symptom(
+            NO_GRAPH,
+            headline="{} is called on a loss that has no graph",
+            located_by=("read",),
+            errors=("does not require grad and does not have a grad_fn",),
+            aid="pass-constant-loss",
+            codemods=("exits.reconnect", "exits.grad_mode", "graphs.create_graph"),
+        ),
+    ),
+)
+
+SG502 = Rule(
+    code="SG502",
+    name="tensor with a graph given to numpy or deepcopy",
+    explanation=(
+        "numpy and `copy.deepcopy` refuse a tensor that has a graph. If the value is only logged or stored, "
+        "the fix detaches it. If training depends on it, detaching would lose a gradient, and it has to stay "
+        "in torch."
+    ),
+    before="y = net(x)\nprint(y.numpy())\ny.square().sum().backward()\n",
+    after="y = net(x)\nprint(y.detach().numpy())\ny.square().sum().backward()\n",
+    symptoms=(
+        Symptom(
+            NUMPY,
+            headline="{} hands numpy a tensor that requires grad",
+            located_by=("used",),
+            errors=("numpy() on Tensor that requires grad",),
+            aid="sink",
+            codemods=("exits.detach_at_exit", "exits.reconnect", "exits.numpy_to_torch"),
+        ),
+        Symptom(
+            DEEPCOPY,
+            headline="{} copies a tensor that has a graph",
+            located_by=("used",),
+            errors=("support the deepcopy protocol",),
+            aid="sink",
+            codemods=("exits.detach_at_exit", "graphs.detach_state", "graphs.detach_value"),
+        ),
+    ),
+)
+
+FAMILY = Family(
+    rules=(SG501, SG502),
+    readings={
+        "sink": "detach the value as it leaves torch",
+        "finite-difference": "send gradients along every path from the weights to the loss",
+        "skip": "skip the step where the loss is a constant",
+        "zero": "step with a zero gradient where the loss is a constant",
+    },
+)

@@ -1,0 +1,30 @@
+"""The snapshot is the reference for an overwritten tensor, unless the write was meant for a copy."""
+
+from collections.abc import Iterator
+
+from ...codemods.candidate import Project
+from ...codemods.writes import copy_alias
+from ...verification.oracles.oracle import Oracle, Rival
+from ...verification.oracles.references import Doubt, Reference
+from ...verification.running.experiments import Experiment
+from ..rewriting import MOST_FINDINGS, findings_of, place_of, variants
+
+
+class OverwrittenOracle(Oracle):
+    def rivals(self, base: Experiment, known: list[Reference]) -> Iterator[Rival]:
+        writes = [finding for finding in findings_of(base) if finding.stack("written")]
+        keeper = known[0].name  # the reading under which aliases still see the write
+        for finding in writes[:MOST_FINDINGS]:
+            at = place_of(finding.stack("written")[0])
+            yield Rival(
+                "copy",
+                variants(base, copy_alias.propose, finding, Project(base.sources)),
+                doubt=Doubt(f"the write at {at} may be meant to change the tensor under both of its names", keeper),
+                threat=Doubt(
+                    f"the tensor written at {at} is then read under two names, so a copy may be missing", "copy"
+                ),
+                threatened=(keeper,),
+            )
+
+
+ORACLE = OverwrittenOracle()

@@ -1,0 +1,45 @@
+"""The families of faults. Observers and oracles are imported on demand, for they need torch or libcst."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from types import ModuleType
+
+from .rule import Family, Rule
+
+# Each folder has `rule.FAMILY`, `watch.OBSERVER` and `oracle.ORACLE`.
+# Hooks run in this order, so an observer or an oracle may build on those before it.
+FOLDERS = (
+    "overwritten",
+    "stale_graph",
+    "illegal_write",
+    "left_graph",
+    "compiled",
+)
+
+SUSPICION = "SG901"
+POSSIBLE_FAULT = Rule(
+    code=SUSPICION,
+    name="possible fault",
+    explanation=(
+        "One of the faults above, which the source suggests but does not make certain, as when it depends on a branch. "
+        "Off unless selected. `safegrad fix` settles it by running the program."
+    ),
+    before="h = net(x).tanh()\nif x.abs().sum() > 0:\n    h += 1\nh.sum().backward()\n",
+    after="h = net(x).tanh()\nif x.abs().sum() > 0:\n    h = h + 1\nh.sum().backward()\n",
+)
+
+
+def modules(name: str) -> list[ModuleType]:
+    """The module of this name in each family's folder."""
+    return [import_module(f".{folder}.{name}", __package__) for folder in FOLDERS]
+
+
+FAMILIES: list[Family] = [module.FAMILY for module in modules("rule")]
+_DECLARED = [rule for family in FAMILIES for rule in family.rules]
+
+RULES = sorted([*_DECLARED, POSSIBLE_FAULT], key=lambda rule: rule.code)
+BY_CODE = {rule.code: rule for rule in RULES}
+CODE_OF_KIND = {kind: rule.code for rule in _DECLARED for kind in rule.kinds}
+SYMPTOMS = {symptom.kind: symptom for rule in _DECLARED for symptom in rule.symptoms}
+READINGS = {name: meaning for family in FAMILIES for name, meaning in family.readings.items()}

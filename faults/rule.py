@@ -1,0 +1,63 @@
+"""What a family of faults declares in its `rule.py`. This is plain data, which both processes read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..probe.protocol import Aid, Kind, Role, SiteRole
+
+# Every example runs after these lines.
+PRELUDE = """\
+import torch
+
+net = torch.nn.Linear(3, 3)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+x = torch.randn(4, 3)
+"""
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """How one kind of fault shows, and what serves it."""
+
+    kind: Kind
+    # `{}` stands for the quoted expression.
+    headline: str
+    # The finding stands at the first place that one of these roles has.
+    located_by: tuple[Role | SiteRole, ...]
+    # Parts of torch's message. Short ones have survived the rewordings of torch 2.x.
+    errors: tuple[str, ...] = ()
+    # What carries a program past that error.
+    aid: Aid | None = None
+    # Modules under `codemods/`. Of two candidates with one rank, the earlier module's is tried first.
+    codemods: tuple[str, ...] = ()
+    # The rule that reports it where torch raises nothing.
+    silent_code: str | None = None
+    # Whether eager code gets away with it.
+    is_compilers: bool = False
+    # Whether it is a fault only once a backward runs through the lines in question.
+    needs_a_backward: bool = False
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Its text feeds `safegrad rule` and docs/rules.md, and its examples run as tests."""
+
+    code: str
+    name: str
+    explanation: str
+    before: str
+    after: str
+    symptoms: tuple[Symptom, ...] = ()
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return tuple(symptom.kind for symptom in self.symptoms)
+
+
+@dataclass(frozen=True)
+class Family:
+    rules: tuple[Rule, ...]
+    # What each reading of its oracle means, by the name that `--prefer` takes.
+    readings: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,107 @@
+"""The rules for graphs that are spent or outdated."""
+
+from ...probe.protocol import Kind
+from ..rule import Family, Rule, Symptom
+
+SPENT = Kind("spent")
+COMPILED_SPENT = Kind("compiled-spent")
+STALE = Kind("stale")
+OLD_GRAPHS = (SPENT, STALE)
+
+SG201 = Rule(
+    code="SG201",
+    name="spent graph",
+    explanation=(
+        'A backward reaches a graph that an earlier backward used. torch says "backward through the graph a '
+        'second time". State that one step hands to the next is detached between them; a value derived from '
+        "trained parameters is recomputed; two losses of one step are summed. Detaching the wrong one of "
+        "these freezes parameters without an error, and `retain_graph=True` trains on old values."
+    ),
+    before="for _ in range(3):\n    x = net(x).tanh()\n    x.sum().backward()\n    opt.step()\n",
+    after="for _ in range(3):\n    x = net(x).tanh()\n    x.sum().backward()\n    opt.step()\n    x = x.detach()\n",
+    symptoms=(
+        Symptom(
+            SPENT,
+            headline="{} carries a graph that an earlier backward has spent",
+            located_by=("reads", "used"),
+            errors=("backward through the graph a second time",),
+            aid="retain",
+            codemods=(
+                "graphs.detach_state",
+                "graphs.detach_value",
+                "graphs.share_graph",
+                "graphs.step_order",
+                "graphs.recompute",
+                "graphs.uncache",
+                "graphs.reset_total",
+                "graphs.create_graph",
+            ),
+            needs_a_backward=True,
+        ),
+        Symptom(
+            COMPILED_SPENT,
+            headline="{} carries a spent graph into compiled code",
+            located_by=("reads", "used"),
+            codemods=("graphs.detach_state", "graphs.detach_value", "graphs.share_graph"),
+            is_compilers=True,
+        ),
+    ),
+)
+
+SG202 = Rule(
+    code="SG202",
+    name="step between a forward and its backward",
+    explanation=(
+        "An optimizer changed weights that a graph had saved, and a backward then ran through that graph. The "
+        "fix detaches across the two models, restricts the backward, moves the step or recomputes the "
+        "forward."
+    ),
+    before=(
+        "z = x.clone().requires_grad_()\n"
+        "opt_z = torch.optim.SGD([z], lr=0.1)\n"
+        "loss_z = net(z).square().sum()\n"
+        "net(x).sum().backward()\n"
+        "opt.step()\n"
+        "loss_z.backward()\n"
+        "opt_z.step()\n"
+    ),
+    after=(
+        "z = x.clone().requires_grad_()\n"
+        "opt_z = torch.optim.SGD([z], lr=0.1)\n"
+        "net(x).sum().backward()\n"
+        "opt.step()\n"
+        "loss_z = net(z).square().sum()\n"
+        "loss_z.backward()\n"
+        "opt_z.step()\n"
+    ),
+    symptoms=(
+        Symptom(
+            STALE,
+            headline="{} was computed with weights that a step has changed since",
+            located_by=("reads", "used"),
+            codemods=(
+                "graphs.detach_state",
+                "graphs.detach_value",
+                "graphs.share_graph",
+                "graphs.step_order",
+                "graphs.recompute",
+                "graphs.uncache",
+            ),
+            needs_a_backward=True,
+        ),
+    ),
+)
+
+FAMILY = Family(
+    rules=(SG201, SG202),
+    readings={
+        "cut": "detach the old value, and keep it as a constant",
+        "replay": "recompute the old value at the current weights",
+        "create-graph": "train through the gradient, with `create_graph=True`",
+        "reset": "start the state, total or list afresh at each step",
+        "restrict": "give each backward's gradients to its own optimizer alone",
+        "first-backward": "count the loss once, in the first backward",
+        "last-backward": "count the loss once, in the last backward",
+        "sum": "take one step, on the sum of both gradients",
+    },
+)

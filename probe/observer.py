@@ -1,0 +1,133 @@
+"""The hooks by which a part of the probe follows an observed run. Each family's `watch.py` has one observer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from . import torch_api
+from .patches import Patches
+from .protocol import Aid, Plan
+from .recording.graph import Graph
+from .recording.recorder import Recorder, RunBackward
+from .tracing.fault_log import FaultLog
+from .tracing.history import History, Operation, tensors_in
+from .tracing.ledger import Ledger
+
+AnObserver = TypeVar("AnObserver", bound="Observer")
+ARGUMENT_DEPTH = 3  # the arguments, a list among them, and a list in that
+
+
+class Call:
+    """One call of a torch function by the program."""
+
+    __slots__ = ("args", "function", "inputs", "is_in_step", "is_tracked", "kwargs", "operation", "results", "written")
+
+    def __init__(self, operation: Operation, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.operation = operation
+        self.function = function
+        self.set_arguments(args, kwargs)
+        self.is_in_step = False  # whether an optimizer's step makes it
+        self.is_tracked = False  # whether autograd records it
+        # These are known once it has run.
+        self.results: list[torch.Tensor] = []
+        self.written: list[torch.Tensor] = []
+
+    def set_arguments(self, args: Any, kwargs: Any) -> None:
+        self.args = args
+        self.kwargs = kwargs
+        tensors = tensors_in([*args, *kwargs.values()], ARGUMENT_DEPTH)
+        self.inputs = [tensor for tensor in tensors if not torch_api.is_lazy(tensor)]
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+@dataclass(frozen=True)
+class BackwardCall:
+    """One call of `backward` or `autograd.grad`."""
+
+    roots: Any
+    retains_graph: bool
+    graph: Graph
+    accumulates: bool  # False for `autograd.grad`
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What the observers of one run share."""
+
+    plan: Plan
+    aids: frozenset[Aid]
+    recorder: Recorder
+    history: History
+    faults: FaultLog
+    ledger: Ledger
+    observers: list[Observer] = field(default_factory=list)
+
+    def observer(self, kind: type[AnObserver]) -> AnObserver:
+        """Another observer. In a constructor, only those that come earlier exist."""
+        return next(observer for observer in self.observers if isinstance(observer, kind))
+
+
+class Observer:
+    """An observer overrides the hooks that it needs, and reports through `self.faults`."""
+
+    # If set, the observer takes part only in runs that have this aid.
+    needs: Aid | None = None
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.aids = trace.aids
+        self.history = trace.history
+        self.faults = trace.faults
+        self.ledger = trace.ledger
+
+    def install(self, patches: Patches) -> None:
+        """Every change to torch goes through `patches`, which undoes it when the probe stops."""
+
+    def on_call(self, call: Call) -> None:
+        """Sees each call first, `backward` too, and may set other arguments."""
+
+    def intercept(self, call: Call) -> Callable[[Call], Any] | None:
+        """A function to run in place of a call that would raise. No later hook sees that call."""
+        return None
+
+    def before_operation(self, call: Call) -> None:
+        """From here on, the hooks see neither `backward` nor `autograd.grad`."""
+
+    def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        """Wraps the operation. The only hook that also sees what a step does with gradients on."""
+        return run(call)
+
+    def is_undoing_write(self) -> bool:
+        """Asked after each write. One that only puts an old value back is no step by hand."""
+        return False
+
+    def on_operation(self, call: Call) -> None:
+        """Sees an operation that has run, with its results and the tensors that it wrote to."""
+
+    def before_backward(self, backward: BackwardCall) -> None:
+        """Nested backward passes, as those of reentrant checkpointing, are a part of the outermost."""
+
+    def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
+        """Wraps the engine, and may give it other roots or keep the graph."""
+        return run(backward.roots, backward.retains_graph)
+
+    def after_backward(self, backward: BackwardCall) -> None:
+        """Not called if the backward raised."""
+
+    def before_step(self) -> None:
+        """Not called for a step with a closure, whose operations are followed like any others."""
+
+    def after_step(self, parameters: list[torch.Tensor]) -> None:
+        """Called for a step that GradScaler has skipped too."""
+
+    def on_zero_grad(self, parameters: list[torch.Tensor]) -> None:
+        """Called before the gradients are cleared."""
+
+    def finish(self) -> None:
+        """Reports what only the whole run can show."""

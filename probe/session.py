@@ -1,0 +1,58 @@
+"""The probe in one process. It records and observes between `start` and `stop`, and uses the real file system."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..faults import registry
+from . import places, torch_api
+from .failures import describe_failure
+from .observer import Observer
+from .patches import Patches
+from .protocol import Plan, Record, blank_record
+from .recording.recorder import Recorder
+from .tracing.tracker import Tracker
+
+# Imported here, so that a fork server does it once.
+FAMILY_OBSERVERS: list[type[Observer]] = [module.OBSERVER for module in registry.modules("watch")]
+
+
+class Session:
+    def __init__(
+        self, plan: Plan, at_horizon: Callable[[], None], observers: Sequence[type[Observer]] = FAMILY_OBSERVERS
+    ) -> None:
+        """`at_horizon` is called once the run has had the steps that the plan asks for. The host may end it there."""
+        self.plan = plan
+        self.record = blank_record()
+        self.record["torch"] = str(torch.__version__)
+        self.patches = Patches()
+        self.recorder = Recorder(plan, self.record, at_horizon)
+        self.tracker = Tracker(plan, self.recorder, observers) if plan["aids"] else None
+
+    def start(self) -> None:
+        places.project_files.update(self.plan["files"])
+        self.recorder.install(self.patches)
+        if self.tracker:
+            self.tracker.install(self.patches)
+
+    def fail(self, error: BaseException) -> None:
+        """Notes the exception that ends the program."""
+        if self.record["failure"] is None:
+            self.record["failure"] = describe_failure(error, self.recorder.step, self.recorder.iteration)
+
+    def finish(self) -> Record:
+        """Completes the record, and leaves the patches in place for a process that is about to end."""
+        with torch_api.unobserved():
+            self.recorder.finish()
+            if self.tracker:
+                self.tracker.finish()
+        return self.record
+
+    def stop(self) -> Record:
+        """Completes the record, and leaves torch and the standard library as they were before `start`."""
+        try:
+            return self.finish()
+        finally:
+            self.patches.undo()

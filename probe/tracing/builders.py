@@ -1,0 +1,55 @@
+"""Remembers where each module was built, for a write that its settings cause, such as `inplace=True`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from .. import places, torch_api
+from ..observer import Call, Observer, Trace
+from ..patches import Patches
+from .history import Operation, append
+
+# An attribute that says where a module was built. Its copies inherit it.
+BUILDER = "_safegrad_builder"
+
+
+class Builders(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        # A module holds only the key, since code objects can be neither copied nor pickled.
+        self.frames: dict[int, places.Frames] = {}
+
+    def install(self, patches: Patches) -> None:
+        torch_api.watch_modules(patches, self._note_module)
+        torch_api.watch_buffer_broadcast(patches, self._note_broadcast)
+
+    def before_operation(self, call: Call) -> None:
+        if call.kwargs.get("inplace") or call.operation.name.endswith("_"):
+            call.operation.module = self._builder_of_writer()
+
+    def _note_module(self, module: torch.nn.Module) -> None:
+        frames = places.here()
+        self.frames[id(frames)] = frames
+        vars(module)[BUILDER] = id(frames)
+
+    def _builder_of(self, module: torch.nn.Module) -> places.Frames:
+        return self.frames.get(vars(module).get(BUILDER, 0), ())
+
+    def _builder_of_writer(self) -> places.Frames:
+        """Looks for a module with `inplace` set, between this operation and the user's code."""
+        frame = sys._getframe(1)
+        while frame is not None and not places.is_users(frame.f_code.co_filename):
+            if frame.f_code.co_name == "forward" and getattr(frame.f_locals.get("self"), "inplace", False):
+                return self._builder_of(frame.f_locals["self"])
+            frame = frame.f_back
+        return ()
+
+    def _note_broadcast(self, wrapper: Any) -> None:
+        """DistributedDataParallel writes to its buffers in C++, where no mode sees it."""
+        write = Operation("broadcast", places.here(), module=self._builder_of(wrapper))
+        with torch_api.unobserved():
+            for buffer in wrapper.module.buffers():
+                append(self.history.storage(buffer).writes, write)

@@ -1,0 +1,73 @@
+"""Notes how coarsely a program rounds, and can run it in float64 to tell rounding from a real difference."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import torch_api
+from ..observer import Call, Observer
+from ..patches import Patches
+from .history import map_tensors
+
+HALF_EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16)}
+TF32_EPSILON = 2.0**-10
+
+NARROW = (torch.float16, torch.bfloat16, torch.float32)
+NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
+WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+
+
+class Precision(Observer):
+    def on_operation(self, call: Call) -> None:
+        for result in call.results:
+            if result.dtype in HALF_EPSILONS:
+                self._note(HALF_EPSILONS[result.dtype])
+
+    def finish(self) -> None:
+        if "cuda" in self.faults.record["devices"] and torch_api.may_use_tf32() and "float64" not in self.aids:
+            self._note(TF32_EPSILON)
+
+    def _note(self, epsilon: float) -> None:
+        record = self.faults.record
+        record["coarsest"] = max(record["coarsest"], epsilon)
+
+
+class Widening(Observer):
+    """Runs a program in float64, whatever precision it asks for. Autocast leaves float64 alone."""
+
+    needs = "float64"
+
+    def install(self, patches: Patches) -> None:
+        patches.on_undo(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
+        patches.replace(torch, "FloatTensor", torch.DoubleTensor)
+        torch_api.disable_grad_scalers(patches)
+        # No mode sees this one.
+        from_numpy = torch.from_numpy
+        patches.replace(torch, "from_numpy", lambda array: _widened(from_numpy(array)))
+
+    def on_call(self, call: Call) -> None:
+        # A copy of a tensor that is written to, or only viewed, would not share its memory.
+        kept = int(_works_on_first_argument(getattr(call.function, "__name__", "")))
+        args = (*call.args[:kept], *map(_argument, call.args[kept:]))
+        kwargs = {key: value if key == "out" else _argument(value) for key, value in call.kwargs.items()}
+        call.set_arguments(args, kwargs)
+        if call.function in NARROWING:
+            call.function = torch.Tensor.double
+
+
+def _works_on_first_argument(name: str) -> bool:
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return is_in_place or name in WRITING or name == "__getitem__"
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float64 if value in NARROW else value
+    return map_tensors(_widened, value)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() if tensor.dtype in NARROW else tensor
