@@ -70,7 +70,7 @@ PATCHES = {
 
 @pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_takes_effect(name, runner, tmp_path):
-    header = "import torch\nfrom safegrad_probe import internals\nseen, w = [], torch.ones(1, requires_grad=True)\n"
+    header = "import torch\nfrom safegrad_probe.probe import torch_api\nseen, w = [], torch.ones(1, requires_grad=True)\n"
     program = Program(("python", "main.py"), write(tmp_path, {"main.py": header + PATCHES[name]}))
     run = runner.run(program, {}, Setup(runner.horizon))
     assert run.succeeded, run.output
