@@ -12,7 +12,7 @@ from .faults import Faults, extend
 from .history import History, Mark, before, sites
 from .internals import Node, kind_of_node
 from .ledger import Delivery
-from .record import Site
+from .record import Place, Site
 from .staleness import Staleness
 from .totals import LINEAR
 
@@ -39,7 +39,8 @@ class Factors:
     def __init__(self, history: History, faults: Faults, is_cutting: bool) -> None:
         self.history, self.faults, self.is_cutting = history, faults, is_cutting
         self.previous: list[Factor] = []
-        self.reads: list[Site] = []
+        # The expressions that pass such a weight on, by each place behind it at which a graph may be found spent.
+        self.reads: dict[Place | None, list[Site]] = {}
 
     def note(self, found: Staleness, delivery: Delivery) -> None:
         """Either of the two losses may come first."""
@@ -66,12 +67,14 @@ class Factors:
             reason, rival = f"one loss trains {value}, and the other may use it only as a constant weight", "cut"
         constant = constant_key(backward, made)
         factor.delivery.objections.append((factor.leaves, lambda _: self.faults.doubt(reason, rival, constant)))
-        self.reads += [site for site in factor.reads if site not in self.reads]
+        for mark in factor.own:
+            self.reads[places.innermost(mark.operation.frames)] = factor.reads
 
     def finish(self) -> None:
         for fault in self.faults.record["faults"]:
-            if self.reads and fault["kind"] == "spent" and not fault["facts"].get("carried"):
-                extend(fault, "discarded", self.reads)
+            made = next(iter(fault["stacks"].get("made", ())), None)
+            if made in self.reads and fault["kind"] == "spent" and not fault["facts"].get("carried"):
+                extend(fault, "discarded", self.reads[made])
 
 
 def _products(found: Staleness) -> Iterator[Node]:
