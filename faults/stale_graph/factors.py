@@ -40,7 +40,8 @@ class Factors:
     def __init__(self, history: History, faults: FaultLog, is_cutting: bool) -> None:
         self.history, self.faults, self.is_cutting = history, faults, is_cutting
         self.previous: list[Factor] = []
-        self.reads: list[Site] = []
+        # The expressions that pass such a weight on, by each place behind it at which a graph may be found spent.
+        self.reads: dict[Place | None, list[Site]] = {}
 
     def note(self, found: Staleness, contribution: Contribution) -> None:
         """Either of the two losses may come first."""
@@ -66,13 +67,15 @@ class Factors:
         else:
             reason, rival = f"one loss trains {value}, and the other may use it only as a constant weight", "cut"
         constant = constant_key(backward, made)
-        factor.contribution.objections.append((factor.leaves, lambda _: self.faults.doubt(reason, rival, constant)))
-        self.reads += [site for site in factor.reads if site not in self.reads]
+        factor.delivery.objections.append((factor.leaves, lambda _: self.faults.doubt(reason, rival, constant)))
+        for mark in factor.own:
+            self.reads[places.innermost(mark.operation.frames)] = factor.reads
 
     def finish(self) -> None:
         for fault in self.faults.record["faults"]:
-            if self.reads and fault["kind"] == SPENT and not fault["facts"].get("carried"):
-                extend(fault, "discarded", self.reads)
+            made = next(iter(fault["stacks"].get("made", ())), None)
+            if made in self.reads and fault["kind"] == SPENT and not fault["facts"].get("carried"):
+                extend(fault, "discarded", self.reads[made])
 
 
 def _products(found: Staleness) -> Iterator[Node]:
