@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ...probe import places
-from ...probe.protocol import Site
+from ...probe.protocol import Place, Site
 from ...probe.torch_api import Node, kind_of_node
 from ...probe.tracing.fault_log import FaultLog, extend
 from ...probe.tracing.history import History, Mark, before, sites
@@ -67,7 +67,7 @@ class Factors:
         else:
             reason, rival = f"one loss trains {value}, and the other may use it only as a constant weight", "cut"
         constant = constant_key(backward, made)
-        factor.delivery.objections.append((factor.leaves, lambda _: self.faults.doubt(reason, rival, constant)))
+        factor.contribution.objections.append((factor.leaves, lambda _: self.faults.doubt(reason, rival, constant)))
         for mark in factor.own:
             self.reads[places.innermost(mark.operation.frames)] = factor.reads
 
