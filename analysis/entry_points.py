@@ -5,35 +5,44 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..source.text import Sources
-from .syntax import Function, statements_in, walk_scope
+from .syntax import Function, called_name, last_name, statements_in, walk_scope
 
-DIFFERENTIATING = {"backward", "manual_backward", "grad", "grad_and_value", "vjp", "jvp", "jacrev", "jacfwd", "hessian"}
+DIFFERENTIATING = {"backward", "manual_backward", "grad", "grad_and_value"}
+DIFFERENTIATING |= {"vjp", "jvp", "jacrev", "jacfwd", "hessian"}
 # A trainer from one of these runs the backward for its user.
 TRAINER_PACKAGES = {"lightning", "pytorch_lightning", "transformers", "trl", "ignite", "fastai"}
+TRAINER_METHODS = {"fit", "train", "run"}
 NEVER_RUN = ("setup.py", "conftest.py", "__init__.py")
 
 
 def training_scripts(sources: Sources) -> list[Path]:
-    project = _Project(sources)
-    candidates = [path for path in sources if _can_be_script(path, sources[path].tree)]
-    imported = {module for path in sources for module in project.imports(path) if module != path}
-    scripts = [path for path in candidates if path not in imported or _has_main_guard(sources[path].tree)]
-    return [path for path in scripts if project.reaches_backward(path)]
+    graph = _ImportGraph(sources)
+    imported: set[Path] = set()
+    for path in sources:
+        imported |= set(graph.imports(path)) - {path}
+
+    scripts = []
+    for path in sources:
+        tree = sources[path].tree
+        is_library = path in imported and not any(map(_is_main_guard, tree.body))
+        if _can_be_script(path, tree) and not is_library and graph.reaches_backward(path):
+            scripts.append(path)
+    return scripts
 
 
 def _can_be_script(path: Path, tree: ast.Module) -> bool:
     if path.name in NEVER_RUN or path.name.startswith("test_") or path.stem.endswith("_test"):
         return False
     if any(isinstance(node, ast.ImportFrom) and node.level for node in tree.body):
-        return False
+        return False  # A relative import fails in a file that is run as a script.
     return any(isinstance(node, ast.Call) for node in walk_scope(tree))
 
 
-def _has_main_guard(tree: ast.Module) -> bool:
-    return any(isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in tree.body)
+def _is_main_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)
 
 
-class _Project:
+class _ImportGraph:
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.by_name: dict[str, list[Path]] = {}
@@ -41,52 +50,76 @@ class _Project:
             self.by_name.setdefault(_module_path(path).name, []).append(path)
 
     def imports(self, path: Path) -> Iterator[Path]:
-        """The project's files that a file may import. The search path is unknown, so any folder may be on it."""
+        """The project's files that a file may import."""
         for name in _imported_names(self.sources[path].tree):
             parts = tuple(name.split("."))
             for count in range(1, len(parts) + 1):
-                found = [
-                    p for p in self.by_name.get(parts[count - 1], ()) if _module_path(p).parts[-count:] == parts[:count]
-                ]
-                siblings = [p for p in found if _module_path(p) == path.parent.joinpath(*parts[:count])]
-                yield from siblings or found
+                yield from self._files_named(parts[:count], path.parent)
 
     def reaches_backward(self, script: Path) -> bool:
+        trees = [self.sources[module].tree for module in self._loaded_by(script)]
+        packages: set[str] = set()
+        for tree in trees:
+            packages.update(name.partition(".")[0] for name in _imported_names(tree))
+        if packages & TRAINER_PACKAGES:
+            return _may_call(trees, DIFFERENTIATING | TRAINER_METHODS)
+        return "torch" in packages and _may_call(trees, DIFFERENTIATING)
+
+    def _files_named(self, parts: tuple[str, ...], folder: Path) -> list[Path]:
+        """Any folder may be on the search path. The importer's own comes first."""
+        namesakes = self.by_name.get(parts[-1], ())
+        found = [path for path in namesakes if _module_path(path).parts[-len(parts) :] == parts]
+        siblings = [path for path in found if _module_path(path) == folder.joinpath(*parts)]
+        return siblings or found
+
+    def _loaded_by(self, script: Path) -> list[Path]:
+        """The script, and then all that it may import, directly or not."""
         modules = [script]
         for module in modules:
-            modules += [found for found in dict.fromkeys(self.imports(module)) if found not in modules]
-        trees = [self.sources[module].tree for module in modules]
-        packages = {name.partition(".")[0] for tree in trees for name in _imported_names(tree)}
-        if not packages & {"torch", *TRAINER_PACKAGES}:
-            return False
-        goals = DIFFERENTIATING | ({"fit", "train", "run"} if packages & TRAINER_PACKAGES else set())
-        definitions: dict[str, list[ast.AST]] = {}
-        aliases: dict[str, str] = {}
-        for node in (node for tree in trees for node in statements_in(tree)):
+            for imported in self.imports(module):
+                if imported not in modules:
+                    modules.append(imported)
+        return modules
+
+
+def _may_call(trees: list[ast.Module], goals: set[str]) -> bool:
+    """Goes by names alone: a definition may run once any code that may run mentions its name."""
+    definitions, aliases = _definitions_and_aliases(trees)
+    pending: list[ast.AST] = []
+    for tree in trees:
+        pending += _run_on_import(tree, is_main=tree is trees[0])
+
+    while pending:
+        node = pending.pop()
+        called = called_name(node)
+        if aliases.get(called, called) in goals:
+            return True
+        name = last_name(node)
+        for definition in definitions.pop(aliases.get(name, name), ()):
+            pending += _run_on_use(definition)
+    return False
+
+
+def _definitions_and_aliases(
+    trees: list[ast.Module],
+) -> tuple[dict[str, list[ast.AST]], dict[str, str]]:
+    definitions: dict[str, list[ast.AST]] = {}
+    aliases: dict[str, str] = {}
+    for tree in trees:
+        for node in statements_in(tree):
             if isinstance(node, Function | ast.ClassDef):
                 definitions.setdefault(node.name, []).append(node)
             elif isinstance(node, ast.ImportFrom):
                 aliases.update({alias.asname: alias.name for alias in node.names if alias.asname})
-        pending = [node for tree in trees for node in _run_on_import(tree, is_main=tree is trees[0])]
-        while pending:
-            node = pending.pop()
-            function = node.func if isinstance(node, ast.Call) else None
-            called = getattr(function, "attr", None) or getattr(function, "id", "")
-            if aliases.get(called, called) in goals:
-                return True
-            name = getattr(node, "attr", None) or getattr(node, "id", "")
-            for definition in definitions.pop(aliases.get(name, name), ()):
-                pending += _run_on_use(definition)
-        return False
+    return definitions, aliases
 
 
 def _run_on_import(tree: ast.Module, is_main: bool) -> Iterator[ast.AST]:
     for statement in tree.body:
-        is_guard = isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)
-        if isinstance(statement, Function) and statement.decorator_list and is_main:
-            # A decorator may register it as a command.
-            yield ast.Name(statement.name)
-        elif not isinstance(statement, Function | ast.ClassDef) and (is_main or not is_guard):
+        if isinstance(statement, Function):
+            if statement.decorator_list and is_main:
+                yield ast.Name(statement.name)  # A decorator may register it as a command.
+        elif not isinstance(statement, ast.ClassDef) and (is_main or not _is_main_guard(statement)):
             yield from ast.walk(statement)
 
 
@@ -101,7 +134,9 @@ def _run_on_use(definition: ast.AST) -> Iterator[ast.AST]:
 
 
 def _module_path(path: Path) -> Path:
-    return path.parent if path.name == "__init__.py" else path.with_suffix("")
+    if path.name == "__init__.py":
+        return path.parent
+    return path.with_suffix("")
 
 
 def _imported_names(tree: ast.Module) -> Iterator[str]:
@@ -109,4 +144,5 @@ def _imported_names(tree: ast.Module) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" if node.module else alias.name for alias in node.names)
+            prefix = f"{node.module}." if node.module else ""
+            yield from (prefix + alias.name for alias in node.names)

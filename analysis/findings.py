@@ -10,7 +10,10 @@ from ..source.text import Span
 
 @dataclass(frozen=True)
 class Site:
-    """An expression, and how its value held the tensor: "tensor", or nested as in ["list", ["tensor", "other"]]."""
+    """An expression, and how its value held the tensor.
+
+    The layout is "tensor", or nested as in ["list", ["tensor", "other"]].
+    """
 
     span: Span
     layout: Any = "tensor"
@@ -27,7 +30,10 @@ class Holder:
 
 @dataclass(frozen=True)
 class Finding:
-    """`stacks` says where things happened, innermost frame first. `probe/protocol.py` explains each role and fact."""
+    """`stacks` says where things happened, innermost frame first.
+
+    `probe/protocol.py` explains each role and fact.
+    """
 
     code: str
     kind: Kind

@@ -1,53 +1,83 @@
-"""Finds code that would give carried state a fresh value, the value that it started from, and the lists of a loss."""
+"""Carried state: the code that would reset it, its first value, and the lists behind a loss."""
 
 import ast
 from collections.abc import Iterator
 
 from ..source.text import Sources, Span
 from .findings import Finding
-from .syntax import Function, Loop, Syntax, called_name, dotted, statements_in, syntax_of
+from .syntax import Function, Loop, Syntax, called_name, dotted, last_name, statements_in, syntax_of
 
 CLEARING = {"zero_", "fill_", "clear"}
 
 
 def resets_of(finding: Finding, sources: Sources) -> Iterator[Span]:
-    """Statements, outside constructors, that replace the finding's state with a value that does not come from it."""
+    """Statements that replace the finding's state with a value that does not come from it.
+
+    Those in constructors do not count.
+    """
     for site in finding.expressions("reads"):
         if site.span.path not in sources:
             continue
         syntax = syntax_of(sources[site.span.path])
         read = syntax.node_at(site.span)
         if isinstance(read, ast.Attribute):
-            files = [syntax_of(file) for file in sources.values() if read.attr in file.text]
-            found = [(other, node) for other in files for node in statements_in(other.tree) if _resets(node, read.attr)]
+            name = read.attr
+            statements = _statements_of_files_with(name, sources)
         elif isinstance(read, ast.Name):
-            scope = syntax.scope(read)
-            found = [(syntax, n) for n in statements_in(scope) if syntax.scope(n) is scope and _resets(n, read.id)]
+            name = read.id
+            statements = [(syntax, statement) for statement in _statements_beside(read, syntax)]
         else:
             continue
-        for other, statement in found:
-            if not _constructs(other, statement) and not _is_alternative(other.parents[statement], statement):
-                yield other.span(statement)
+
+        for file, statement in statements:
+            if _resets(statement, name) and not _sets_first_value(file, statement):
+                yield file.span(statement)
 
 
 def is_in_a_loop(reset: Span, sources: Sources) -> bool:
     syntax = syntax_of(sources[reset.path])
     statement = syntax.node_at(reset)
-    return statement is not None and any(isinstance(node, Loop) for node in syntax.ancestors(statement))
+    if statement is None:
+        return False
+    return any(isinstance(node, Loop) for node in syntax.ancestors(statement))
 
 
-def first_values(state: str, backward: ast.stmt, syntax: Syntax, sources: Sources) -> list[tuple[Syntax, ast.expr]]:
-    """What a constructor gives an attribute, or what a variable is given before the loop around a backward."""
+def first_values(
+    state: str,
+    backward: ast.stmt,
+    syntax: Syntax,
+    sources: Sources,
+) -> list[tuple[Syntax, ast.expr]]:
+    """What an attribute gets in a constructor, or a variable before the backward's loop."""
     owner, _, name = state.rpartition(".")
     if owner:
-        files = [syntax_of(file) for file in sources.values() if name in file.text]
-        statements = [(file, node) for file in files for node in statements_in(file.tree) if _constructs(file, node)]
+        everywhere = _statements_of_files_with(name, sources)
+        statements = [(file, node) for file, node in everywhere if _constructs(file, node)]
     else:
-        loops = [node for node in syntax.ancestors(backward) if isinstance(node, Loop)]
-        start = loops[0].lineno if loops else backward.lineno
-        own = (node for node in statements_in(syntax.scope(backward)) if syntax.scope(node) is syntax.scope(backward))
-        statements = [(syntax, node) for node in own if node.lineno < start]
-    return [(file, value) for file, statement in statements for value in _assigned(statement, name, bool(owner))]
+        loops = (node for node in syntax.ancestors(backward) if isinstance(node, Loop))
+        start = next(loops, backward).lineno
+        beside = _statements_beside(backward, syntax)
+        statements = [(syntax, node) for node in beside if node.lineno < start]
+
+    found = []
+    for file, statement in statements:
+        for value in _assigned(statement, name, is_attribute=bool(owner)):
+            found.append((file, value))
+    return found
+
+
+def _statements_of_files_with(name: str, sources: Sources) -> Iterator[tuple[Syntax, ast.stmt]]:
+    for file in sources.values():
+        if name in file.text:
+            syntax = syntax_of(file)
+            for statement in statements_in(syntax.tree):
+                yield syntax, statement
+
+
+def _statements_beside(node: ast.AST, syntax: Syntax) -> list[ast.stmt]:
+    """Those of the node's own scope, without those of the scopes inside it."""
+    scope = syntax.scope(node)
+    return [statement for statement in statements_in(scope) if syntax.scope(statement) is scope]
 
 
 def _constructs(syntax: Syntax, statement: ast.stmt) -> bool:
@@ -73,24 +103,32 @@ def _assigned(statement: ast.stmt, name: str, is_attribute: bool) -> Iterator[as
 
 
 def lists_behind(backward: ast.stmt, syntax: Syntax, sources: Sources) -> list[str]:
-    """The lists that the project appends to, and from which this backward's loss is computed in its own function."""
-    appended = {
-        _name(node.value)
-        for file in sources.values()
-        if ".append" in file.text or ".extend" in file.text
-        for node in ast.walk(file.tree)
-        if isinstance(node, ast.Attribute) and node.attr in ("append", "extend")
-    }
-    scope = syntax.scope(backward)
-    earlier = [node for node in statements_in(scope) if node.lineno < backward.lineno and syntax.scope(node) is scope]
-    wanted, fresh = _read(backward), set()
-    for statement in reversed(earlier):
+    """The lists that the project appends to, and that this backward's loss is computed from.
+
+    Only the backward's own function is searched.
+    """
+    wanted = _read(backward)
+    renewed: set[str] = set()  # Assigned in the backward's own block, so at every step.
+    for statement in reversed(_statements_beside(backward, syntax)):
+        if statement.lineno >= backward.lineno:
+            continue
         filled, source = _flow(statement)
         if source is not None and wanted.keys() & filled:
             wanted |= _read(source)
-            is_in_step = isinstance(statement, ast.Assign) and statement in syntax.block(backward)
-            fresh |= filled if is_in_step else set()
-    return [name for name in wanted if name.rpartition(".")[2] in appended and name not in fresh]
+            if isinstance(statement, ast.Assign) and statement in syntax.block(backward):
+                renewed |= filled
+
+    appended = set(_appended_names(sources))
+    return [name for name in wanted if name.rpartition(".")[2] in appended and name not in renewed]
+
+
+def _appended_names(sources: Sources) -> Iterator[str]:
+    for file in sources.values():
+        if ".append" not in file.text and ".extend" not in file.text:
+            continue
+        for node in ast.walk(file.tree):
+            if isinstance(node, ast.Attribute) and node.attr in ("append", "extend"):
+                yield _name(node.value)
 
 
 def _flow(statement: ast.stmt) -> tuple[set[str], ast.AST | None]:
@@ -100,17 +138,22 @@ def _flow(statement: ast.stmt) -> tuple[set[str], ast.AST | None]:
             return {name for target in targets for name in _read(target)}, source
         case ast.AugAssign(target=target, value=source) | ast.For(target=target, iter=source):
             return set(_read(target)), source
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=target, attr="append" | "extend" | "insert")) as source):
-            return {dotted(target)}, source
+        case ast.Expr(value=ast.Call(func=ast.Attribute() as method) as source):
+            if method.attr in ("append", "extend", "insert"):
+                return {dotted(method.value)}, source
     return set(), None
 
 
 def _read(node: ast.AST) -> dict[str, None]:
+    """The dotted names in a node, as a set that keeps its order."""
     return dict.fromkeys(filter(None, map(dotted, ast.walk(node))))
 
 
-def _is_alternative(parent: ast.AST, statement: ast.stmt) -> bool:
-    """`if state is None: state = zeros` sets a first value, and resets nothing."""
+def _sets_first_value(syntax: Syntax, statement: ast.stmt) -> bool:
+    """A constructor resets nothing, and neither does `if state is None: state = zeros`."""
+    if _constructs(syntax, statement):
+        return True
+    parent = syntax.parents[statement]
     if not isinstance(parent, ast.If) or not isinstance(statement, ast.Assign):
         return False
     test = ast.unparse(parent.test)
@@ -119,14 +162,19 @@ def _is_alternative(parent: ast.AST, statement: ast.stmt) -> bool:
 
 def _resets(statement: ast.stmt, name: str) -> bool:
     if isinstance(statement, ast.Expr) and called_name(statement.value) in CLEARING:
-        return any(_name(node) == name for node in ast.walk(statement))
+        return _mentions(statement, name)
     if not isinstance(statement, ast.Assign):
         return False
-    targets = [node for target in statement.targets for node in getattr(target, "elts", [target])]
-    return any(_name(node) == name for node in targets) and all(
-        _name(node) != name for node in ast.walk(statement.value)
-    )
+    targets = []
+    for target in statement.targets:
+        targets += getattr(target, "elts", [target])
+    return name in map(_name, targets) and not _mentions(statement.value, name)
+
+
+def _mentions(node: ast.AST, name: str) -> bool:
+    return name in map(_name, ast.walk(node))
 
 
 def _name(node: ast.AST) -> str:
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else "?"
+    """Never empty, as an empty name would be found in every text."""
+    return last_name(node) or "?"

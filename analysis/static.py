@@ -4,7 +4,7 @@ from ..source.text import Sources
 from .findings import Finding
 from .flow.compiled import compiled_steps
 from .flow.entries import evidence_in
-from .flow.evidence import Evidence
+from .flow.evidence import Sighting
 
 
 def static_findings(sources: Sources) -> list[Finding]:
@@ -13,13 +13,21 @@ def static_findings(sources: Sources) -> list[Finding]:
 
 
 def suspicions(sources: Sources) -> list[Finding]:
-    """The faults that depend on something unknown, such as a branch. Each has the code of the fault that it may be."""
+    """The faults that depend on something unknown, such as a branch.
+
+    Each has the code of the fault that it may be.
+    """
     return _findings(sources, certain=False)
 
 
 def _findings(sources: Sources, certain: bool) -> list[Finding]:
-    distinct: dict[object, Evidence] = {}
+    # Certain evidence comes first, so that a fault that is certain on one path is no suspicion too.
+    distinct: dict[object, Sighting] = {}
     for evidence in sorted(evidence_in(sources), key=lambda evidence: not evidence.certain):
         distinct.setdefault(evidence.identity(), evidence)
-    found = (evidence.to_finding(sources) for evidence in distinct.values() if evidence.certain == certain)
-    return list({(finding.code, finding.span): finding for finding in found if finding}.values())
+
+    by_place: dict[object, Finding] = {}
+    for evidence in distinct.values():
+        if evidence.certain == certain and (finding := evidence.to_finding(sources)):
+            by_place[finding.code, finding.span] = finding
+    return list(by_place.values())

@@ -3,12 +3,13 @@
 import ast
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any
 
 from ..source.text import SourceFile, Span
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-Scope = Function | ast.Lambda | ast.ClassDef | ast.Module
+ScopeNode = Function | ast.Lambda | ast.ClassDef | ast.Module
 Loop = ast.For | ast.AsyncFor | ast.While
 
 
@@ -19,11 +20,16 @@ def syntax_of(file: SourceFile) -> "Syntax":
 
 class Syntax:
     def __init__(self, file: SourceFile) -> None:
-        self.file, self.tree = file, file.tree
+        self.file = file
+        self.tree = file.tree
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        parents = {}
+        for node in ast.walk(self.tree):
+            for child in ast.iter_child_nodes(node):
+                parents[child] = node
+        return parents
 
     @cached_property
     def imports(self) -> dict[str, str]:
@@ -35,31 +41,38 @@ class Syntax:
                     top = alias.name.partition(".")[0]
                     names[alias.asname or top] = alias.name if alias.asname else top
             elif isinstance(node, ast.ImportFrom):
-                module = "." * node.level + (f"{node.module}." if node.module else "")
-                names.update({alias.asname or alias.name: module + alias.name for alias in node.names})
+                prefix = "." * node.level
+                if node.module:
+                    prefix += f"{node.module}."
+                for alias in node.names:
+                    names[alias.asname or alias.name] = prefix + alias.name
         return names
 
     def qualified(self, node: ast.AST) -> str:
-        """`th.nn.ReLU` as "torch.nn.ReLU". Empty for anything but a dotted name that starts with an import."""
+        """`th.nn.ReLU` as "torch.nn.ReLU". Empty unless it is a dotted name on an import."""
         head, dot, rest = dotted(node).partition(".")
-        return self.imports[head] + dot + rest if head in self.imports else ""
+        if head in self.imports:
+            return self.imports[head] + dot + rest
+        return ""
 
     def span(self, node: Any) -> Span:
-        return Span(self.file.path, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
+        return span_of(node, self.file)
 
     def text(self, node: ast.AST) -> str:
         return self.file.segment(self.span(node))
 
     def node_at(self, span: Span) -> ast.expr | ast.stmt | None:
-        """The smallest expression or statement that covers a place. Without columns, the statement."""
+        """The smallest expression or statement around a place. Without columns, the statement."""
         wanted = ast.stmt if span.column < 0 else ast.expr | ast.stmt
-        found, pending = None, list(ast.iter_child_nodes(self.tree))
+        found = None
+        pending = list(ast.iter_child_nodes(self.tree))
         while pending:
             node = pending.pop()
             if not isinstance(node, ast.expr | ast.stmt):
                 pending += ast.iter_child_nodes(node)
             elif self.span(node).contains(span):
-                found = node if isinstance(node, wanted) else found
+                if isinstance(node, wanted):
+                    found = node
                 pending = list(ast.iter_child_nodes(node))
             else:
                 # A decorator lies outside its definition's span.
@@ -74,8 +87,11 @@ class Syntax:
     def statement(self, node: ast.AST) -> ast.stmt:
         return next(found for found in (node, *self.ancestors(node)) if isinstance(found, ast.stmt))
 
-    def scope(self, node: ast.AST) -> Scope:
-        return next((found for found in self.ancestors(node) if isinstance(found, Scope)), self.tree)
+    def scope(self, node: ast.AST) -> ScopeNode:
+        for ancestor in self.ancestors(node):
+            if isinstance(ancestor, ScopeNode):
+                return ancestor
+        return self.tree
 
     def block(self, statement: ast.stmt) -> list[ast.stmt]:
         """The statement and its siblings."""
@@ -87,26 +103,41 @@ class Syntax:
         return block[block.index(statement) + 1 :]
 
     def unused_name(self, name: str) -> str:
-        taken = {getattr(node, field, None) for node in ast.walk(self.tree) for field in ("id", "arg", "attr", "name")}
-        taken |= self.imports.keys()
-        return next(found for found in (name, *(f"{name}{n}" for n in range(2, 1000))) if found not in taken)
+        taken: set[str | None] = set(self.imports)
+        for node in ast.walk(self.tree):
+            for field in ("id", "arg", "attr", "name"):
+                taken.add(getattr(node, field, None))
+        numbered = (f"{name}{number}" for number in range(2, 1000))
+        return next(candidate for candidate in (name, *numbered) if candidate not in taken)
+
+
+def span_of(node: Any, file: SourceFile) -> Span:
+    return Span(file.path, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
 
 
 def dotted(node: ast.AST) -> str:
-    """ "a.b.c" for a chain of attributes on a name, else ""."""
+    """The text of a chain of attributes on a name, such as "a.b.c". Empty for anything else."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
         node = node.value
-    return ".".join([node.id, *reversed(parts)]) if isinstance(node, ast.Name) else ""
+    if isinstance(node, ast.Name):
+        return ".".join([node.id, *reversed(parts)])
+    return ""
+
+
+def last_name(node: ast.AST) -> str:
+    """The name of an attribute or of a variable. Empty for anything else."""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def called_name(node: ast.AST | None) -> str:
     """The last name of what a call calls: "step" for `opts[0].step()`."""
-    function = node.func if isinstance(node, ast.Call) else None
-    return (
-        function.attr if isinstance(function, ast.Attribute) else function.id if isinstance(function, ast.Name) else ""
-    )
+    if isinstance(node, ast.Call):
+        return last_name(node.func)
+    return ""
 
 
 def keyword(call: ast.Call, name: str) -> ast.expr | None:
@@ -119,8 +150,10 @@ def is_true(node: ast.AST | None) -> bool:
 
 def statements_in(node: ast.AST) -> Iterator[ast.stmt]:
     """Every statement below a node, without walking through expressions."""
+    if isinstance(node, ast.expr):
+        return  # The `body` of a lambda or of a conditional expression is no block.
     for field in ("body", "orelse", "finalbody", "handlers", "cases"):
-        for child in getattr(node, field, ()) if not isinstance(node, ast.expr) else ():
+        for child in getattr(node, field, ()):
             if isinstance(child, ast.stmt):
                 yield child
             yield from statements_in(child)
@@ -132,27 +165,42 @@ def walk_scope(node: ast.AST) -> Iterator[ast.AST]:
     while pending:
         top = pending.pop()
         yield top
-        if top is node or not isinstance(top, Scope):
+        if top is node or not isinstance(top, ScopeNode):
             pending += reversed(list(ast.iter_child_nodes(top)))
 
 
 def names_read(*nodes: ast.AST) -> list[str]:
-    found = [n for node in nodes for n in ast.walk(node)]
-    reads = [n.id for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
-    reads += [n.target.id for n in found if isinstance(n, ast.AugAssign) and isinstance(n.target, ast.Name)]
-    return list(dict.fromkeys(reads))
+    loaded, augmented = [], []
+    for node in chain.from_iterable(map(ast.walk, nodes)):
+        match node:
+            case ast.Name(ctx=ast.Load()):
+                loaded.append(node.id)
+            case ast.AugAssign(target=ast.Name(id=name)):
+                augmented.append(name)  # `ast` marks the `x` of `x += 1` as stored only.
+    return list(dict.fromkeys(loaded + augmented))
 
 
 def names_bound(*nodes: ast.AST) -> list[str]:
-    found = [n for node in nodes for n in walk_scope(node)]
-    inner = {n for c in found if isinstance(c, ast.comprehension) for n in ast.walk(c.target)}
-    bound = [n.id for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) and n not in inner]
-    return list(dict.fromkeys(bound + [n.name for n in found if isinstance(n, Function) and n not in nodes]))
+    below = list(chain.from_iterable(map(walk_scope, nodes)))
+    comprehension_targets: set[ast.AST] = set()  # These are bound in a scope of their own.
+    for node in below:
+        if isinstance(node, ast.comprehension):
+            comprehension_targets.update(ast.walk(node.target))
+
+    variables, functions = [], []
+    for node in below:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            if node not in comprehension_targets:
+                variables.append(node.id)
+        elif isinstance(node, Function) and node not in nodes:
+            functions.append(node.name)
+    return list(dict.fromkeys(variables + functions))
 
 
 def parameters_of(function: ast.AST) -> list[str]:
     if not isinstance(function, Function | ast.Lambda):
         return []
     arguments = function.args
-    every = [*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
+    positional = [*arguments.posonlyargs, *arguments.args]
+    every = [*positional, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
     return [argument.arg for argument in every if argument]

@@ -1,4 +1,4 @@
-"""Gives evidence its rule, its place and its headline, whether a run or the source alone supplied it."""
+"""Gives evidence, from a run or from the source alone, its rule, its place and its headline."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,9 +23,12 @@ def finding(
     step: int | None = None,
 ) -> Finding | None:
     """None if the evidence has no place in any file."""
-    sites, facts = sites or {}, facts or {}
+    sites = sites or {}
+    facts = facts or {}
     symptom = SYMPTOMS[kind]
-    code, headline = CODE_OF_KIND[kind], symptom.headline
+    code = CODE_OF_KIND[kind]
+    headline = symptom.headline
+
     places = _places(symptom, stacks, sites)
     if not places:
         # Only the exception is known.
@@ -33,16 +36,20 @@ def finding(
         headline = f"{{}} fails: {facts.get('error')}"
     if not places:
         return None
+
     if facts.get("silent") and symptom.silent_code:
         code = symptom.silent_code
         headline += ", and autograd does not notice"
     span = next((span for span in places if span.path in sources), places[0])
+    # Not `format`: an exception's message may have braces of its own.
     message = headline.replace("{}", quote(span, sources), 1)
     return Finding(code, kind, span, message, stacks, sites, holders, facts, step)
 
 
 def _places(
-    symptom: Symptom, stacks: Mapping[Role, tuple[Span, ...]], sites: Mapping[SiteRole, tuple[Site, ...]]
+    symptom: Symptom,
+    stacks: Mapping[Role, tuple[Span, ...]],
+    sites: Mapping[SiteRole, tuple[Site, ...]],
 ) -> list[Span]:
     by_role: dict[str, Sequence[Span]] = dict(stacks.items())
     for role, found in sites.items():
@@ -55,7 +62,10 @@ def quote(span: Span, sources: Sources) -> str:
         return "an operation"
     syntax = syntax_of(sources[span.path])
     node = syntax.node_at(span)
-    text = " ".join(
-        (syntax.text(node) if node and not hasattr(node, "body") else syntax.file.lines[span.line - 1]).split()
-    )
-    return f"`{text}`" if len(text) <= LONGEST_QUOTE else f"`{text[: LONGEST_QUOTE - 3]}...`"
+    text = syntax.file.lines[span.line - 1]
+    if node and not hasattr(node, "body"):
+        text = syntax.text(node)
+    text = " ".join(text.split())
+    if len(text) > LONGEST_QUOTE:
+        text = text[: LONGEST_QUOTE - len("...")] + "..."
+    return f"`{text}`"

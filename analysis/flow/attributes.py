@@ -3,24 +3,24 @@
 from pathlib import Path
 
 from . import names, tensors
-from .graph import Tensor
+from .graph import AbstractTensor
 from .machine import Machine
 from .values import (
     MISSING,
     UNKNOWN,
+    Arguments,
     Bound,
-    Call,
     Class,
     Constant,
     External,
-    Function,
     Instance,
     Items,
     Method,
+    RunEnds,
     Selection,
-    Stop,
     Super,
     Table,
+    UserFunction,
     Value,
 )
 
@@ -29,36 +29,37 @@ TORCH_SETTINGS = ("torch.backends.", "torch._dynamo.config", "torch._inductor.co
 
 def get(run: Machine, owner: Value, name: str) -> Value:
     match owner:
-        case Tensor():
+        case AbstractTensor():
             return tensors.attribute(run, owner, name)
         case External() | Path():
             return names.module_attribute(run, owner, name)
         case Instance(escaped=False):
             value = owner.names.get(name, MISSING)
-            return _inherited(run, owner, (owner.kind, *owner.kind.ancestors), name) if value is MISSING else value
+            if value is not MISSING:
+                return value
+            return _inherited(run, owner, owner.kind.lookup_order, name)
         case Super(receiver=Instance(escaped=False) as receiver):
-            kinds = (receiver.kind, *receiver.kind.ancestors)
+            kinds = receiver.kind.lookup_order
             if owner.after in kinds:
                 return _inherited(run, receiver, kinds[kinds.index(owner.after) + 1 :], name)
         case Class():
-            value = defined(owner, name)
-            if isinstance(value, Function) and value.binding == "classmethod":
-                return Bound(value, owner)
-            if value is not MISSING and (not owner.escaped or isinstance(value, Function)):
-                return value
-            return Method(owner, name) if value is MISSING else UNKNOWN
-        case Selection() if name in ("values", "indices"):
-            return owner[name == "indices"]
+            return _class_attribute(owner, name)
+        case Selection() if name == "values":
+            return owner[0]
+        case Selection() if name == "indices":
+            return owner[1]
         case Items() | Table() | str():
             return Method(owner, name)
-    return UNKNOWN if isinstance(owner, Constant) else run.unknown(owner)
+    if isinstance(owner, Constant):
+        return UNKNOWN
+    return run.unknown(owner)
 
 
 def put(run: Machine, owner: Value, name: str, value: Value) -> None:
     """Deletes the attribute if the value is MISSING."""
-    if isinstance(owner, Tensor):
+    if isinstance(owner, AbstractTensor):
         tensors.set_attribute(run, owner, name, value)
-    elif isinstance(owner, Instance) and not owner.escaped and _is_plain(defined(owner.kind, name), name):
+    elif isinstance(owner, Instance) and _stores_plainly(owner, name):
         run.heap.bind(owner.names, name, value)
     elif isinstance(owner, Class):
         run.heap.bind(owner.names, name, value)
@@ -66,36 +67,63 @@ def put(run: Machine, owner: Value, name: str, value: Value) -> None:
     elif isinstance(owner, Path) and (file := run.project.file_of(owner)):
         names.bind(run, name, value, names.module_scope(run, file))
     elif isinstance(owner, External) and owner.name.startswith("torch") and not _is_setting(owner):
-        raise Stop  # torch itself is being patched.
+        raise RunEnds  # torch itself is being patched.
     else:
         run.heap.escape(owner, value)
 
 
 def defined(kind: Class, name: str) -> Value:
-    return _first_definition((kind, *kind.ancestors), name)
+    """What the class or an ancestor in the project gives the name. MISSING if none does."""
+    return _first_definition(kind.lookup_order, name)
 
 
 def _first_definition(kinds: tuple[Class, ...], name: str) -> Value:
-    return next((kind.names[name] for kind in kinds if kind.names.get(name, MISSING) is not MISSING), MISSING)
+    for kind in kinds:
+        value = kind.names.get(name, MISSING)
+        if value is not MISSING:
+            return value
+    return MISSING
+
+
+def _class_attribute(kind: Class, name: str) -> Value:
+    value = defined(kind, name)
+    if value is MISSING:
+        return Method(kind, name)
+    if isinstance(value, UserFunction):
+        if value.binding == "classmethod":
+            return Bound(value, kind)
+        return value
+    return UNKNOWN if kind.escaped else value
 
 
 def _inherited(run: Machine, instance: Instance, kinds: tuple[Class, ...], name: str) -> Value:
     value = _first_definition(kinds, name)
     if value is MISSING:
-        return instance.kind if name == "__class__" else Method(instance, name)
-    if value is UNKNOWN or isinstance(value, Instance):
-        return run.unknown(instance, value)  # It may be a descriptor, which is handed the instance.
-    if not isinstance(value, Function):
+        if name == "__class__":
+            return instance.kind
+        return Method(instance, name)
+    if _may_be_descriptor(value):
+        return run.unknown(instance, value)  # A descriptor is handed the instance.
+    if not isinstance(value, UserFunction):
         return UNKNOWN if instance.kind.escaped else value
     if value.binding == "property":
-        return run.call(value, Call((instance,)))
+        return run.call(value, Arguments((instance,)))
     if value.binding == "staticmethod":
         return value
-    return Bound(value, instance.kind if value.binding == "classmethod" else instance)
+    if value.binding == "classmethod":
+        return Bound(value, instance.kind)
+    return Bound(value, instance)
 
 
-def _is_plain(class_attribute: Value, name: str) -> bool:
-    return class_attribute is not UNKNOWN and not isinstance(class_attribute, Instance) and not name.endswith("__")
+def _may_be_descriptor(class_attribute: Value) -> bool:
+    return class_attribute is UNKNOWN or isinstance(class_attribute, Instance)
+
+
+def _stores_plainly(instance: Instance, name: str) -> bool:
+    """Whether setting the attribute is known to do nothing else."""
+    if instance.escaped or name.endswith("__"):
+        return False
+    return not _may_be_descriptor(defined(instance.kind, name))
 
 
 def _is_setting(owner: External) -> bool:

@@ -8,75 +8,98 @@ from ...faults.left_graph.rule import NO_GRAPH
 from ...faults.overwritten.rule import OVERWRITTEN
 from ...faults.stale_graph.rule import SPENT, STALE
 from .autograd import edges_to
-from .evidence import Evidence
-from .graph import Edge, Mention, Node, Place, Saved, Tensor, Write
+from .evidence import Mentions, Sighting, Stacks
+from .graph import AbstractEdge, AbstractNode, AbstractTensor, Mention, Moment, SavedValue, Write
 from .machine import Machine
-from .values import UNKNOWN, Call, Items, Value, members_of
+from .values import UNKNOWN, Arguments, Value, certain_members, members_of
 
 MOST_CUTS = 4
 
 
 class Arrival(NamedTuple):
-    """How a walk came to a node: from its user, or from the backward itself, and through which expressions."""
+    """How a walk came to a node."""
 
-    user: Node | None
-    mentions: tuple[Mention, ...]
-
-
-Parents = dict[Node, Arrival]
+    user: AbstractNode | None  # None if it came from the backward itself.
+    mentions: tuple[Mention, ...]  # The expressions that it came through.
 
 
-def backward(run: Machine, call: Call) -> None:
+Parents = dict[AbstractNode, Arrival]
+
+
+def backward(run: Machine, call: Arguments) -> None:
     """`Tensor.backward` and `torch.autograd.backward`"""
-    inputs = call.get(None if len(call.args) < 5 else len(call.args) - 1, "inputs")
-    reached = _differentiate(
-        run, call.get(0, "tensors"), inputs, call.get(2, "retain_graph"), call.get(3, "create_graph")
-    )
-    for leaf in reached:
+    # `inputs` is the last parameter of both: the method's fifth, and the function's sixth.
+    inputs = call.args[-1] if len(call.args) >= 5 else call.keywords.get("inputs")
+    retain = call.get(2, "retain_graph")
+    create = call.get(3, "create_graph")
+    for leaf in _differentiate(run, call.get(0, "tensors"), inputs, retain, create):
         run.heap.set(leaf, "has_grad", True)
 
 
-def grad(run: Machine, call: Call) -> Value:
+def grad(run: Machine, call: Arguments) -> Value:
     """`torch.autograd.grad`"""
     inputs = call.get(1, "inputs", UNKNOWN)
-    _differentiate(run, call.get(0, "outputs"), inputs, call.get(3, "retain_graph"), call.get(4, "create_graph"))
+    retain = call.get(3, "retain_graph")
+    create = call.get(4, "create_graph")
+    _differentiate(run, call.get(0, "outputs"), inputs, retain, create)
     return UNKNOWN
 
 
-def _differentiate(run: Machine, outputs: Value, inputs: Value, retain: Value, create: Value) -> list[Tensor]:
+def _differentiate(
+    run: Machine,
+    outputs: Value,
+    inputs: Value,
+    retain: Value,
+    create: Value,
+) -> list[AbstractTensor]:
     """Returns the leaves that certainly get a gradient."""
     run.backwards += 1
-    place, roots = run.here(), _tensors(outputs)
+    place = run.here()
+    roots = _tensors(outputs)
     if any(root.requires_grad is False for root in roots):
-        run.report(Evidence(NO_GRAPH, {"read": place}, {"cuts": tuple(run.cuts[-MOST_CUTS:])}))
+        run.report(Sighting(NO_GRAPH, {"read": place}, {"cuts": tuple(run.cuts[-MOST_CUTS:])}))
     run.cuts.clear()
+
     starts = edges_to(roots)
+    wanted = None if inputs is None else _tensors(inputs)
     parents = _walk(run, starts, through_custom=True)
-    nodes = list(parents) if inputs is None else _leading_to(parents, _tensors(inputs))
+    nodes = list(parents) if wanted is None else _leading_to(parents, wanted)
     _check(run, nodes, parents, place)
-    kept = (create or False) if retain is None else retain
+
+    if retain is None:
+        retain = create or False  # `retain_graph` defaults to `create_graph`.
+    _spend(run, nodes, place, retain)
+
+    leaves = []
+    for node in _walk(run, starts, through_custom=False):
+        if node.leaf and node.leaf.requires_grad and (wanted is None or node.leaf in wanted):
+            leaves.append(node.leaf)
+    return leaves
+
+
+def _spend(run: Machine, nodes: list[AbstractNode], place: Moment, retain: Value) -> None:
     for node in nodes:
         node.visited = place
-        if node.frees and kept is False and node.spent is None:
+        if not node.frees or retain is True:
+            continue
+        if retain is False and node.spent is None:
             run.heap.set(node, "spent", place)
-        if node.frees and kept is not True:
-            run.heap.set(node, "possibly_spent", place)
-    wanted = None if inputs is None else _tensors(inputs)
-    leaves = [node.leaf for node in _walk(run, starts, through_custom=False) if node.leaf and node.leaf.requires_grad]
-    return [leaf for leaf in leaves if wanted is None or leaf in wanted]
+        run.heap.set(node, "possibly_spent", place)
 
 
-def _tensors(value: Value) -> list[Tensor]:
-    members = value.members if isinstance(value, Items) and not value.escaped else members_of(value) or (value,)
-    return [member for member in members if isinstance(member, Tensor)]
+def _tensors(value: Value) -> list[AbstractTensor]:
+    members = certain_members(value) or members_of(value) or (value,)
+    return [member for member in members if isinstance(member, AbstractTensor)]
 
 
-def _walk(run: Machine, starts: Sequence[Edge], through_custom: bool) -> Parents:
+def _walk(run: Machine, starts: Sequence[AbstractEdge], through_custom: bool) -> Parents:
     """Each node, nearest first."""
     parents = {edge.node: Arrival(None, edge.mentions) for edge in starts}
     order = list(parents)
     for node in order:
-        for edge in node.edges if through_custom or not node.custom else ():
+        if node.custom and not through_custom:
+            continue
+        for edge in node.edges:
             if edge.node not in parents:
                 parents[edge.node] = Arrival(node, edge.mentions)
                 order.append(edge.node)
@@ -84,24 +107,28 @@ def _walk(run: Machine, starts: Sequence[Edge], through_custom: bool) -> Parents
     return parents
 
 
-def _leading_to(parents: Parents, inputs: list[Tensor]) -> list[Node]:
-    """The nodes that run whole. One entry of the table may stand for several nodes, one to each operand."""
+def _leading_to(parents: Parents, inputs: list[AbstractTensor]) -> list[AbstractNode]:
+    """The nodes that run whole when only these inputs get a gradient."""
     # The node of a view or a cast is that of its source, which more may lead to.
     goals = {tensor.graph for tensor in inputs if tensor.base is None and tensor.origin is None}
-    leading: set[Node] = set()
+    useful = set(goals)
+    whole: set[AbstractNode] = set()
+    # A node is younger than those that it leads to, so they are settled before it.
     for node in sorted(parents, key=lambda node: node.place.time):
-        if any(edge.node in goals or edge.node in leading for edge in node.edges):
-            leading.add(node)
-    useful = goals | leading
-    return [node for node in parents if node in leading and all(edge.node in useful for edge in node.edges)]
+        if any(edge.node in useful for edge in node.edges):
+            useful.add(node)
+            # One entry of the table may stand for several nodes, one to each operand.
+            if all(edge.node in useful for edge in node.edges):
+                whole.add(node)
+    return [node for node in parents if node in whole]
 
 
-def _check(run: Machine, nodes: list[Node], parents: Parents, read: Place) -> None:
-    hidden: set[Node] = set()  # Behind a spent node, where further faults are only its echo.
+def _check(run: Machine, nodes: list[AbstractNode], parents: Parents, read: Moment) -> None:
+    # Spent nodes and all behind them, where further faults are only an echo.
+    hidden: set[AbstractNode] = set()
     any_freed = any(node.spent for node in nodes)
     for node in nodes:
-        parent = parents[node].user
-        if parent in hidden:
+        if parents[node].user in hidden:
             hidden.add(node)
             continue
         if spent := node.spent or node.possibly_spent:
@@ -109,45 +136,81 @@ def _check(run: Machine, nodes: list[Node], parents: Parents, read: Place) -> No
             run.report(replace(evidence, certain=spent is node.spent), node.place.time)
         if node.spent:
             hidden.add(node)
+        else:
+            _check_versions(run, node, parents, read, any_freed)
+
+
+def _check_versions(
+    run: Machine,
+    node: AbstractNode,
+    parents: Parents,
+    read: Moment,
+    any_freed: bool,
+) -> None:
+    for saved in node.saved:
+        certain_write = _first_after(run, saved.storage.write, saved.time)
+        write = certain_write or _first_after(run, saved.storage.possible_write, saved.time)
+        if write is None:
             continue
-        for saved in node.saved:
-            certain = _first_after(run, saved.storage.write, saved.time)
-            if write := certain or _first_after(run, saved.storage.possible_write, saved.time):
-                if write.by_step:
-                    evidence = _old_graph(run, node, write.place, parents, read, any_freed)
-                else:
-                    evidence = _overwritten(node, saved, write, read)
-                run.report(replace(evidence, certain=saved.certain and certain is not None), node.place.time)
+        if write.by_step:
+            evidence = _old_graph(run, node, write.place, parents, read, any_freed)
+        else:
+            evidence = _overwritten(node, saved, write, read)
+        certain = saved.certain and certain_write is not None
+        run.report(replace(evidence, certain=certain), node.place.time)
 
 
-def _overwritten(node: Node, saved: Saved, write: Write, read: Place) -> Evidence:
-    stacks = {"saved": node.place, "written": write.place, "read": read, "module": write.module}
-    sites = {"results" if saved.is_result else "reads": saved.mentions}
-    return Evidence(OVERWRITTEN, stacks, sites, {"output": saved.is_result})
+def _overwritten(node: AbstractNode, saved: SavedValue, write: Write, read: Moment) -> Sighting:
+    stacks: Stacks = {
+        "saved": node.place,
+        "written": write.place,
+        "read": read,
+        "module": write.module,
+    }
+    sites: Mentions = {"results" if saved.is_result else "reads": saved.mentions}
+    return Sighting(OVERWRITTEN, stacks, sites, {"output": saved.is_result})
 
 
-def _old_graph(run: Machine, node: Node, cause: Place, parents: Parents, read: Place, any_freed: bool) -> Evidence:
-    """Placed where the way from the loss to the node enters the graph that was there before a backward or a step."""
+def _old_graph(
+    run: Machine, node: AbstractNode, cause: Moment, parents: Parents, read: Moment, any_freed: bool
+) -> Sighting:
+    """Placed where the way from the loss enters the graph that is older than the cause.
+
+    The cause is the backward that has spent the node, or the step that has outdated it.
+    """
     old = node
-    while (user := parents[old].user) and user.place.time < cause.time:
+    user = parents[old].user
+    while user and user.place.time < cause.time:
         run.heap.spend()
         old = user
-    carried = run.last_recorded.get(old.place.frames(), 0) > cause.time
-    is_backward = cause is node.spent or cause is node.possibly_spent
-    stacks = {"made": old.place, "used": user.place if user else read, "read": read, "spent": old.visited}
-    stacks["spent" if is_backward else "stepped"] = cause
-    mentions = parents[old].mentions
-    sites = {
-        "reads": tuple(mention for mention in mentions if mention.time >= cause.time) or mentions[-1:],
-        "stores": tuple(mention for mention in mentions if mention.time < cause.time),
+        user = parents[old].user
+
+    stacks: Stacks = {
+        "made": old.place,
+        "used": user.place if user else read,
+        "read": read,
+        "spent": old.visited,
     }
+    if cause is node.spent or cause is node.possibly_spent:
+        stacks["spent"] = cause
+    else:
+        stacks["stepped"] = cause
+
+    mentions = parents[old].mentions
+    earlier = tuple(mention for mention in mentions if mention.time < cause.time)
+    later = tuple(mention for mention in mentions if mention.time >= cause.time)
+    sites: Mentions = {"reads": later or mentions[-1:], "stores": earlier}
+
+    # It is carried state if the code that made it has run again since.
+    carried = run.last_recorded.get(old.place.frames(), 0) > cause.time
     kind = SPENT if any_freed or (carried and old.visited) else STALE
-    return Evidence(kind, stacks, sites, {"freed": any_freed, "carried": carried})
+    return Sighting(kind, stacks, sites, {"freed": any_freed, "carried": carried})
 
 
 def _first_after(run: Machine, write: Write | None, time: int) -> Write | None:
     first = None
     while write and write.place.time > time:
         run.heap.spend()
-        first, write = write, write.previous
+        first = write
+        write = write.previous
     return first

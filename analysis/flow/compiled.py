@@ -1,43 +1,67 @@
-"""Finds a backward or an optimizer's step in a function that must compile to one graph. It needs no run."""
+"""Finds a backward or a step in a function that must compile to one graph. It needs no run."""
 
 import ast
 from collections.abc import Iterator
 
 from ...faults.compiled.rule import COMPILED_STEP
-from ...source.text import SourceFile, Sources
+from ...probe.protocol import Fact, Role
+from ...source.text import SourceFile, Sources, Span
 from ..findings import Finding, Site
 from ..syntax import Syntax, called_name, dotted, is_true, keyword, statements_in, syntax_of
 from ..wording import finding
 
 AHEAD_OF_TIME = {
-    f"{package}.{name}"
-    for package in ("functorch.compile", "torch._functorch.aot_autograd")
-    for name in ("aot_function", "aot_module")
+    "functorch.compile.aot_function",
+    "functorch.compile.aot_module",
+    "torch._functorch.aot_autograd.aot_function",
+    "torch._functorch.aot_autograd.aot_module",
 }
 # With one of these settings Dynamo can trace a backward, or falls back to eager.
-SETTINGS = ("trace_autograd_ops", "compiled_autograd", "suppress_errors", "set_stance", "config.disable")
+SETTINGS = (
+    "trace_autograd_ops",
+    "compiled_autograd",
+    "suppress_errors",
+    "set_stance",
+    "config.disable",
+)
 
 
 def compiled_steps(sources: Sources) -> Iterator[Finding]:
-    files = [file for file in sources.values() if _mentions_both(file)]
-    if files and any(setting in file.text for file in sources.values() for setting in SETTINGS):
+    files = list(filter(_mentions_both, sources.values()))
+    if not files or any(map(_mentions_a_setting, sources.values())):
         return
     for syntax in map(syntax_of, files):
-        for compiler, name, function in _compiled_functions(syntax):
-            calls = list(_unconditional_calls(function.body))
-            backwards = [call for call in calls if _is_backward(call)]
-            steps = [call for call in calls if called_name(call) == "step" and _is_optimizer(syntax, call.func)]
-            if steps or (backwards and name == "compile"):
-                places = {"compiled": [compiler], "backward": backwards[:1], "step": steps[:1]}
-                stacks = {role: tuple(map(syntax.span, nodes)) for role, nodes in places.items() if nodes}
-                first_line = min(node.lineno for node in (function, *function.decorator_list))
-                facts = {
-                    "compiler": name,
-                    "definition": syntax.span(function.decorator_list[0] if first_line < function.lineno else function),
-                }
-                sites = {"calls": tuple(Site(syntax.span(call), "other") for call in _calls_of(syntax, compiler))}
-                if found := finding(COMPILED_STEP, sources, stacks, sites, facts=facts):
-                    yield found
+        for compiler, function in _compiled_functions(syntax):
+            if found := _finding_in(syntax, compiler, function, sources):
+                yield found
+
+
+def _finding_in(
+    syntax: Syntax,
+    compiler: ast.Call,
+    function: ast.FunctionDef,
+    sources: Sources,
+) -> Finding | None:
+    name = _compiler(syntax, compiler)
+    calls = list(_unconditional_calls(function.body))
+    backwards = list(filter(_is_backward, calls))
+    steps = [call for call in calls if _is_optimizer_step(syntax, call)]
+    if not steps and not (backwards and name == "compile"):
+        return None
+
+    stacks: dict[Role, tuple[Span, ...]] = {"compiled": (syntax.span(compiler),)}
+    if backwards:
+        stacks["backward"] = (syntax.span(backwards[0]),)
+    if steps:
+        stacks["step"] = (syntax.span(steps[0]),)
+    uses = tuple(Site(syntax.span(call), "other") for call in _calls_of(syntax, compiler))
+    beginning = function.decorator_list[0] if function.decorator_list else function
+    facts: dict[Fact, str | Span] = {"compiler": name, "definition": syntax.span(beginning)}
+    return finding(COMPILED_STEP, sources, stacks, {"calls": uses}, facts=facts)
+
+
+def _mentions_a_setting(file: SourceFile) -> bool:
+    return any(setting in file.text for setting in SETTINGS)
 
 
 def _mentions_both(file: SourceFile) -> bool:
@@ -45,56 +69,93 @@ def _mentions_both(file: SourceFile) -> bool:
     return ("fullgraph" in text or "aot_" in text) and (".backward(" in text or ".step(" in text)
 
 
-def _compiled_functions(syntax: Syntax) -> Iterator[tuple[ast.Call, str, ast.FunctionDef]]:
+def _compiled_functions(syntax: Syntax) -> Iterator[tuple[ast.Call, ast.FunctionDef]]:
+    """Each call of a compiler, with the function that it compiles."""
     for statement in statements_in(syntax.tree):
-        if isinstance(statement, ast.FunctionDef):
-            for decorator in statement.decorator_list[-1:]:
-                if isinstance(decorator, ast.Call) and (name := _compiler(syntax, decorator)):
-                    yield decorator, name, statement
-        elif isinstance(statement, ast.Assign | ast.Return) and isinstance(call := statement.value, ast.Call):
-            name = _compiler(syntax, call) if call.args else ""
-            if name and (function := _function_of(syntax, call.args[0])):
-                yield call, name, function
+        match statement:
+            # Only the innermost decorator gets the function as it is written.
+            case ast.FunctionDef(decorator_list=[*_, ast.Call() as decorator]):
+                if _compiler(syntax, decorator):
+                    yield decorator, statement
+            case ast.Assign(value=ast.Call() as call) | ast.Return(value=ast.Call() as call):
+                if not call.args or not _compiler(syntax, call):
+                    continue
+                if function := _function_of(syntax, call.args[0]):
+                    yield call, function
 
 
 def _compiler(syntax: Syntax, call: ast.Call) -> str:
+    """The last name of what is called, if that must compile to one graph. Otherwise empty."""
     name = syntax.qualified(call.func)
-    is_whole = name == "torch.compile" and is_true(keyword(call, "fullgraph")) and not keyword(call, "disable")
-    return name.rpartition(".")[2] if is_whole or name in AHEAD_OF_TIME else ""
+    if name in AHEAD_OF_TIME:
+        return name.rpartition(".")[2]
+    is_whole = is_true(keyword(call, "fullgraph")) and not keyword(call, "disable")
+    if name == "torch.compile" and is_whole:
+        return "compile"
+    return ""
 
 
 def _function_of(syntax: Syntax, node: ast.expr) -> ast.FunctionDef | None:
     """The function that a name means, or the `forward` of the module that it means."""
     bindings = _bindings(syntax, dotted(node).removeprefix("self."))
     # `f = torch.compile(f)` binds the name again.
-    first = [found for found in bindings if node not in getattr(getattr(found, "value", None), "args", ())]
-    match first:
+    originals = [binding for binding in bindings if not _wraps(binding, node)]
+    match originals:
         case [ast.FunctionDef(decorator_list=[]) as function]:
             return function
-        case [ast.Assign(value=ast.Call(func=ast.Name(id=kind)))]:
-            classes = [found for found in _bindings(syntax, kind) if isinstance(found, ast.ClassDef)]
-            methods = [member for found in classes for member in found.body if isinstance(member, ast.FunctionDef)]
-            forwards = [method for method in methods if method.name == "forward" and not method.decorator_list]
-            return forwards[0] if len(classes) == len(forwards) == 1 else None
+        case [ast.Assign(value=ast.Call(func=ast.Name(id=class_name)))]:
+            return _forward_of(syntax, class_name)
     return None
 
 
+def _wraps(binding: ast.stmt, argument: ast.expr) -> bool:
+    match binding:
+        case ast.Assign(value=ast.Call(args=arguments)):
+            return argument in arguments
+    return False
+
+
+def _forward_of(syntax: Syntax, class_name: str) -> ast.FunctionDef | None:
+    classes = [found for found in _bindings(syntax, class_name) if isinstance(found, ast.ClassDef)]
+    if len(classes) != 1:
+        return None
+    forwards = []
+    for member in classes[0].body:
+        match member:
+            case ast.FunctionDef(name="forward", decorator_list=[]):
+                forwards.append(member)
+    return forwards[0] if len(forwards) == 1 else None
+
+
 def _bindings(syntax: Syntax, name: str) -> list[ast.stmt]:
-    return [
-        statement
-        for statement in (statements_in(syntax.tree) if name else ())
-        if getattr(statement, "name", None) == name or name in map(dotted, getattr(statement, "targets", ()))
-    ]
+    """The statements anywhere in the file that define, assign or delete the name."""
+    if not name:
+        return []
+    bindings = []
+    for statement in statements_in(syntax.tree):
+        targets = map(dotted, getattr(statement, "targets", ()))
+        if getattr(statement, "name", None) == name or name in targets:
+            bindings.append(statement)
+    return bindings
 
 
 def _is_backward(call: ast.Call) -> bool:
-    return called_name(call) == "backward" and not call.args and dotted(call.func) not in ("backward", "self.backward")
+    is_projects_own = dotted(call.func) in ("backward", "self.backward")
+    return called_name(call) == "backward" and not call.args and not is_projects_own
 
 
-def _is_optimizer(syntax: Syntax, method: ast.expr) -> bool:
-    bindings = _bindings(syntax, dotted(method).rpartition(".")[0])
-    makers = [getattr(getattr(binding, "value", None), "func", binding) for binding in bindings]
-    return bool(makers) and all(syntax.qualified(maker).rpartition(".")[0] == "torch.optim" for maker in makers)
+def _is_optimizer_step(syntax: Syntax, call: ast.Call) -> bool:
+    if called_name(call) != "step":
+        return False
+    bindings = _bindings(syntax, dotted(call.func).rpartition(".")[0])
+    return bool(bindings) and all(_makes_optimizer(syntax, binding) for binding in bindings)
+
+
+def _makes_optimizer(syntax: Syntax, binding: ast.stmt) -> bool:
+    match binding:
+        case ast.Assign(value=ast.Call(func=maker)):
+            return syntax.qualified(maker).rpartition(".")[0] == "torch.optim"
+    return False
 
 
 def _unconditional_calls(block: list[ast.stmt]) -> Iterator[ast.Call]:
@@ -107,7 +168,12 @@ def _unconditional_calls(block: list[ast.stmt]) -> Iterator[ast.Call]:
             return
 
 
-def _calls_of(syntax: Syntax, compiler: ast.Call) -> list[ast.Call]:
+def _calls_of(syntax: Syntax, compiler: ast.Call) -> Iterator[ast.Call]:
+    """The calls of the compiled function, by the names that it is given."""
     parent = syntax.parents[compiler]
-    names = [parent.name] if isinstance(parent, ast.FunctionDef) else list(map(dotted, getattr(parent, "targets", ())))
-    return [node for node in ast.walk(syntax.tree) if isinstance(node, ast.Call) and dotted(node.func) in names]
+    names = list(map(dotted, getattr(parent, "targets", ())))
+    if isinstance(parent, ast.FunctionDef):
+        names.append(parent.name)
+    for node in ast.walk(syntax.tree):
+        if isinstance(node, ast.Call) and dotted(node.func) in names:
+            yield node

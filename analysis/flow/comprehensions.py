@@ -7,7 +7,7 @@ from . import containers
 from .expressions import condition
 from .loops import for_each
 from .machine import Machine
-from .values import MISSING, Call, Scope, Value
+from .values import MISSING, Arguments, Environment, Value
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
@@ -20,12 +20,16 @@ def evaluate(run: Machine, node: Comprehension) -> Value:
         if isinstance(node, ast.DictComp):
             containers.set_item(run, result, run.evaluate(node.key), run.evaluate(node.value))
         else:
-            containers.call_method(run, result, "append", Call((run.evaluate(node.elt),)))
+            containers.call_method(run, result, "append", Arguments((run.evaluate(node.elt),)))
 
     outer = run.scope
-    with run.inside(Scope(outer.file, outer, run.new_names(), method=outer.method, is_comprehension=True)):
+    variables = run.new_names()
+    scope = Environment(outer.file, outer, variables, method=outer.method, is_comprehension=True)
+    with run.inside(scope):
         _generate(run, node.generators, add)
-    return run.unknown(result) if isinstance(node, ast.SetComp) else result
+    if isinstance(node, ast.SetComp):
+        return run.unknown(result)
+    return result
 
 
 def _generate(run: Machine, clauses: list[ast.comprehension], add: Callable[[], None]) -> None:
@@ -35,20 +39,25 @@ def _generate(run: Machine, clauses: list[ast.comprehension], add: Callable[[], 
 
     def body(member: Value) -> None:
         run.assign(clause.target, member)
-        keep()
-        if not run.scope.captured:
-            run.assign(clause.target, MISSING)  # Merged with the next member, this one would be forgotten.
-
-    def keep() -> None:
-        answers = []
-        for test in clause.ifs:
-            answers.append(condition(run, test))
-            if answers[-1] is False:
-                return
-        if None in answers:
+        passes = _all_hold(run, clause.ifs)
+        if passes is None:
             run.either(lambda: _generate(run, clauses[1:], add), lambda: None)
-        else:
+        elif passes:
             _generate(run, clauses[1:], add)
+        if not run.scope.captured:
+            # Merged with the next member, this one would be forgotten.
+            run.assign(clause.target, MISSING)
 
     with run.deeper():
         return for_each(run, clause.iter, body)
+
+
+def _all_hold(run: Machine, tests: list[ast.expr]) -> bool | None:
+    result = True
+    for test in tests:
+        answer = condition(run, test)
+        if answer is False:
+            return False
+        if answer is None:
+            result = None
+    return result

@@ -1,31 +1,44 @@
 """`def`, `lambda` and `class`, and the making of instances."""
 
 import ast
+from collections.abc import Iterator
 from dataclasses import replace
 
 from . import modules
 from .attributes import defined
 from .machine import Machine
-from .values import MISSING, UNKNOWN, Call, Class, External, Function, GradMode, Instance, Scope, Value
+from .values import (
+    MISSING,
+    UNKNOWN,
+    Arguments,
+    Class,
+    Environment,
+    External,
+    GradMode,
+    Instance,
+    UserFunction,
+    Value,
+)
 
 BINDINGS = {"staticmethod", "classmethod", "property"}
 NEUTRAL_BASES = {"object", "abc.ABC"}
 AUTOGRAD_FUNCTIONS = {"torch.autograd.Function", "torch.autograd.function.Function"}
 # A class with one of these decides for itself what its attributes are.
-INTERCEPTORS = ("__new__", "__getattr__", "__getattribute__", "__setattr__", "__init_subclass__", "__del__")
+INTERCEPTORS = {"__new__", "__init_subclass__", "__del__"}
+INTERCEPTORS |= {"__getattr__", "__getattribute__", "__setattr__"}
 
 
-def define_function(run: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Value:
-    arguments = node.args
-    positional = [*arguments.posonlyargs, *arguments.args]
-    pairs = [
-        *zip(reversed(positional), reversed(arguments.defaults), strict=False),
-        *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
-    ]
-    scope = run.scope.parent if run.scope.is_class and run.scope.parent else run.scope
+def define_function(
+    run: Machine,
+    node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda,
+) -> Value:
+    scope = run.scope
+    if scope.is_class and scope.parent:
+        scope = scope.parent  # A method does not see the variables of its class body.
     for outer in scope.chain():
         outer.captured = True
-    function: Value = Function(node, scope, {name.arg: run.evaluate(default) for name, default in pairs if default})
+
+    function: Value = UserFunction(node, scope, _defaults(run, node.args))
     for decorator in reversed(getattr(node, "decorator_list", [])):
         function = _decorate(run, decorator, function)
     return function
@@ -33,39 +46,75 @@ def define_function(run: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef |
 
 def define_class(run: Machine, node: ast.ClassDef) -> Value:
     bases = [run.evaluate(base) for base in node.bases]
-    natives = {_native(base) for base in bases} - {"object"} or {"object"}
-    if None in natives or len(natives) > 1 or node.keywords:
-        return run.unknown(*bases, *run.heap.expose(node, run.scope) if run.scope.declared is None else ())
-    inherited = [kind for base in bases if isinstance(base, Class) for kind in (base, *base.ancestors)]
-    run.heap.spend(len(inherited))
-    # A shared ancestor comes after all that derive from it.
-    ancestors = tuple(reversed(dict.fromkeys(reversed(inherited))))
-    kind = Class(run.new_names({"__name__": node.name}), ancestors, natives.pop() or "object")
-    with run.inside(Scope(run.scope.file, run.scope, kind.names, is_class=True)):
+    native = _common_native(bases)
+    if native is None or node.keywords:
+        is_running = run.scope.declared is None
+        named = run.heap.expose(node, run.scope) if is_running else []
+        return run.unknown(*bases, *named)
+
+    ancestors = _ancestors(run, bases)
+    kind = Class(run.new_names({"__name__": node.name}), ancestors, native)
+    with run.inside(Environment(run.scope.file, run.scope, kind.names, is_class=True)):
         run.execute(node.body)
     for member in kind.names.values():
-        if isinstance(member, Function) and member.owner is None:
+        if isinstance(member, UserFunction) and member.owner is None:
             member.owner = kind
-    if node.decorator_list and _is_dataclass(run, node) and not ancestors:
-        annotated = [statement.target for statement in node.body if isinstance(statement, ast.AnnAssign)]
-        kind.fields = tuple(target.id for target in annotated if isinstance(target, ast.Name))
-    elif node.decorator_list:
+
+    if node.decorator_list:
+        if not _is_dataclass(run, node) or ancestors:
+            return run.unknown(kind)
+        kind.fields = tuple(_annotated_names(node))
+    if INTERCEPTORS & kind.names.keys():
         return run.unknown(kind)
-    return run.unknown(kind) if any(name in kind.names for name in INTERCEPTORS) else kind
+    return kind
 
 
-def instantiate(run: Machine, kind: Class, call: Call) -> Value:
+def instantiate(run: Machine, kind: Class, call: Arguments) -> Value:
     instance = Instance(kind, run.new_names())
-    has_initialiser = defined(kind, "__init__") is not MISSING
-    if kind.fields is None or has_initialiser:
-        if not has_initialiser and any(ancestor.fields is not None for ancestor in kind.ancestors):
-            return run.unknown(kind, *call.values())
-        run.call(run.attribute(instance, "__init__"), call)
-        return instance
-    values = {name: call.get(index, name, kind.names.get(name, UNKNOWN)) for index, name in enumerate(kind.fields)}
-    instance.names.update(values)
-    run.special(instance, "__post_init__")
+    if defined(kind, "__init__") is MISSING:
+        if kind.fields is not None:
+            for position, name in enumerate(kind.fields):
+                instance.names[name] = call.get(position, name, kind.names.get(name, UNKNOWN))
+            run.special(instance, "__post_init__")
+            return instance
+        if any(ancestor.fields is not None for ancestor in kind.ancestors):
+            return run.unknown(kind, *call.values())  # It inherits a dataclass's `__init__`.
+    run.call(run.attribute(instance, "__init__"), call)
     return instance
+
+
+def _defaults(run: Machine, signature: ast.arguments) -> dict[str, Value]:
+    positional = [*signature.posonlyargs, *signature.args]
+    pairs = [
+        # `defaults` belongs to the last parameters, while `kw_defaults` has None in its gaps.
+        *zip(reversed(positional), reversed(signature.defaults), strict=False),
+        *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
+    ]
+    return {parameter.arg: run.evaluate(default) for parameter, default in pairs if default}
+
+
+def _ancestors(run: Machine, bases: list[Value]) -> tuple[Class, ...]:
+    inherited: list[Class] = []
+    for base in bases:
+        if isinstance(base, Class):
+            inherited += base.lookup_order
+    run.heap.spend(len(inherited))
+    # A shared ancestor comes after all that derive from it.
+    return tuple(reversed(dict.fromkeys(reversed(inherited))))
+
+
+def _annotated_names(node: ast.ClassDef) -> Iterator[str]:
+    for statement in node.body:
+        if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
+            yield statement.target.id
+
+
+def _common_native(bases: list[Value]) -> str | None:
+    """The one modelled class behind these bases. None if there are several, or one has no model."""
+    natives = set(map(_native, bases)) - {"object"}
+    if not natives:
+        return "object"
+    return natives.pop() if len(natives) == 1 else None
 
 
 def _native(base: Value) -> str | None:
@@ -77,8 +126,7 @@ def _native(base: Value) -> str | None:
         return "object"
     if base.name in AUTOGRAD_FUNCTIONS:
         return "Function"
-    name = base.name.removeprefix("torch.nn.")
-    return name if name in modules.MODULES and name != base.name else None
+    return modules.native_name(base.name)
 
 
 def _decorate(run: Machine, node: ast.expr, function: Value) -> Value:
@@ -86,16 +134,17 @@ def _decorate(run: Machine, node: ast.expr, function: Value) -> Value:
     if decorator == External("torch.no_grad"):
         decorator = GradMode({"grad": False})
     if decorator == External("torch.compile"):
-        return run.call(decorator, Call((function,)))
-    if isinstance(function, Function):
+        return run.call(decorator, Arguments((function,)))
+    if isinstance(function, UserFunction):
         if isinstance(decorator, GradMode):
+            # `set_grad_enabled` switches when it is made, and switches back when it decorates.
             run.mode = decorator.previous or run.mode
             return replace(function, modes=(replace(decorator, previous=None), *function.modes))
         if isinstance(decorator, External) and decorator.name in BINDINGS:
             return replace(function, binding=decorator.name)
         if decorator == External("abc.abstractmethod"):
             return function
-    # A decorator of the project's own is not followed either: most are built on `functools.wraps`.
+    # The project's own decorators are not followed either: most are built on `functools.wraps`.
     return run.unknown(decorator, function)
 
 

@@ -1,9 +1,10 @@
 """Expressions other than calls and comprehensions."""
 
 import ast
+from functools import partial
 
-from . import containers, names, operators, tensors
-from .graph import Tensor
+from . import containers, names, operators, views
+from .graph import AbstractTensor
 from .machine import Machine
 from .modules import contents, sliced
 from .python import iterable
@@ -13,7 +14,8 @@ from .values import MISSING, UNKNOWN, Constant, Instance, Items, Table, Value
 def condition(run: Machine, node: ast.expr) -> bool | None:
     if not isinstance(node, ast.BoolOp):
         return operators.truth(run.evaluate(node))
-    deciding, is_open = isinstance(node.op, ast.Or), False
+    deciding = isinstance(node.op, ast.Or)  # The answer at which Python stops evaluating operands.
+    is_open = False  # Whether an earlier operand may have given it.
     with run.deeper():
         for operand in node.values:
             answer = _if_reached(run, operand) if is_open else condition(run, operand)
@@ -24,13 +26,16 @@ def condition(run: Machine, node: ast.expr) -> bool | None:
 
 
 def _if_reached(run: Machine, operand: ast.expr) -> bool | None:
+    """The answer of an operand that may not run. It goes around `either`, which would merge it."""
     answers: list[bool | None] = [None]
     run.either(lambda: answers.append(condition(run, operand)), lambda: None)
     return answers[-1]
 
 
 def constant(run: Machine, node: ast.Constant) -> Value:
-    return node.value if isinstance(node.value, Constant) or node.value is ... else UNKNOWN
+    if isinstance(node.value, Constant) or node.value is ...:
+        return node.value
+    return UNKNOWN
 
 
 def name(run: Machine, node: ast.Name) -> Value:
@@ -44,14 +49,15 @@ def attribute(run: Machine, node: ast.Attribute) -> Value:
 
 
 def subscript(run: Machine, node: ast.Subscript) -> Value:
-    owner, index = run.evaluate(node.value), run.evaluate(node.slice)
+    owner = run.evaluate(node.value)
+    index = run.evaluate(node.slice)
     run.node = node
     return get_item(run, owner, index)
 
 
 def get_item(run: Machine, owner: Value, index: Value) -> Value:
-    if isinstance(owner, Tensor):
-        return tensors.item(run, owner, index)
+    if isinstance(owner, AbstractTensor):
+        return views.item(run, owner, index)
     result = run.special(owner, "__getitem__", index)
     if result is not MISSING:
         return result
@@ -62,7 +68,10 @@ def get_item(run: Machine, owner: Value, index: Value) -> Value:
 
 
 def slice_(run: Machine, node: ast.Slice) -> Value:
-    return slice(*(run.evaluate(part) if part else None for part in (node.lower, node.upper, node.step)))
+    bounds = []
+    for part in (node.lower, node.upper, node.step):
+        bounds.append(run.evaluate(part) if part else None)
+    return slice(*bounds)
 
 
 def binary(run: Machine, node: ast.BinOp) -> Value:
@@ -85,25 +94,29 @@ def unary(run: Machine, node: ast.UnaryOp) -> Value:
 
 
 def comparison(run: Machine, node: ast.Compare) -> Value:
-    left, result = run.evaluate(node.left), True
+    left = run.evaluate(node.left)
+    result = True
     for kind, operand in zip(node.ops, node.comparators, strict=True):
         right = run.evaluate(operand)
         run.node = node
         answer = operators.compare(run, kind, left, right)
         if answer is False or len(node.ops) == 1:
             return answer
-        left, result = right, result if answer is True else UNKNOWN
+        if answer is not True:
+            result = UNKNOWN
+        left = right
     return result
 
 
 def boolean(run: Machine, node: ast.BoolOp) -> Value:
+    deciding = isinstance(node.op, ast.Or)
     for index, operand in enumerate(node.values[:-1], 1):
         value = run.evaluate(operand)
         known = operators.truth(value)
         if known is None:
             rest = ast.copy_location(ast.BoolOp(node.op, node.values[index:]), node)
-            return run.either(lambda value=value: value, lambda rest=rest: run.evaluate(rest))
-        if known == isinstance(node.op, ast.Or):
+            return run.either(lambda value=value: value, partial(run.evaluate, rest))
+        if known == deciding:
             return value
     return run.evaluate(node.values[-1])
 
@@ -116,23 +129,28 @@ def choice(run: Machine, node: ast.IfExp) -> Value:
 
 
 def sequence(run: Machine, node: ast.Tuple | ast.List | ast.Set) -> Value:
-    members, partial = [], False
+    members = []
+    is_partial = False
     for element in node.elts:
         if isinstance(element, ast.Starred):
-            more, hidden = containers.known_members(run, iterable(run.evaluate(element.value)))
-            members += more
-            partial |= hidden
+            spread = containers.known_members(run, iterable(run.evaluate(element.value)))
+            members += spread.members
+            is_partial |= spread.partial
         else:
             members.append(run.evaluate(element))
+
     if isinstance(node, ast.Set):
         return run.unknown(*members)
-    return tuple(members) if isinstance(node, ast.Tuple) and not partial else run.new_list(members, partial)
+    if isinstance(node, ast.Tuple) and not is_partial:
+        return tuple(members)
+    return run.new_list(members, is_partial)
 
 
 def dictionary(run: Machine, node: ast.Dict) -> Value:
     entries, unplaced = {}, []
     for key_node, value_node in zip(node.keys, node.values, strict=True):
-        key, value = run.evaluate(key_node) if key_node else MISSING, run.evaluate(value_node)
+        key = run.evaluate(key_node) if key_node else MISSING  # `**other` has no key.
+        value = run.evaluate(value_node)
         if key is MISSING and isinstance(value, Table) and not value.escaped:
             entries |= value.entries
         elif isinstance(key, Constant):
@@ -144,20 +162,28 @@ def dictionary(run: Machine, node: ast.Dict) -> Value:
 
 
 def formatted(run: Machine, node: ast.JoinedStr) -> Value:
+    # Every field is evaluated for its effects, even once the text is unknown.
     parts = []
     for part in node.values:
-        is_field = isinstance(part, ast.FormattedValue)
-        value = run.evaluate(part.value if isinstance(part, ast.FormattedValue) else part)
-        is_plain = not is_field or (part.conversion < 0 and part.format_spec is None)
-        is_short = (isinstance(value, str) and len(value) < containers.LONGEST) or (
-            type(value) is int and abs(value) < 1e9
-        )
-        parts.append(str(value) if is_plain and is_short else None)
+        if isinstance(part, ast.FormattedValue):
+            value = run.evaluate(part.value)
+            is_plain = part.conversion < 0 and part.format_spec is None
+        else:
+            value = run.evaluate(part)
+            is_plain = True
+        parts.append(str(value) if is_plain and _has_short_text(value) else None)
     return UNKNOWN if None in parts else "".join(parts)
+
+
+def _has_short_text(value: Value) -> bool:
+    if isinstance(value, str):
+        return len(value) < containers.LONGEST
+    return type(value) is int and abs(value) < 1e9
 
 
 def named(run: Machine, node: ast.NamedExpr) -> Value:
     value = run.evaluate(node.value)
+    # `:=` binds outside any comprehension that it stands in.
     scope = next(scope for scope in run.scope.chain() if not scope.is_comprehension)
     with run.inside(scope):
         names.bind(run, node.target.id, value)

@@ -12,79 +12,84 @@ from .values import Mutable
 LONGEST_SEARCH = 200
 
 
-class Place(NamedTuple):
+class Moment(NamedTuple):
+    """A node of syntax, the calls that led to it, and when it ran."""
+
     file: SourceFile
     node: ast.AST
-    caller: Place | None
+    caller: Moment | None
     time: int
 
     def frames(self) -> tuple[ast.AST, ...]:
-        return (self.node, *(self.caller.frames() if self.caller else ()))
+        if self.caller is None:
+            return (self.node,)
+        return (self.node, *self.caller.frames())
 
 
-Mention = Place  # An expression that evaluated to a tensor.
+Mention = Moment  # An expression that evaluated to a tensor.
 
 
 @dataclass(frozen=True, eq=False)
 class Write:
-    place: Place
+    place: Moment
     previous: Write | None
     by_step: bool = False
-    module: Place | None = None
+    module: Moment | None = None  # Where the layer that wrote was built.
 
 
 @dataclass(eq=False)
-class Storage(Mutable):
+class AbstractStorage(Mutable):
     """A version counter, which views and detached tensors share."""
 
-    write: Write | None = None
-    possible_write: Write | None = None
+    write: Write | None = None  # The last one that is certain.
+    possible_write: Write | None = None  # The last one on any path.
 
 
-class Saved(NamedTuple):
-    storage: Storage
+class SavedValue(NamedTuple):
+    storage: AbstractStorage
     mentions: tuple[Mention, ...]
     is_result: bool
     certain: bool  # Otherwise the operation may have saved a copy.
     time: int
 
 
-class Edge(NamedTuple):
-    node: Node
+class AbstractEdge(NamedTuple):
+    node: AbstractNode
     mentions: tuple[Mention, ...]
 
 
 @dataclass(eq=False)
-class Node(Mutable):
+class AbstractNode(Mutable):
     """An operation in the graph. It may have more edges and save more than is known."""
 
-    place: Place
-    edges: tuple[Edge, ...] = ()
-    saved: tuple[Saved, ...] = ()
+    place: Moment
+    edges: tuple[AbstractEdge, ...] = ()
+    saved: tuple[SavedValue, ...] = ()
     frees: bool = False  # It holds buffers, so that only one backward can pass.
     custom: bool = False  # Its backward may return None.
-    leaf: Tensor | None = None
-    visited: Place | None = None  # It words a finding and decides none, so no branch undoes it.
-    spent: Place | None = None
-    possibly_spent: Place | None = None
+    leaf: AbstractTensor | None = None
+    visited: Moment | None = None  # It words a finding and decides none, so no branch undoes it.
+    spent: Moment | None = None
+    possibly_spent: Moment | None = None
 
 
 @dataclass(eq=False)
-class Tensor(Mutable):
-    """`grad` is `requires_grad`, or None if unknown. A view follows the `grad` and `node` of its base."""
+class AbstractTensor(Mutable):
+    """`grad` is `requires_grad`. A view follows the `grad` and `node` of its base."""
 
-    storage: Storage
-    made: Place
+    storage: AbstractStorage
+    made: Moment
     grad: bool | None = False
-    node: Node | None = None
-    base: Tensor | None = None
-    origin: Tensor | None = None  # It may be this very object, as after `.to(device)`.
-    siblings: tuple[Place, tuple[Mention, ...]] | None = None  # Where it was made as one of several views, and of what.
+    node: AbstractNode | None = None
+    base: AbstractTensor | None = None
+    origin: AbstractTensor | None = None  # It may be this very object, as after `.to(device)`.
+    # Where it was made as one of several views, and of what.
+    siblings: tuple[Moment, tuple[Mention, ...]] | None = None
     forbidden: bool = False  # A custom Function returned it as a view of its input.
     expanded: bool = False  # Some of its elements are known to share memory.
     rank: int | None = None
     dense: bool = False  # Known to be contiguous.
-    discrete: bool = False
+    discrete: bool = False  # Known to hold integers or booleans.
     leaf: bool = False  # Known to be a leaf that requires grad.
     has_grad: bool = False
     inference: bool = False
@@ -92,7 +97,7 @@ class Tensor(Mutable):
     mentions: tuple[Mention, ...] = ()  # The last few expressions that evaluated to it.
 
     @property
-    def root(self) -> Tensor:
+    def root(self) -> AbstractTensor:
         return self.base or self
 
     @property
@@ -100,17 +105,20 @@ class Tensor(Mutable):
         root = self.root
         if self.escaped or root.escaped:
             return None
-        # `detach_` does not reach the views of a tensor, and reaches its cast only if that is the tensor itself.
-        is_parted = self.grad is not False if root.grad is False else root.origin and root.origin.root.grad is False
-        return None if is_parted else root.grad
+        if root.grad is False:
+            # `detach_` does not reach the views of a tensor.
+            return False if self.grad is False else None
+        if root.origin and root.origin.root.grad is False:
+            return None  # `detach_` reaches a tensor's cast only if that is the tensor itself.
+        return root.grad
 
     @property
-    def graph(self) -> Node | None:
+    def graph(self) -> AbstractNode | None:
         return self.root.node if self.requires_grad else None
 
 
-def common_graph(first: Node | None, second: Node | None) -> Node | None:
-    """A node that both lead to: a running sum keeps its first terms however often its loop runs."""
+def common_graph(first: AbstractNode | None, second: AbstractNode | None) -> AbstractNode | None:
+    """A node that both lead to. A running sum keeps its first terms however often its loop runs."""
     if first is None or second is None:
         return None
     older, newer = sorted((first, second), key=lambda node: node.place.time)
@@ -121,6 +129,9 @@ def common_graph(first: Node | None, second: Node | None) -> Node | None:
         node = pending.pop()
         if node is older:
             return older
-        if not node.custom:
-            pending += [edge.node for edge in node.edges if edge.node.place.time >= older.place.time]
+        if node.custom:
+            continue
+        for edge in node.edges:
+            if edge.node.place.time >= older.place.time:
+                pending.append(edge.node)
     return None

@@ -1,32 +1,34 @@
-"""All mutable state, with a journal so that it can be undone, and the forgetting of what unknown code can reach."""
+"""All mutable state: a journal to undo it by, and the forgetting of what unknown code can reach."""
 
 import ast
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from .graph import Tensor
+from .graph import AbstractTensor
 from .project import SWITCH
 from .values import (
     MISSING,
     Bound,
     Class,
-    Function,
+    Environment,
     GradMode,
     Instance,
     Items,
     Method,
     Mutable,
     Names,
-    Scope,
-    Stop,
+    RunEnds,
     Stream,
     Super,
     Table,
+    UserFunction,
     Value,
 )
 
-# A cell is a variable in a `Names`, or a field of any `Mutable`. The flag says which.
+# A variable in a `Names`, or a field of any `Mutable`: the owner's id, the name, and whether it
+# is a field. A `Names` is a dict, so the owner itself cannot be a key.
 Cell = tuple[int, str, bool]
+# The owner and the new value of each cell.
 Changes = dict[Cell, tuple[Any, Value]]
 Created = TypeVar("Created", bound=Mutable)
 
@@ -34,13 +36,15 @@ Created = TypeVar("Created", bound=Mutable)
 class Heap:
     def __init__(self, budget: int) -> None:
         self.budget = budget
+        # The owner, the name, whether it is a field, and the old value.
         self.journal: list[tuple[Any, str, bool, Value]] = []
-        self.mode_escaped = False
+        self.mode_escaped = False  # Unknown code may switch gradients on or off at any time.
 
     def spend(self, work: int = 1) -> None:
+        """A unit is about one node of syntax. Callers divide by how much cheaper their work is."""
         self.budget -= work
         if self.budget < 0:
-            raise Stop
+            raise RunEnds
 
     def create(self, owner: Created) -> Created:
         self.journal.append((owner, "live", True, False))
@@ -57,10 +61,11 @@ class Heap:
     def changes(self, mark: int) -> Changes:
         """The present value of each cell that has changed since the journal had this length."""
         self.spend((len(self.journal) - mark) // 8)
-        return {
-            (id(owner), key, is_field): (owner, getattr(owner, key) if is_field else owner[key])
-            for owner, key, is_field, _ in self.journal[mark:]
-        }
+        changes: Changes = {}
+        for owner, key, is_field, _ in self.journal[mark:]:
+            value = getattr(owner, key) if is_field else owner[key]
+            changes[id(owner), key, is_field] = owner, value
+        return changes
 
     def undo(self, mark: int) -> None:
         while len(self.journal) > mark:
@@ -72,7 +77,8 @@ class Heap:
 
     def escape(self, *values: Value) -> None:
         """Unknown code now holds these values, and all that they lead to."""
-        pending, seen = list(values), {}
+        pending = list(values)
+        seen = {}  # It keeps each value alive, so that no other takes its id.
         while pending:
             value = pending.pop()
             if id(value) in seen or (isinstance(value, Mutable) and value.escaped):
@@ -83,8 +89,8 @@ class Heap:
                 self.set(value, "escaped", True)
             pending += self._reachable(value)
 
-    def expose(self, code: ast.AST, scope: Scope) -> list[Value]:
-        """Code that may run at any time: returns the values that it names, and marks their variables."""
+    def expose(self, code: ast.AST, scope: Environment) -> list[Value]:
+        """For code that may run at any time: marks its variables, and returns their values."""
         read, rebound = _names_in(code)
         self.spend(len(read))
         self.mode_escaped |= SWITCH in read
@@ -93,9 +99,12 @@ class Heap:
             outer.captured = True
             outer.exposed |= read
             outer.volatile |= rebound
-            bound = [name for name in sorted(read | rebound) if outer.names.get(name, MISSING) is not MISSING]
-            values += [outer.names[name] for name in bound]
-            read = read.difference(bound)
+            bound = []
+            for name in sorted(read | rebound):
+                if outer.names.get(name, MISSING) is not MISSING:
+                    bound.append(name)
+                    values.append(outer.names[name])
+            read = read.difference(bound)  # These hide the variables further out.
         return values
 
     def _reachable(self, value: Value) -> list[Value]:
@@ -106,7 +115,7 @@ class Heap:
                 return list(value.members)
             case Table():
                 return list(value.entries.values())
-            case Tensor():
+            case AbstractTensor():
                 if value.base and value.base.grad is False:
                     self.set(value.base, "grad", None)  # A write to the view could give it a graph.
                 return [value.origin]
@@ -114,7 +123,7 @@ class Heap:
                 return [value.kind, *value.names.values()]
             case Class():
                 return [*value.ancestors, *value.names.values()]
-            case Function():
+            case UserFunction():
                 return [*value.defaults.values(), *self.expose(value.node, value.scope)]
             case Bound():
                 return [value.function, value.receiver]
@@ -122,7 +131,7 @@ class Heap:
                 return [value.receiver]
             case Stream():
                 return [value.source]
-            case Scope():
+            case Environment():
                 return list(value.names.values())
             case GradMode():
                 self.mode_escaped = True
@@ -131,7 +140,10 @@ class Heap:
 
 @lru_cache(maxsize=4096)
 def _names_in(code: ast.AST) -> tuple[frozenset[str], frozenset[str]]:
-    """Those that it reads, with the switch for gradients if it has that, and those that it may rebind outside."""
+    """Those that it reads, and those that it may rebind outside itself.
+
+    The switch for gradients counts as read even where it is an attribute.
+    """
     read, rebound = set(), set()
     for node in ast.walk(code):
         if isinstance(node, ast.Name):

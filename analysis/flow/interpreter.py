@@ -4,15 +4,27 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from . import attributes, calls, comprehensions, containers, definitions, expressions, loops, names, statements, tensors
-from .graph import Place, Tensor
+from . import (
+    attributes,
+    calls,
+    comprehensions,
+    containers,
+    definitions,
+    expressions,
+    loops,
+    names,
+    statements,
+    tensors,
+)
+from .graph import AbstractTensor, Moment
 from .machine import Jump, Machine
 from .python import iterable
-from .values import MISSING, UNKNOWN, Call, External, Instance, Method, Stop, Table, Value
+from .values import MISSING, UNKNOWN, Arguments, External, Instance, Method, RunEnds, Table, Value
 
 MOST_MENTIONS = 12
 # Each of these uses up a generator before it returns.
-CONSUMERS = {"sum", "list", "tuple", "any", "all", "min", "max", "sorted", "extend", "ModuleList", "ParameterList"}
+CONSUMERS = {"sum", "list", "tuple", "any", "all", "min", "max", "sorted", "extend"}
+CONSUMERS |= {"ModuleList", "ParameterList"}
 
 EXPRESSIONS: dict[type, Callable[[Machine, Any], Value]] = {
     ast.Constant: expressions.constant,
@@ -29,6 +41,7 @@ EXPRESSIONS: dict[type, Callable[[Machine, Any], Value]] = {
     ast.JoinedStr: expressions.formatted,
     ast.NamedExpr: expressions.named,
     ast.Lambda: definitions.define_function,
+    # Unless it is consumed at once, a generator may run at any later time.
     ast.GeneratorExp: lambda run, node: run.unknown(*run.heap.expose(node, run.scope)),
     **dict.fromkeys((ast.Tuple, ast.List, ast.Set), expressions.sequence),
     **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp), comprehensions.evaluate),
@@ -58,11 +71,12 @@ class Interpreter(Machine):
             elif handler := EXPRESSIONS.get(type(node)):
                 value = handler(self, node)
             else:
-                raise Stop
+                raise RunEnds
         finally:
             self.depth -= 1
-        if isinstance(value, Tensor):
-            value.mentions = (*value.mentions[1 - MOST_MENTIONS :], Place(self.scope.file, node, None, self.time))
+        if isinstance(value, AbstractTensor):
+            mention = Moment(self.scope.file, node, None, self.time)
+            value.mentions = (*value.mentions, mention)[-MOST_MENTIONS:]
         return value
 
     def execute(self, block: list[ast.stmt]) -> None:
@@ -71,7 +85,8 @@ class Interpreter(Machine):
             for statement in block:
                 self.heap.spend()
                 self.node = statement
-                STATEMENTS.get(type(statement), Interpreter._simple_statement)(self, statement)
+                handler = STATEMENTS.get(type(statement), Interpreter._simple_statement)
+                handler(self, statement)
         finally:
             self.depth -= 1
 
@@ -82,7 +97,7 @@ class Interpreter(Machine):
         finally:
             self.depth -= 1
 
-    def call(self, callee: Value, call: Call) -> Value:
+    def call(self, callee: Value, call: Arguments) -> Value:
         self.descend()
         try:
             return calls.call_value(self, callee, call)
@@ -95,12 +110,12 @@ class Interpreter(Machine):
     def special(self, owner: Value, name: str, *args: Value) -> Value:
         if not isinstance(owner, Instance) or attributes.defined(owner.kind, name) is MISSING:
             return MISSING
-        return self.call(self.attribute(owner, name), Call(args))
+        return self.call(self.attribute(owner, name), Arguments(args))
 
     def _simple_statement(self, statement: ast.stmt) -> None:
         match statement:
             case ast.Assign(targets=targets):
-                value = self._consumed(statement.value, isinstance(targets[0], ast.Tuple))
+                value = self._consumed(statement.value, at_once=isinstance(targets[0], ast.Tuple))
                 for target in targets:
                     self.assign(target, value)
             case ast.AnnAssign():
@@ -113,12 +128,16 @@ class Interpreter(Machine):
                 names.bind(self, statement.name, definitions.define_function(self, statement))
             case ast.ClassDef():
                 names.bind(self, statement.name, definitions.define_class(self, statement))
+            case ast.Return(value=ast.expr() as result):
+                raise Jump("return", self.evaluate(result))
             case ast.Return():
-                raise Jump("return", self.evaluate(statement.value) if statement.value else None)
-            case ast.Break() | ast.Continue():
-                raise Jump("break" if isinstance(statement, ast.Break) else "continue")
+                raise Jump("return")
+            case ast.Break():
+                raise Jump("break")
+            case ast.Continue():
+                raise Jump("continue")
             case _:
-                raise Stop
+                raise RunEnds
 
     def _consumed(self, node: ast.expr, at_once: bool) -> Value:
         if at_once and isinstance(node, ast.GeneratorExp):
@@ -129,7 +148,9 @@ class Interpreter(Machine):
         callee = self.evaluate(node.func)
         is_native = isinstance(callee, External | Method)
         consumes = is_native and callee.name.rpartition(".")[2] in CONSUMERS
-        args, keywords, unplaced = [], {}, []
+        args, keywords = [], {}
+        unplaced = []  # What `*` and `**` spread, where it is unknown which parameters get it.
+
         for argument in node.args:
             if not isinstance(argument, ast.Starred):
                 args.append(self._consumed(argument, consumes))
@@ -137,10 +158,12 @@ class Interpreter(Machine):
             value = self._consumed(argument.value, at_once=True)
             members, partial = containers.known_members(self, iterable(value))
             if value is tensors.SIZES and is_native:
-                args.append(UNKNOWN)
-            else:
-                args += members
-                unplaced += [value] if partial else []
+                args.append(UNKNOWN)  # As in `x.view(*y.shape)`: it is only sizes, however many.
+                continue
+            args += members
+            if partial:
+                unplaced.append(value)
+
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             if keyword.arg:
@@ -149,7 +172,8 @@ class Interpreter(Machine):
                 keywords |= {str(key): entry for key, entry in value.entries.items()}
             else:
                 unplaced.append(value)
+
         self.node = node
         if unplaced:
             return self.unknown(callee, *args, *keywords.values(), *unplaced)
-        return self.call(callee, Call(tuple(args), keywords))
+        return self.call(callee, Arguments(tuple(args), keywords))

@@ -2,18 +2,32 @@
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...source.text import SourceFile
-from .evidence import Evidence
-from .graph import Place
+from .evidence import Sighting
+from .graph import Moment
 from .heap import Changes, Heap
 from .merging import Merger
-from .project import Project
-from .values import UNKNOWN, Call, Constant, GradMode, Items, Mode, Names, Scope, Stop, Table, Value
+from .project import ModuleIndex
+from .values import (
+    UNKNOWN,
+    Arguments,
+    Class,
+    Constant,
+    Environment,
+    GradMode,
+    Instance,
+    Items,
+    Mode,
+    Names,
+    RunEnds,
+    Table,
+    Value,
+)
 
 BUDGET = 150_000
 # Each level takes a few of Python's own frames, of which there are a thousand.
@@ -21,43 +35,52 @@ DEEPEST = 90
 
 
 class PathEnds(Exception):
-    """Nothing follows on this path: it raised, or its outcome has been handed to a `Target`."""
+    """Nothing follows on this path: it raised, or its outcome has been handed to a `Landing`."""
 
 
 class Jump(Exception):
     def __init__(self, kind: str, value: Value = None) -> None:
-        self.kind, self.value = kind, value
+        self.kind = kind  # "return", "break" or "continue"
+        self.value = value
 
 
 @dataclass
-class Target:
+class Landing:
     """Where a `return`, `break` or `continue` lands, with the paths that have got there already."""
 
     kind: str
-    mark: int
+    mark: int  # The journal's length when the code that they leave began.
     outcomes: list[tuple[Changes, Value]] = field(default_factory=list)
-    since: int = 0
+    since: int = 0  # When the last of them arrived. What runs later assumes that it was not taken.
 
 
 class Machine(ABC):
-    def __init__(self, project: Project, file: SourceFile) -> None:
-        self.project, self.heap = project, Heap(BUDGET)
-        self.script, self.scope = file.path, Scope(file, None, Names())
-        self.modules: dict[Path, Scope] = {}
+    def __init__(self, project: ModuleIndex, file: SourceFile) -> None:
+        self.project = project
+        self.heap = Heap(BUDGET)
+        self.script = file.path
+        self.modules: dict[Path, Environment] = {}
+
+        # Where the run is.
+        self.scope = Environment(file, None, Names())
         self.node: ast.AST = file.tree
-        self.caller: Place | None = None
-        self.layer: Place | None = None  # Where the torch.nn layer that is running was built.
+        self.caller: Moment | None = None
+        self.layer: Moment | None = None  # Where the torch.nn layer that is running was built.
         self.mode = Mode()
-        self.time = self.depth = self.backwards = 0
-        self.muted = 0  # Within code that may be meant to fail, or a state that no single iteration has.
-        self.catching = 0
+        self.time = 0
+        self.depth = 0
+        self.muted = 0  # Within code that may be meant to fail, or a state that no iteration has.
+        self.catching = 0  # Within a `try` that has handlers.
+        self.forks: list[int] = []  # When each open branch on an unknown condition began.
+        self.targets: list[Landing] = []
+
+        # What it has seen.
+        self.backwards = 0
         self.compiles = False
-        self.forks: list[int] = []
-        self.targets: list[Target] = []
         self.last_recorded: dict[tuple[ast.AST, ...], int] = {}  # When each stack last made a node.
-        self.cuts: list[Place] = []
-        self.evidence: list[Evidence] = []
-        self.entered: set[ast.AST] = set()
+        self.cuts: list[Moment] = []  # Where values have left the graph since the last backward.
+        self.evidence: list[Sighting] = []
+        self.entered: set[ast.AST] = set()  # The functions that it has run.
 
     @abstractmethod
     def evaluate(self, node: ast.expr) -> Value: ...
@@ -69,31 +92,36 @@ class Machine(ABC):
     def assign(self, target: ast.expr, value: Value) -> None: ...
 
     @abstractmethod
-    def call(self, callee: Value, call: Call) -> Value: ...
+    def call(self, callee: Value, call: Arguments) -> Value: ...
 
     @abstractmethod
     def attribute(self, owner: Value, name: str) -> Value: ...
 
     @abstractmethod
     def special(self, owner: Value, name: str, *args: Value) -> Value:
-        """Calls a method that the owner's class defines in the project. MISSING if there is none."""
+        """Calls a method that the project defines for the owner. MISSING if there is none."""
 
     @property
     def recording(self) -> bool | None:
+        """Whether operations add to the graph now."""
         if self.heap.mode_escaped or self.mode.inference is None:
             return None
         return False if self.mode.inference else self.mode.grad
 
-    def here(self) -> Place:
+    def here(self) -> Moment:
+        """Each call moves the clock on, so that any two events have an order."""
         self.time += 1
-        return Place(self.scope.file, self.node, self.caller, self.time)
+        return Moment(self.scope.file, self.node, self.caller, self.time)
 
     def descend(self) -> None:
-        """The caller takes one off `depth` when it is done. `deeper` does both, but is too slow for every node."""
+        """The caller takes one off `depth` when it is done.
+
+        `deeper` does both, but is too slow to use for every node.
+        """
         self.depth += 1
         self.heap.budget -= 1
         if self.depth > DEEPEST or self.heap.budget < 0:
-            raise Stop
+            raise RunEnds
 
     @contextmanager
     def deeper(self) -> Iterator[None]:
@@ -108,7 +136,12 @@ class Machine(ABC):
         self.heap.escape(*values)
         return UNKNOWN
 
-    def new_list(self, members: tuple[Value, ...] | list[Value], partial: bool = False, once: bool = False) -> Items:
+    def new_list(
+        self,
+        members: Sequence[Value],
+        partial: bool = False,
+        once: bool = False,
+    ) -> Items:
         self.heap.spend(len(members) // 4)
         return self.heap.create(Items(tuple(members), partial, once))
 
@@ -119,15 +152,24 @@ class Machine(ABC):
     def new_names(self, values: dict[str, Value] | None = None) -> Names:
         return self.heap.create(Names(values or {}))
 
-    def report(self, evidence: Evidence, since: int = 0) -> None:
-        """`since` is when the fault began. It is certain only if no unknown condition has been assumed after that."""
-        if not self.muted:
-            assumed = max([0, *self.forks, *(target.since for target in self.targets)])
-            holds = since >= assumed and not (self.compiles and evidence.depends_on_compiler())
-            self.evidence.append(evidence if holds else replace(evidence, certain=False))
+    def new_native(self, native: str, attributes: dict[str, Value] | None = None) -> Instance:
+        """An instance of a modelled class, such as an optimizer."""
+        return Instance(Class(Names(), (), native), self.new_names(attributes))
+
+    def report(self, evidence: Sighting, since: int = 0) -> None:
+        """`since` is when the fault began.
+
+        The fault is certain only if no unknown condition has been assumed after that.
+        """
+        if self.muted:
+            return
+        last_assumption = max([0, *self.forks, *(target.since for target in self.targets)])
+        if since < last_assumption or (self.compiles and evidence.depends_on_compiler()):
+            evidence = replace(evidence, certain=False)
+        self.evidence.append(evidence)
 
     @contextmanager
-    def inside(self, scope: Scope) -> Iterator[None]:
+    def inside(self, scope: Environment) -> Iterator[None]:
         outer, self.scope = self.scope, scope
         try:
             yield
@@ -152,8 +194,10 @@ class Machine(ABC):
             self.muted -= 1
 
     def either(self, *arms: Callable[[], Value], merger: Merger | None = None) -> Value:
-        """Runs each arm from the present state, and goes on with what all that come back agree on."""
-        mark, outcomes, mode = len(self.heap.journal), [], self.mode
+        """Runs each arm from the present state, and keeps what all that come back agree on."""
+        mark = len(self.heap.journal)
+        mode = self.mode
+        outcomes = []
         self.forks.append(self.here().time)
         try:
             for arm in arms:
@@ -173,9 +217,19 @@ class Machine(ABC):
             raise PathEnds
         return (merger or Merger(self.heap)).merge(outcomes)
 
-    def landing(self, kind: str, body: Callable[[], Value], finished: Scope | None = None) -> Value:
-        """Runs code that a jump of this kind leaves. The variables of `finished` are not needed afterwards."""
-        target, result, ended = Target(kind, len(self.heap.journal)), None, False
+    def landing(
+        self,
+        kind: str,
+        body: Callable[[], Value],
+        finished: Environment | None = None,
+    ) -> Value:
+        """Runs code that a jump of this kind leaves, and merges the paths that leave it.
+
+        The variables of `finished` are not needed afterwards.
+        """
+        target = Landing(kind, len(self.heap.journal))
+        result = None
+        ended = False  # Whether the last path went elsewhere, so that only the earlier ones land.
         self.targets.append(target)
         try:
             result = body()
@@ -193,16 +247,20 @@ class Machine(ABC):
             ended = True
         finally:
             self.targets.pop()
+
         if not target.outcomes:
             return result
         if not ended:
             target.outcomes.append((self.heap.changes(target.mark), result))
         self.heap.undo(target.mark)
-        return Merger(self.heap).merge(target.outcomes, finished.names if finished and not finished.captured else None)
+        unneeded = finished.names if finished and not finished.captured else None
+        return Merger(self.heap).merge(target.outcomes, unneeded)
 
     def _arrive_early(self, jump: Jump) -> None:
-        target = next((target for target in reversed(self.targets) if target.kind == jump.kind), None)
-        if target is None:  # `ast` accepts a `return` outside any function.
-            raise Stop
-        target.outcomes.append((self.heap.changes(target.mark), jump.value))
-        target.since = self.here().time
+        """Leaves a path's outcome where it lands, to be merged once the other paths get there."""
+        for target in reversed(self.targets):
+            if target.kind == jump.kind:
+                target.outcomes.append((self.heap.changes(target.mark), jump.value))
+                target.since = self.here().time
+                return
+        raise RunEnds  # `ast` accepts a `return` outside any function.

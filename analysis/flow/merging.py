@@ -4,9 +4,20 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from .graph import Place, Storage, Tensor, Write, common_graph
-from .heap import Changes, Heap
-from .values import MISSING, NUMBER, UNKNOWN, Constant, External, Items, Names, Table, Value, is_number
+from .graph import AbstractStorage, AbstractTensor, Moment, Write, common_graph
+from .heap import Cell, Changes, Heap
+from .values import (
+    MISSING,
+    NUMBER,
+    UNKNOWN,
+    Constant,
+    External,
+    Items,
+    Names,
+    Table,
+    Value,
+    is_number,
+)
 
 DEEPEST_TUPLE = 3
 
@@ -14,27 +25,33 @@ DEEPEST_TUPLE = 3
 class Merger:
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
-        self.lost: list[Value] = []
+        self.lost: list[Value] = []  # What the merged state cannot keep track of. It escapes.
         self.forgot = False  # Whether less is known of some value than on the last path.
 
-    def merge(self, outcomes: Sequence[tuple[Changes, Value]], finished: Names | None = None) -> Value:
-        """Applies the changes of alternative paths to the state they started from, and merges their results."""
+    def merge(
+        self,
+        outcomes: Sequence[tuple[Changes, Value]],
+        finished: Names | None = None,
+    ) -> Value:
+        """Applies alternative paths to the state that they began in, and merges their results."""
         paths = [changes for changes, _ in outcomes]
-        cells = {cell: owner for changes in paths for cell, (owner, _) in changes.items() if owner is not finished}
-        self.heap.spend(len(cells) * len(paths) // 4)
-        existed = {id(owner): owner.live for owner in cells.values()}
-        values = []
-        for cell, owner in cells.items():
-            identity, key, is_field = cell
-            old = getattr(owner, key) if is_field else owner.get(key, MISSING)
-            holding = paths if existed[identity] else [path for path in paths if (identity, "live", True) in path]
-            values.append((owner, key, is_field, old, [path[cell][1] if cell in path else old for path in holding]))
+        owners: dict[Cell, Any] = {}
+        for changes in paths:
+            for cell, (owner, _) in changes.items():
+                if owner is not finished:
+                    owners[cell] = owner
+        self.heap.spend(len(owners) * len(paths) // 4)
+
+        # Every cell is read before any is written, as `live` is a cell too.
+        options = {cell: _options(cell, owner, paths) for cell, owner in owners.items()}
         # Tensors are compared by their fields, so those must be settled first.
-        for owner, key, is_field, old, options in sorted(values, key=lambda entry: not isinstance(entry[0], Tensor)):
+        for cell in sorted(owners, key=lambda cell: not isinstance(owners[cell], AbstractTensor)):
+            _, key, is_field = cell
             if is_field:
-                self._merge_field(owner, key, options or [old])
+                self._merge_field(owners[cell], key, options[cell])
             else:
-                self.heap.bind(owner, key, reduce(self.join, options or [old]))
+                self.heap.bind(owners[cell], key, reduce(self.join, options[cell]))
+
         result = reduce(self.join, [result for _, result in outcomes])
         self.heap.escape(*self.lost)
         return result
@@ -48,21 +65,32 @@ class Merger:
         if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
             self.heap.spend(len(first))
             if depth < DEEPEST_TUPLE:
-                return tuple(self.join(a, b, depth + 1) for a, b in zip(first, second, strict=True))
-        # The merged value is another name for one of these, through which they could change unnoticed.
+                pairs = zip(first, second, strict=True)
+                return tuple(self.join(one, other, depth + 1) for one, other in pairs)
+
+        # The merged value is another name for one of these, by which they could change unnoticed.
         self.lost += [first, second]
-        if isinstance(first, Tensor) and isinstance(second, Tensor):
-            grad = True if first.requires_grad and second.requires_grad else None
-            rank = first.rank if first.rank == second.rank else None
-            self.forgot |= bool(second.requires_grad) and not grad
-            return Tensor(Storage(), first.made, grad, common_graph(first.graph, second.graph), rank=rank)
+        if isinstance(first, AbstractTensor) and isinstance(second, AbstractTensor):
+            return self._join_tensors(first, second)
         self.forgot |= second is not UNKNOWN and second is not MISSING
         return UNKNOWN
+
+    def _join_tensors(self, first: AbstractTensor, second: AbstractTensor) -> AbstractTensor:
+        node = common_graph(first.graph, second.graph)
+        joined = AbstractTensor(AbstractStorage(), first.made, grad=None, node=node)
+        if first.rank == second.rank:
+            joined.rank = first.rank
+        if first.requires_grad and second.requires_grad:
+            joined.grad = True
+        elif second.requires_grad:
+            self.forgot = True
+        return joined
 
     def _merge_field(self, owner: Any, field: str, options: list[Value]) -> None:
         first = options[0]
         if field == "escaped":
-            self.lost += [owner] if any(options) else []
+            if any(options):
+                self.lost.append(owner)
         elif all(option is first for option in options):
             self.heap.set(owner, field, first)
         elif isinstance(owner, Items):
@@ -80,7 +108,7 @@ class Merger:
         elif field in ("grad", "rank", "origin"):
             self.heap.set(owner, field, None)
         else:
-            self.heap.set(owner, field, Storage() if field == "storage" else first)
+            self.heap.set(owner, field, AbstractStorage() if field == "storage" else first)
             self.lost.append(owner)
 
     def _merge_items(self, items: Items, field: str, options: list[Value]) -> None:
@@ -88,28 +116,57 @@ class Merger:
             self.heap.set(items, field, True)
             return
         self.heap.spend(sum(map(len, options)))
-        self.forgot |= not items.partial and len(set(map(len, options))) > 1
         if len(set(map(len, options))) == 1:
-            self.heap.set(items, field, tuple(reduce(self.join, column) for column in zip(*options, strict=True)))
+            columns = zip(*options, strict=True)
+            self.heap.set(items, field, tuple(reduce(self.join, column) for column in columns))
             return
-        shared = set.intersection(*({id(member) for member in option} for option in options))
-        self.lost += [member for option in options for member in option if id(member) not in shared]
-        self.heap.set(items, field, tuple(member for member in min(options, key=len) if id(member) in shared))
+
+        # The lengths differ, so only the members that every path has are kept.
+        self.forgot |= not items.partial
+        shared = set.intersection(*(set(map(id, option)) for option in options))
+        for option in options:
+            self.lost += [member for member in option if id(member) not in shared]
+        shortest = min(options, key=len)
+        self.heap.set(items, field, tuple(member for member in shortest if id(member) in shared))
         self.heap.set(items, "partial", True)
 
     def _merge_table(self, table: Table, options: list[dict[Constant, Value]]) -> None:
         self.heap.spend(sum(map(len, options)))
         if any(list(option) != list(options[0]) for option in options):
             self.forgot |= not table.escaped
-            self.lost += [table, *(value for option in options for value in option.values())]
+            self.lost.append(table)
+            for option in options:
+                self.lost += option.values()
             return
-        merged = {key: reduce(self.join, [option[key] for option in options]) for key in options[0]}
+
+        merged = {}
+        for key in options[0]:
+            merged[key] = reduce(self.join, [option[key] for option in options])
         self.heap.set(table, "entries", merged)
 
 
+def _options(cell: Cell, owner: Any, paths: list[Changes]) -> list[Value]:
+    """The cell's value at the end of each path on which its owner exists."""
+    identity, key, is_field = cell
+    old = getattr(owner, key) if is_field else owner.get(key, MISSING)
+    creation = (identity, "live", True)
+    options = []
+    for changes in paths:
+        if owner.live or creation in changes:
+            _, value = changes.get(cell, (owner, old))
+            options.append(value)
+    return options or [old]
+
+
 def _same_constant(first: Value, second: Value) -> bool:
-    return isinstance(first, Constant | External) and type(first) is type(second) and first == second
+    # Equality is not enough: 1 == 1.0 == True.
+    is_same_type = type(first) is type(second)
+    return is_same_type and isinstance(first, Constant | External) and first == second
 
 
-def _time(event: Write | Place | None) -> int:
-    return -1 if event is None else event.place.time if isinstance(event, Write) else event.time
+def _time(event: Write | Moment | None) -> int:
+    if event is None:
+        return -1
+    if isinstance(event, Write):
+        return event.place.time
+    return event.time

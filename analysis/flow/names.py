@@ -1,4 +1,7 @@
-"""Variables and imports. An imported module is never run: each of its names is worked out when it is first used."""
+"""Variables and imports.
+
+An imported module is never run: each of its names is worked out when it is first used.
+"""
 
 import ast
 import builtins
@@ -7,7 +10,7 @@ from pathlib import Path
 from ...source.text import SourceFile
 from .machine import Machine
 from .project import imported_name
-from .values import MISSING, UNKNOWN, External, Mode, Names, Scope, Value
+from .values import MISSING, UNKNOWN, Environment, External, Mode, Names, Value
 
 
 def look_up(run: Machine, name: str) -> Value:
@@ -16,11 +19,13 @@ def look_up(run: Machine, name: str) -> Value:
         scope = scope.parent
     value = _in_scope(run, scope, name)
     if value is MISSING:
-        return External(name) if hasattr(builtins, name) else UNKNOWN
+        if hasattr(builtins, name):
+            return External(name)
+        return UNKNOWN
     return value
 
 
-def bind(run: Machine, name: str, value: Value, scope: Scope | None = None) -> None:
+def bind(run: Machine, name: str, value: Value, scope: Environment | None = None) -> None:
     scope = scope or run.scope.outer.get(name, run.scope)
     run.heap.bind(scope.names, name, value)
     if name in scope.exposed or name in scope.volatile:
@@ -29,9 +34,12 @@ def bind(run: Machine, name: str, value: Value, scope: Scope | None = None) -> N
 
 def declare_outer(run: Machine, statement: ast.Global | ast.Nonlocal) -> None:
     scopes = run.scope.chain()
+    module = scopes[-1]
     for name in statement.names:
-        holders = [scope for scope in scopes[1:] if name in scope.names] if isinstance(statement, ast.Nonlocal) else []
-        run.scope.outer[name] = (holders or scopes[-1:])[0]
+        holder = module
+        if isinstance(statement, ast.Nonlocal):
+            holder = next((scope for scope in scopes[1:] if name in scope.names), module)
+        run.scope.outer[name] = holder
 
 
 def run_import(run: Machine, statement: ast.Import | ast.ImportFrom) -> None:
@@ -40,9 +48,9 @@ def run_import(run: Machine, statement: ast.Import | ast.ImportFrom) -> None:
             bind(run, imported_name(alias), _imported(run, statement, alias))
 
 
-def module_scope(run: Machine, file: SourceFile) -> Scope:
+def module_scope(run: Machine, file: SourceFile) -> Environment:
     if file.path not in run.modules:
-        run.modules[file.path] = Scope(file, None, Names(), declared={})
+        run.modules[file.path] = Environment(file, None, Names(), declared={})
     return run.modules[file.path]
 
 
@@ -53,47 +61,59 @@ def module_attribute(run: Machine, module: Value, name: str) -> Value:
     if not isinstance(module, Path):
         return UNKNOWN
     file = run.project.file_of(module)
-    value = _in_scope(run, module_scope(run, file), name) if file else MISSING
-    return _submodule(run, module, name) if value is MISSING else value
+    if file:
+        value = _in_scope(run, module_scope(run, file), name)
+        if value is not MISSING:
+            return value
+    return _submodule(run, module, name)
 
 
-def _in_scope(run: Machine, scope: Scope, name: str) -> Value:
+def _in_scope(run: Machine, scope: Environment, name: str) -> Value:
     if name in scope.volatile:
         return UNKNOWN
     value = scope.names.get(name, MISSING)
     if value is not MISSING:
         return value
     if scope.declared is None:
-        return _from_stars(run, scope, name) if "import *" in scope.file.text else MISSING
+        if "import *" in scope.file.text:
+            return _from_stars(run, scope, name)
+        return MISSING
     if name not in scope.declared:
         scope.declared[name] = MISSING  # Imports can be circular.
         scope.declared[name] = _load(run, scope, name)
     return scope.declared[name]
 
 
-def _load(run: Machine, scope: Scope, name: str) -> Value:
+def _load(run: Machine, scope: Environment, name: str) -> Value:
     statement = run.project.declarations(scope.file).statements.get(name, MISSING)
+    if statement is None:
+        return UNKNOWN
     if not isinstance(statement, ast.stmt):
-        return UNKNOWN if statement is None else _from_stars(run, scope, name)
+        return _from_stars(run, scope, name)
+
     # This happened at import, so no branch may undo it and no mode applies to it.
     before = run.heap.journal, run.mode, run.node
-    run.heap.journal, run.mode = [], Mode()
+    run.heap.journal = []
+    run.mode = Mode()
     try:
         with run.deeper(), run.inside(scope), run.muting():
             if isinstance(statement, ast.Import | ast.ImportFrom):
-                return _imported(run, statement, next(a for a in statement.names if imported_name(a) == name))
+                alias = next(alias for alias in statement.names if imported_name(alias) == name)
+                return _imported(run, statement, alias)
             run.execute([statement])
             return scope.names.pop(name, UNKNOWN)
     finally:
         run.heap.journal, run.mode, run.node = before
 
 
-def _from_stars(run: Machine, scope: Scope, name: str) -> Value:
+def _from_stars(run: Machine, scope: Environment, name: str) -> Value:
     for star in reversed(run.project.declarations(scope.file).stars):
         with run.deeper(), run.inside(scope):
             module = _module(run, star.module or "", star.level)
             file = run.project.file_of(module) if isinstance(module, Path) else None
-            value = _in_scope(run, module_scope(run, file), name) if file else UNKNOWN
+            if not file:
+                return UNKNOWN  # A module from outside the project may have any name.
+            value = _in_scope(run, module_scope(run, file), name)
         if value is not MISSING:
             return value
     return MISSING
@@ -101,14 +121,19 @@ def _from_stars(run: Machine, scope: Scope, name: str) -> Value:
 
 def _imported(run: Machine, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
     if isinstance(statement, ast.ImportFrom):
-        return module_attribute(run, _module(run, statement.module or "", statement.level), alias.name)
-    return _module(run, alias.name if alias.asname else imported_name(alias), 0)
+        module = _module(run, statement.module or "", statement.level)
+        return module_attribute(run, module, alias.name)
+    # `import a.b` binds `a`, but `import a.b as c` binds `a.b`.
+    return _module(run, alias.name if alias.asname else imported_name(alias), level=0)
 
 
 def _module(run: Machine, name: str, level: int) -> Value:
-    importer, parts = run.scope.file.path, name.split(".") if name else []
+    importer = run.scope.file.path
+    if level > len(importer.parents):
+        return UNKNOWN
+    parts = name.split(".") if name else []
     if level:
-        module: Value = importer.parents[level - 1] if level <= len(importer.parents) else UNKNOWN
+        module: Value = importer.parents[level - 1]
     else:
         module = run.project.top_level(parts.pop(0), importer, run.script)
         if module is None:
@@ -119,4 +144,6 @@ def _module(run: Machine, name: str, level: int) -> Value:
 
 
 def _submodule(run: Machine, package: Value, name: str) -> Value:
-    return package / name if isinstance(package, Path) and run.project.exists(package / name) else UNKNOWN
+    if isinstance(package, Path) and run.project.exists(package / name):
+        return package / name
+    return UNKNOWN

@@ -15,13 +15,12 @@ SWITCH = "set_grad_enabled"
 
 @dataclass
 class Declarations:
-    """The one statement that binds each top-level name, or None where it takes a run to know the value."""
-
+    # The one statement that binds each top-level name. None where it takes a run to know the value.
     statements: dict[str, ast.stmt | None] = field(default_factory=dict)
     stars: list[ast.ImportFrom] = field(default_factory=list)
 
 
-class Project:
+class ModuleIndex:
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.folders = {path.parent for path in sources}
@@ -39,27 +38,38 @@ class Project:
     @cached_property
     def _imported_switches(self) -> list[SourceFile]:
         files = self.sources.values()
-        switches = [file for file in files if SWITCH in file.text and any(map(_switches, file.tree.body))]
-        return [file for file in switches if _may_be_imported(file.path, files)]
+        switches = []
+        for file in files:
+            # The text is searched first, which spares parsing most files.
+            switches_at_top = SWITCH in file.text and any(map(_switches, file.tree.body))
+            if switches_at_top and _may_be_imported(file.path, files):
+                switches.append(file)
+        return switches
 
     def is_package(self, folder: Path) -> bool:
         return folder / "__init__.py" in self.sources
 
     def file_of(self, module: Path) -> SourceFile | None:
         """A module is known by its path without a suffix. A namespace package has no file."""
-        return self.sources.get(module / "__init__.py") or self.sources.get(module.parent / f"{module.name}.py")
+        package = self.sources.get(module / "__init__.py")
+        return package or self.sources.get(module.parent / f"{module.name}.py")
 
     def exists(self, module: Path) -> bool:
         return module in self.folders or self.file_of(module) is not None
 
     def top_level(self, name: str, importer: Path, script: Path) -> Path | None:
+        """The module that `import NAME` finds. None if it is not the project's."""
         if name == "torch":
             return None
-        root = next((folder for folder in importer.parents if not self.is_package(folder)), importer.parent)
-        beside_script = [] if self.is_package(script.parent) else [script.parent / name]
+        candidates = []
+        if not self.is_package(script.parent):
+            candidates.append(script.parent / name)
+        roots = (folder for folder in importer.parents if not self.is_package(folder))
+        candidates.append(next(roots, importer.parent) / name)
         installed = self.packages.get(name, [])
-        candidates = [*beside_script, root / name, *(installed if len(installed) == 1 else [])]
-        return next((module for module in candidates if self.exists(module)), None)
+        if len(installed) == 1:
+            candidates += installed
+        return next(filter(self.exists, candidates), None)
 
     def declarations(self, file: SourceFile) -> Declarations:
         if file.path not in self._declarations:
@@ -68,11 +78,15 @@ class Project:
 
     def is_generator(self, function: Function | ast.Lambda, file: SourceFile) -> bool:
         if function not in self._generators:
-            mentioned = any("yield" in line for line in file.lines[function.lineno - 1 : function.end_lineno])
-            self._generators[function] = mentioned and any(
-                isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(function)
-            )
+            self._generators[function] = _yields(function, file)
         return self._generators[function]
+
+
+def _yields(function: Function | ast.Lambda, file: SourceFile) -> bool:
+    lines = file.lines[function.lineno - 1 : function.end_lineno]
+    if not any("yield" in line for line in lines):
+        return False
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(function))
 
 
 def imported_name(alias: ast.alias) -> str:
@@ -106,12 +120,24 @@ def _declarations(file: SourceFile) -> Declarations:
             continue
         names, is_plain = _bound_by(statement)
         for name in names:
+            earlier = found.statements.get(name)
             # `import torch.nn` after `import torch` binds the same module again.
-            is_repeat = isinstance(statement, ast.Import) and isinstance(found.statements.get(name), ast.Import)
-            found.statements[name] = statement if is_plain and (is_repeat or name not in found.statements) else None
-    for rebound in re.findall(r"\bglobal +([\w, ]+)", file.text) if "global " in file.text else ():
-        found.statements.update(dict.fromkeys(rebound.replace(",", " ").split()))
+            is_repeat = isinstance(statement, ast.Import) and isinstance(earlier, ast.Import)
+            is_only = is_repeat or name not in found.statements
+            found.statements[name] = statement if is_plain and is_only else None
+
+    for name in _declared_global(file.text):
+        found.statements[name] = None
     return found
+
+
+def _declared_global(text: str) -> list[str]:
+    if "global " not in text:
+        return []
+    names = []
+    for listed in re.findall(r"\bglobal +([\w, ]+)", text):
+        names += listed.replace(",", " ").split()
+    return names
 
 
 def _bound_by(statement: ast.stmt) -> tuple[list[str], bool]:
@@ -125,10 +151,14 @@ def _bound_by(statement: ast.stmt) -> tuple[list[str], bool]:
             return [name], isinstance(value, ast.Constant) or bool(dotted(value))
         case ast.If() if _is_main_guard(statement):
             return [], False
+
     names = names_bound(statement)
     for node in walk_scope(statement):
-        if isinstance(node, ast.alias | ast.ClassDef):
-            names.append(imported_name(node) if isinstance(node, ast.alias) else node.name)
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name):
-            names.append(node.value.id)  # A class that is patched after its definition.
+        match node:
+            case ast.alias():
+                names.append(imported_name(node))
+            case ast.ClassDef():
+                names.append(node.name)
+            case ast.Attribute(value=ast.Name(id=owner), ctx=ast.Store()):
+                names.append(owner)  # A class that is patched after its definition.
     return names, False

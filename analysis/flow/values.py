@@ -1,4 +1,7 @@
-"""What the interpreter knows of a Python value. Constants, ranges, slices and tuples stand for themselves."""
+"""What the interpreter knows of a Python value.
+
+Constants, ranges, slices and tuples stand for themselves.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ class Vague(Enum):
 UNKNOWN, NUMBER, MISSING = Vague.UNKNOWN, Vague.NUMBER, Vague.MISSING
 
 
-class Stop(Exception):
+class RunEnds(Exception):
     """The run cannot go on soundly, or has used up its budget. What it has found so far stands."""
 
 
@@ -39,21 +42,22 @@ class Names(dict[str, Value], Mutable):
 
 
 @dataclass(eq=False)
-class Scope:
+class Environment:
     file: SourceFile
-    parent: Scope | None
+    parent: Environment | None
     names: Names
-    outer: dict[str, Scope] = field(default_factory=dict)  # From `global` and `nonlocal`.
+    outer: dict[str, Environment] = field(default_factory=dict)  # From `global` and `nonlocal`.
     exposed: set[str] = field(default_factory=set)  # Read by a function that unknown code holds.
     volatile: set[str] = field(default_factory=set)  # Rebound by such a function.
-    declared: dict[str, Value] | None = None  # For a module that is not run: what has been looked up in it.
-    captured: bool = False
+    # For a module that is not run: what has been looked up in it.
+    declared: dict[str, Value] | None = None
+    captured: bool = False  # A function may read its variables after it has ended.
     is_class: bool = False
     is_comprehension: bool = False
     method: tuple[Class, Value] | None = None  # What `super()` means.
 
-    def chain(self) -> list[Scope]:
-        scopes: list[Scope] = [self]
+    def chain(self) -> list[Environment]:
+        scopes: list[Environment] = [self]
         while scopes[-1].parent:
             scopes.append(scopes[-1].parent)
         return scopes
@@ -61,11 +65,11 @@ class Scope:
 
 @dataclass(eq=False)
 class Items(Mutable):
-    """A list. If `partial`, it may have other members too, anywhere. If `once`, an iterator that a loop empties."""
+    """A list."""
 
     members: tuple[Value, ...]
-    partial: bool = False
-    once: bool = False
+    partial: bool = False  # It may have other members too, anywhere.
+    once: bool = False  # It is an iterator, which a loop empties.
 
 
 @dataclass(eq=False)
@@ -95,9 +99,9 @@ class External:
 
 
 @dataclass(eq=False)
-class Function(Mutable):
+class UserFunction(Mutable):
     node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-    scope: Scope
+    scope: Environment
     defaults: dict[str, Value]
     owner: Class | None = None
     binding: str = "method"  # Or "staticmethod", "classmethod", "property".
@@ -106,12 +110,14 @@ class Function(Mutable):
 
 @dataclass(eq=False)
 class Class(Mutable):
-    """`ancestors` are the project's classes, in lookup order. `native` names the modelled class behind them."""
-
     names: Names
-    ancestors: tuple[Class, ...]
-    native: str
+    ancestors: tuple[Class, ...]  # The project's own, in lookup order.
+    native: str  # The modelled class behind them, such as "Module".
     fields: tuple[str, ...] | None = None  # Of a dataclass.
+
+    @property
+    def lookup_order(self) -> tuple[Class, ...]:
+        return (self, *self.ancestors)
 
 
 @dataclass(eq=False)
@@ -122,13 +128,13 @@ class Instance(Mutable):
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    function: Function
+    function: UserFunction
     receiver: Value
 
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """An attribute that the project does not define. It is modelled, if at all, once it is called."""
+    """An attribute that the project does not define. It is modelled, if at all, when called."""
 
     receiver: Value
     name: str
@@ -149,24 +155,25 @@ class Mode:
 
 @dataclass(frozen=True, eq=False)
 class GradMode:
-    """A context manager such as `no_grad`. `previous` is set if making it has already changed the mode."""
+    """A context manager such as `no_grad`."""
 
     changes: dict[str, bool | None]
-    previous: Mode | None = None
+    previous: Mode | None = None  # Set if making it has already changed the mode.
 
 
 @dataclass(frozen=True)
-class Call:
+class Arguments:
     args: tuple[Value, ...] = ()
     keywords: dict[str, Value] = field(default_factory=dict)
 
     def get(self, position: int | None, name: str, default: Value = None) -> Value:
+        """The position is None for a parameter that can only be given by name."""
         if position is not None and position < len(self.args):
             return self.args[position]
         return self.keywords.get(name, default)
 
-    def after(self, *first: Value) -> Call:
-        return Call((*first, *self.args), self.keywords)
+    def after(self, *first: Value) -> Arguments:
+        return Arguments((*first, *self.args), self.keywords)
 
     def values(self) -> tuple[Value, ...]:
         return (*self.args, *self.keywords.values())
@@ -186,3 +193,19 @@ def members_of(value: Value) -> tuple[Value, ...] | None:
     if isinstance(value, Items) and not (value.partial or value.escaped):
         return value.members
     return value if isinstance(value, tuple) else None
+
+
+def certain_members(value: Value) -> tuple[Value, ...]:
+    """Those that a list is known to have, though it may have more. Nothing for any other value."""
+    if isinstance(value, Items) and not value.escaped:
+        return value.members
+    return ()
+
+
+def as_value(answer: bool | None) -> Value:
+    """An answer as the program would get it. To the program None is a value, and not "unknown"."""
+    return UNKNOWN if answer is None else answer
+
+
+def as_answer(value: Value) -> bool | None:
+    return value if isinstance(value, bool) else None
