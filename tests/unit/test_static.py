@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import logging
 import re
 import warnings
 from pathlib import Path
@@ -11,12 +12,14 @@ import torch
 from harness import ROOT, cases, python, safegrad, write
 
 from safegrad.analysis import static
-from safegrad.analysis.flow import entries
+from safegrad.analysis.flow import interpreter
+from safegrad.analysis.flow.machine import Jump, PathEnds
+from safegrad.analysis.flow.values import RunEnds
 from safegrad.codemods.registry import candidates
-from safegrad.faults.registry import BY_CODE, PRELUDE, SUSPICION
+from safegrad.faults.registry import BY_CODE, SUSPICION
+from safegrad.faults.rule import PRELUDE
 from safegrad.source.text import SourceFile
 
-entries.TOLERATED = ()
 FOLDER = Path("/project")
 ERRORS = {
     "modified by an inplace operation": "SG101",
@@ -157,6 +160,35 @@ HARD = {
 @pytest.mark.parametrize("name", HARD)
 def test_hard_source_ends_and_keeps_what_was_found(name):
     assert [finding.span.line for finding in findings(f"{FAULT}{HARD[name]}\n")] == [3]
+
+
+@pytest.mark.analyser_crash
+def test_crash_is_reported_and_ends_only_its_own_run(monkeypatch, caplog):
+    def crash(run, statement):
+        raise KeyError("a gap in the model")
+
+    monkeypatch.setitem(interpreter.STATEMENTS, ast.Pass, crash)
+    sources = project({"crashes.py": FAULT + "pass\nw += 1\n", "other.py": FAULT})
+    with caplog.at_level(logging.DEBUG, logger="safegrad"):
+        found = static.static_findings(sources)
+
+    places = [(finding.span.path.name, finding.span.line) for finding in found]
+    assert places == [("crashes.py", 3), ("other.py", 3)]
+    [record] = caplog.records
+    assert (record.name, record.levelno) == ("safegrad", logging.DEBUG)
+    assert record.getMessage() == f"the static analyser crashed in {FOLDER / 'crashes.py'}"
+    assert record.exc_info[0] is KeyError
+
+
+@pytest.mark.parametrize("ending", [RunEnds(), PathEnds(), Jump("return"), RecursionError()], ids=repr)
+def test_ordinary_end_is_no_crash(ending, monkeypatch, caplog):
+    def end(run, statement):
+        raise ending
+
+    monkeypatch.setitem(interpreter.STATEMENTS, ast.Pass, end)
+    with caplog.at_level(logging.DEBUG, logger="safegrad"):
+        assert [finding.span.line for finding in findings(FAULT + "pass\nw += 1\n")] == [3]
+    assert not caplog.records
 
 
 def test_no_function_of_torch_optim_breaks_the_interpreter():

@@ -1,7 +1,7 @@
 """The interpreter's Python against the real one: it takes the branch that a run takes."""
 
 import pytest
-from test_static import codes
+from unit.test_static import codes
 
 PRELUDE = """\
 import copy, dataclasses, itertools, torch

@@ -4,7 +4,7 @@ import random
 import textwrap
 
 import pytest
-from test_static import codes, failure
+from unit.test_static import codes, failure
 
 START = """\
 import copy, os, torch

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from test_static import codes, failure
+from unit.test_static import codes, failure
 
 from safegrad.analysis.flow import operations
 
