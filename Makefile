@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 
-.PHONY: demo test lint docs launchers corpus mutants bench
+.PHONY: demo quick test lint docs launchers corpus mutants misleading bench
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
 $(READY): pyproject.toml
@@ -21,6 +21,9 @@ demo: $(READY)
 	@diff -u fixtures/surface_recurrence/train.py build/demo/train.py || true
 	@echo "--- the program runs"
 	@cd build/demo && "$(BIN)/python" train.py
+
+quick: $(READY)
+	"$(BIN)/pytest" --numprocesses logical --maxprocesses 4 tests/unit
 
 test: $(READY)
 	"$(BIN)/pytest" --numprocesses logical --maxprocesses 4 -m "not launcher"
@@ -42,6 +45,9 @@ corpus: $(READY)
 
 mutants: $(READY)
 	"$(BIN)/python" bench/mutants.py
+
+misleading: $(READY)
+	for batch in bench/batches/*.txt; do "$(BIN)/python" bench/misleading.py "$$batch" || exit 1; done
 
 bench: $(READY)
 	"$(BIN)/python" bench/fix_cost.py

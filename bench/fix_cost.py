@@ -81,11 +81,10 @@ def large(label: str, name: str, *arguments: object) -> float:
 
 
 def small() -> None:
-    from harness import cases
+    from harness import repairs
 
     ratios = []
-    every = [case for path in sorted(ROOT.glob("tests/cases/repaired-*.txt")) for case in cases(path.name)]
-    for case in every[::4]:
+    for case in repairs()[::4]:
         with project(case.values[0].written) as folder:
             fixing, plain = fix_and_run(folder)
         ratios.append(fixing.seconds / plain.seconds)

@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -19,6 +20,30 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+class AnalyserCrashes(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.tracebacks = []
+
+    def emit(self, record):
+        if record.getMessage().startswith("the static analyser crashed"):
+            self.tracebacks.append(self.format(record))
+
+
+@pytest.fixture(autouse=True)
+def no_analyser_crash(request, caplog):
+    """A user's check goes on after one, and a test does not."""
+    if request.node.get_closest_marker("analyser_crash"):
+        yield
+        return
+    logger, crashes = logging.getLogger("safegrad"), AnalyserCrashes()
+    logger.addHandler(crashes)
+    with caplog.at_level(logging.DEBUG, logger.name):
+        yield
+    logger.removeHandler(crashes)
+    assert crashes.tracebacks == []
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from safegrad.faults.registry import FOLDERS
 from safegrad.repair.examine import examine
 from safegrad.repair.programs import repair_programs
 from safegrad.repair.settings import Settings
@@ -40,6 +41,7 @@ def show(*modules):
 
 
 """
+REPAIRED = [f"{family}/repaired.txt" for family in FOLDERS]
 # A case is one text for two programs: <<what is written|what is meant>>.
 ALTERNATIVES = re.compile(r"<<(.*?)\|(.*?)>>", re.DOTALL)
 CRASHING = PRELUDE + textwrap.dedent("""\
@@ -75,7 +77,7 @@ def cases(name):
 
 
 def repairs():
-    return [case for path in sorted((ROOT / "tests" / "cases").glob("repaired-*.txt")) for case in cases(path.name)]
+    return [case for name in REPAIRED for case in cases(name)]
 
 
 def eager_repairs():

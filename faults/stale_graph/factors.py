@@ -10,7 +10,7 @@ from ...probe import places
 from ...probe.protocol import Place, Site
 from ...probe.torch_api import Node, kind_of_node
 from ...probe.tracing.fault_log import FaultLog, extend
-from ...probe.tracing.history import History, Mark, before, sites
+from ...probe.tracing.history import History, Mark, Operation, before, sites
 from ...probe.tracing.ledger import Contribution
 from .cuts import constant_key
 from .rule import SPENT
@@ -22,24 +22,37 @@ RESHAPING = ("StackBackward", "CatBackward", "ViewBackward", "SqueezeBackward", 
 
 
 @dataclass(frozen=True)
-class Factor:
+class Suspect:
     """One side of a product in which a loss is linear."""
 
     contribution: Contribution
-    mark: Mark
+    made: Operation
     leaves: int
-    reads: list[Site]
-    own: set[Mark]  # the nodes that are behind this side alone
-    other: set[Mark]  # and behind the other side alone
+    opposite_leaves: int
+    reads: list[Site]  # the expressions that pass it into the product
 
-    def is_all_that_is_shared(self, visited: set[Mark]) -> bool:
-        return not self.own.isdisjoint(visited) and self.other.isdisjoint(visited)
+    @property
+    def trains_both_sides(self) -> bool:
+        """Where either side's gradient is discarded, the program has already said what the constant is."""
+        consumed = self.contribution.consumed
+        return bool(consumed & self.leaves) and bool(consumed & self.opposite_leaves)
+
+
+@dataclass(frozen=True)
+class Factor:
+    suspect: Suspect
+    own: set[Mark]  # the nodes that are behind this side alone
+    opposite: set[Mark]  # and behind the other side alone
+
+    def is_all_that_is_shared(self, shared: set[Mark]) -> bool:
+        return not self.own.isdisjoint(shared) and self.opposite.isdisjoint(shared)
 
 
 class Factors:
     def __init__(self, history: History, faults: FaultLog, is_cutting: bool) -> None:
         self.history, self.faults, self.is_cutting = history, faults, is_cutting
         self.previous: list[Factor] = []
+        self.suspects: list[Suspect] = []
         # The expressions that pass such a weight on, by each place behind it at which a graph may be found spent.
         self.reads: dict[Place | None, list[Site]] = {}
 
@@ -50,7 +63,7 @@ class Factors:
         factors = [factor for product in products for factor in _factors(found, product, contribution)]
         for factor in (*self.previous, *factors):
             if factor.is_all_that_is_shared(shared):
-                self._doubt(factor)
+                self._suspect(factor)
         self.previous = factors
 
     def _is_shared(self, mark: Mark) -> bool:
@@ -59,19 +72,24 @@ class Factors:
             return False
         return not self.history.has_run_since(mark.operation, mark.visit)
 
-    def _doubt(self, factor: Factor) -> None:
-        backward, made = factor.contribution.backward, factor.mark.operation
-        value = f"the value made at {places.describe(made.frames)}"
-        if self.is_cutting:
-            reason, rival = f"both losses may be meant to train {value}", "snapshot"
-        else:
-            reason, rival = f"one loss trains {value}, and the other may use it only as a constant weight", "cut"
-        constant = constant_key(backward, made)
-        factor.contribution.objections.append((factor.leaves, lambda _: self.faults.doubt(reason, rival, constant)))
+    def _suspect(self, factor: Factor) -> None:
+        self.suspects.append(factor.suspect)
         for mark in factor.own:
-            self.reads[places.innermost(mark.operation.frames)] = factor.reads
+            self.reads[places.innermost(mark.operation.frames)] = factor.suspect.reads
+
+    def _doubt(self, suspect: Suspect) -> None:
+        value = f"the value made at {places.describe(suspect.made.frames)}"
+        constant = constant_key(suspect.contribution.backward, suspect.made)
+        if self.is_cutting:
+            self.faults.doubt(f"both losses may be meant to train {value}", "snapshot", constant)
+        else:
+            reason = f"one loss trains {value}, and the other may use it only as a constant weight"
+            self.faults.doubt(reason, "cut", constant)
 
     def finish(self) -> None:
+        for suspect in self.suspects:
+            if suspect.trains_both_sides:
+                self._doubt(suspect)
         for fault in self.faults.record["faults"]:
             made = next(iter(fault["stacks"].get("made", ())), None)
             if made in self.reads and fault["kind"] == SPENT and not fault["facts"].get("carried"):
@@ -97,11 +115,13 @@ def _factors(found: Staleness, product: Node, contribution: Contribution) -> Ite
     left, right = found.graph.children[product]
     behind = {left: _marks_behind(found, left), right: _marks_behind(found, right)}
     for side, opposite in ((left, right), (right, left)):
-        own, other = behind[side] - behind[opposite], behind[opposite] - behind[side]
-        if own and other:
+        own = behind[side] - behind[opposite]
+        others = behind[opposite] - behind[side]
+        if own and others:
             mark = found.marks[side]
             reads = sites(before(mark.reads, found.marks[product].operation.clock, most=1))
-            yield Factor(contribution, mark, found.reach[side], reads, own, other)
+            suspect = Suspect(contribution, mark.operation, found.reach[side], found.reach[opposite], reads)
+            yield Factor(suspect, own, others)
 
 
 def _marks_behind(found: Staleness, top: Node) -> set[Mark]:

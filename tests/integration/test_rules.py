@@ -5,8 +5,8 @@ from harness import ROOT, judge_of, repair, write
 
 import safegrad
 from safegrad.cli.output.text import rules_page
-from safegrad.codemods.registry import CODEMODS
-from safegrad.faults.registry import CODE_OF_KIND, PRELUDE, RULES, SUSPICION
+from safegrad.faults.registry import RULES, SUSPICION, SYMPTOMS
+from safegrad.faults.rule import PRELUDE
 
 
 @pytest.mark.parametrize("rule", [rule for rule in RULES if rule.code != SUSPICION], ids=lambda rule: rule.code)
@@ -27,11 +27,12 @@ def test_the_example_of_a_suspicion(tmp_path):
 
 
 def test_every_codemod_is_registered_and_serves_a_rule():
-    proposing = {path.stem for path in ROOT.glob("codemods/*.py") if "def propose(" in path.read_text()}
+    modules = [path for path in ROOT.glob("codemods/*/*.py") if "def propose(" in path.read_text()]
+    named = {name for symptom in SYMPTOMS.values() for name in symptom.codemods}
     # These write a rival reading, and are never tried as a patch for another.
-    rewriting = {name for name in proposing if f"{name}.propose" in (ROOT / "repair" / "rewrites.py").read_text()}
-    assert CODEMODS.keys() | rewriting == proposing
-    assert {kind for kinds in CODEMODS.values() for kind in kinds} <= CODE_OF_KIND.keys()
+    oracles = "".join(path.read_text() for path in ROOT.glob("faults/*/*.py"))
+    rewriting = {f"{path.parent.name}.{path.stem}" for path in modules if f"{path.stem}.propose" in oracles}
+    assert named | rewriting == {f"{path.parent.name}.{path.stem}" for path in modules}
 
 
 def test_the_page_is_current():

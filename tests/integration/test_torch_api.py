@@ -9,46 +9,56 @@ from safegrad.probe import torch_api
 from safegrad.probe.failures import kind_of
 from safegrad.verification.running.runs import Program, Setup
 
+HEADER = """\
+import torch
+from safegrad_probe.probe import torch_api
+from safegrad_probe.probe.patches import Patches
+
+patches, seen, w = Patches(), [], torch.ones(1, requires_grad=True)
+"""
 PATCHES = {
-    "watch_modules": "torch_api.watch_modules(seen.append)\nnet = torch.nn.ReLU()\nassert seen == [net]",
+    "watch_modules": "torch_api.watch_modules(patches, seen.append)\nnet = torch.nn.ReLU()\nassert seen == [net]",
     "intercept_backward": (
-        "torch_api.intercept_backward(lambda run, roots, keep, inputs, adds: seen.append(adds) or run(roots, keep))\n"
+        "torch_api.intercept_backward(patches, "
+        "lambda run, roots, keep, inputs, adds: seen.append(adds) or run(roots, keep))\n"
         "w.sum().backward()\nassert torch.autograd.grad(w.sum(), w)[0].equal(w.grad) and seen == [True, False]"
     ),
     "watch_steps": (
-        "torch_api.watch_steps(lambda *_: seen.append(w.item()), lambda *_: seen.append(w.item()))\n"
+        "torch_api.watch_steps(patches, lambda *_: seen.append(w.item()), lambda *_: seen.append(w.item()))\n"
         "w.sum().backward()\ntorch.optim.SGD([w], lr=1).step()\nassert seen == [1, 0]"
     ),
     "hook_saved_tensors": (
-        "torch_api.hook_saved_tensors(lambda t: seen.append(t) or t.detach(), lambda t: t)\n"
+        "torch_api.hook_saved_tensors(patches, lambda t: seen.append(t) or t.detach(), lambda t: t)\n"
         "torch.func.grad(lambda x: x.sin().sum())(w.detach())\nassert not seen\nw.sin()\nassert len(seen) == 1"
     ),
     "replace_aot": (
-        "torch_api.replace_aot(min, max)\nfrom functorch.compile import aot_function, aot_module\n"
+        "torch_api.replace_aot(patches, min, max)\nfrom functorch.compile import aot_function, aot_module\n"
         "assert (aot_function, aot_module) == (min, max)"
     ),
     "watch_buffer_broadcast": (
-        "torch_api.watch_buffer_broadcast(seen.append)\nimport torch.distributed as dist\n"
+        "torch_api.watch_buffer_broadcast(patches, seen.append)\nimport torch.distributed as dist\n"
         "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
         "net = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1))\n"
         "net(torch.ones(2, 1))\nassert seen == [net]"
     ),
     "watch_jvp": (
         "from torch.func import jvp\nimport contextlib\n"
-        "torch_api.watch_jvp(lambda: contextlib.nullcontext(seen.append(1)))\njvp(torch.sin, (w,), (w,))\nassert seen"
+        "torch_api.watch_jvp(patches, lambda: contextlib.nullcontext(seen.append(1)))\n"
+        "jvp(torch.sin, (w,), (w,))\nassert seen"
     ),
     "watch_schedulers": (
-        "torch_api.watch_schedulers(seen.append)\nopt, kinds = torch.optim.SGD([w], lr=1), torch.optim.lr_scheduler\n"
+        "torch_api.watch_schedulers(patches, seen.append)\nopt, kinds = torch.optim.SGD([w], lr=1), torch.optim.lr_scheduler\n"
         "assert [kinds.StepLR(opt, 1), kinds.ReduceLROnPlateau(opt)] == seen"
     ),
     "wrap_own_hooks": (
-        "torch_api.wrap_own_hooks(lambda pack, unpack: (lambda t: seen.append(1) or pack(t), unpack))\n"
+        "torch_api.wrap_own_hooks(patches, lambda pack, unpack: (lambda t: seen.append(1) or pack(t), unpack))\n"
         "with torch.autograd.graph.save_on_cpu():\n    w.sin()\nassert seen == [1]"
     ),
-    "replace_disable": "torch_api.replace_disable(lambda function: max)\nassert torch.compiler.disable(min) is max",
-    "disable_grad_scalers": "torch_api.disable_grad_scalers()\nassert not torch.amp.GradScaler('cpu').is_enabled()",
+    "replace_disable": "torch_api.replace_disable(patches, lambda function: max)\nassert torch.compiler.disable(min) is max",
+    "disable_grad_scalers": "torch_api.disable_grad_scalers(patches)\nassert not torch.amp.GradScaler('cpu').is_enabled()",
     "skips_step": (
-        "torch_api.watch_steps(lambda optimizer, *_: seen.append(torch_api.skips_step(optimizer)), lambda *_: None)\n"
+        "torch_api.watch_steps(patches, "
+        "lambda optimizer, *_: seen.append(torch_api.skips_step(optimizer)), lambda *_: None)\n"
         "opt, scaler = torch.optim.Adam([w], fused=True), torch.amp.GradScaler('cpu')\n"
         "for factor in (float('inf'), 1):\n    opt.zero_grad()\n    scaler.scale(w * factor).backward()\n"
         "    scaler.step(opt)\n    scaler.update()\nassert seen == [True, False]"
@@ -61,7 +71,7 @@ PATCHES = {
         "assert not torch_api.has_compiled()\ntorch.compile(lambda x: x.sin(), backend='eager')(w)\n"
         "assert torch_api.has_compiled()"
     ),
-    "keep_random_streams": "torch_api.keep_random_streams()\nassert torch._inductor.config.fallback_random",
+    "keep_random_streams": "torch_api.keep_random_streams(patches)\nassert torch._inductor.config.fallback_random",
     "may_use_tf32": (
         "assert torch_api.may_use_tf32()\ntorch.backends.cudnn.allow_tf32 = False\nassert not torch_api.may_use_tf32()"
     ),
@@ -70,8 +80,7 @@ PATCHES = {
 
 @pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_takes_effect(name, runner, tmp_path):
-    header = "import torch\nfrom safegrad_probe.probe import torch_api\nseen, w = [], torch.ones(1, requires_grad=True)\n"
-    program = Program(("python", "main.py"), write(tmp_path, {"main.py": header + PATCHES[name]}))
+    program = Program(("python", "main.py"), write(tmp_path, {"main.py": HEADER + PATCHES[name]}))
     run = runner.run(program, {}, Setup(runner.horizon))
     assert run.succeeded, run.output
 

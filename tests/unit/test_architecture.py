@@ -4,15 +4,22 @@ import ast
 import re
 import sys
 import tomllib
+from fnmatch import fnmatch
 from importlib.util import resolve_name
 
 import pytest
 from harness import ROOT
 
+from safegrad.faults.registry import FOLDERS
+
+# The plain data that both processes read.
+DECLARATIONS = {"probe.protocol", "faults.registry", "faults.rule", "faults.*.rule"}
+WATCHING = {"probe.recording", "probe.tracing", "probe.observer", "probe.patches", "probe.places", "probe.torch_api"}
 ALLOWED = {
-    "cli": {"repair", "verification", "codemods", "analysis", "source", "typer"},
-    "repair": {"verification", "codemods", "analysis", "source", "probe.record"},
-    "verification": {"probe.record", "source"},
+    "cli": {"repair", "verification", "codemods", "analysis", "source", "typer", "rich"},
+    "repair": {"faults.diagnosis", "verification", "codemods", "analysis", "source"},
+    "faults": {"verification", "codemods", "analysis", "source", *WATCHING, "probe.failures", "torch"},
+    "verification": {"source"},
     "codemods": {"analysis", "source", "libcst"},
     "analysis": {"source"},
     "source": {"pathspec"},
@@ -30,26 +37,78 @@ def imports(path):
             yield from (f"{module}.{alias.name}".removeprefix("safegrad.") for alias in node.names)
 
 
+def is_among(name, modules):
+    return any(fnmatch(f"{name}.", f"{module}.*") for module in modules)
+
+
+def reached_from(*paths):
+    """These files, and all of the package's that they import."""
+    reached = list(paths)
+    for path in reached:
+        for name in imports(path):
+            files = (ROOT / f"{module.replace('.', '/')}.py" for module in (name, name.rpartition(".")[0]))
+            reached += [file for file in files if file.is_file() and file not in reached]
+    return reached
+
+
+def outside_packages(paths):
+    return {name.partition(".")[0] for path in paths for name in imports(path)} - {*ALLOWED, *sys.stdlib_module_names}
+
+
+def of_each_family(name):
+    return [ROOT / "faults" / folder / name for folder in FOLDERS]
+
+
+IN_THE_USERS_PROCESS = reached_from(
+    *sorted((ROOT / "probe").rglob("*.py")), *of_each_family("rule.py"), *of_each_family("watch.py")
+)
+each_file_in_the_users_process = pytest.mark.parametrize(
+    "path", [ROOT / "__init__.py", *IN_THE_USERS_PROCESS], ids=lambda path: str(path.relative_to(ROOT))
+)
+
+
 @pytest.mark.parametrize("folder", ALLOWED)
 def test_a_folder_imports_only_what_the_table_allows(folder):
-    allowed = tuple(f"{name}." for name in (folder, *ALLOWED[folder], *sys.stdlib_module_names))
+    allowed = {folder, *ALLOWED[folder], *sys.stdlib_module_names, *(DECLARATIONS if folder != "source" else ())}
     found = {(path.name, name) for path in (ROOT / folder).rglob("*.py") for name in imports(path)}
     assert found
-    assert {(file, name) for file, name in found if not f"{name}.".startswith(allowed)} == set()
+    assert {(file, name) for file, name in found if not is_among(name, allowed)} == set()
 
 
-def test_the_record_format_does_not_bring_torch_into_the_cli():
-    assert {name.partition(".")[0] for name in imports(ROOT / "probe" / "record.py")} <= sys.stdlib_module_names
+def test_every_family_is_registered_and_whole():
+    assert {path.parent.name for path in ROOT.glob("faults/*/rule.py")} == set(FOLDERS)
+    assert [path for name in ("watch.py", "oracle.py") for path in of_each_family(name) if not path.is_file()] == []
+
+
+def test_neither_the_declarations_nor_the_oracles_bring_torch_into_the_cli():
+    assert outside_packages(reached_from(ROOT / "faults" / "registry.py", *of_each_family("rule.py"))) == set()
+    assert outside_packages(reached_from(*of_each_family("oracle.py"))) == {"libcst"}
+
+
+def test_the_users_process_needs_only_torch():
+    assert {path.relative_to(ROOT).parts[0] for path in IN_THE_USERS_PROCESS} == {"probe", "faults"}
+    assert outside_packages(IN_THE_USERS_PROCESS) == {"torch"}
+
+
+def test_watching_imports_neither_the_isolation_nor_a_host():
+    watching = reached_from(ROOT / "probe" / "session.py", *of_each_family("watch.py"))
+    assert ROOT / "probe" / "tracing" / "tracker.py" in watching
+    assert [path for path in watching if {"isolation", "hosts"} & set(path.relative_to(ROOT).parts)] == []
+    assert [path for path in watching if "os._exit" in path.read_text()] == []
 
 
 def test_private_torch_modules_are_named_in_one_file():
-    users = {path.name for path in (ROOT / "probe").rglob("*.py") if re.search(r"torch\._(?!_)", path.read_text())}
-    assert users == {"internals.py"}
+    users = {path.name for path in IN_THE_USERS_PROCESS if re.search(r"torch\._(?!_)", path.read_text())}
+    assert users == {"torch_api.py"}
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "probe").rglob("*.py")), ids=lambda path: path.name)
+@each_file_in_the_users_process
 def test_the_probe_is_python_3_9(path):
-    assert ast.parse(path.read_text(), feature_version=(3, 9)).body
+    tree = ast.parse(path.read_text(), feature_version=(3, 9))
+    # Python 3.9 evaluates `int | None` in an annotation, and fails, unless it is told not to.
+    annotations = [getattr(node, field, None) for node in ast.walk(tree) for field in ("annotation", "returns")]
+    has_union = any("|" in ast.unparse(annotation) for annotation in annotations if annotation)
+    assert not has_union or "from __future__ import annotations" in path.read_text()
 
 
 def test_every_package_is_installed():

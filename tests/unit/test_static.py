@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, cases, python, safegrad, write
+from harness import REPAIRED, cases, python, safegrad, write
 
 from safegrad.analysis import static
 from safegrad.analysis.flow import interpreter
@@ -74,7 +74,7 @@ def test_look_alike_is_left_alone(case):
     assert bool(static.suspicions(project({"main.py": case.written}))) == (case.expected == "suspected")
 
 
-@pytest.mark.parametrize("name", ["clean.txt", *sorted(p.name for p in ROOT.glob("tests/cases/repaired-*.txt"))])
+@pytest.mark.parametrize("name", ["clean.txt", *REPAIRED])
 def test_no_alarm_in_what_the_repairs_mean(name):
     assert [case.id for case in cases(name) if findings(case.values[0].meant)] == []
 
