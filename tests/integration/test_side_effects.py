@@ -54,7 +54,7 @@ NEEDS_THE_KERNEL = {
     "shell": "subprocess.run('echo x > log.txt; rm -r runs', shell=True, check=True)",
     "from_file": "torch.from_file('log.txt', shared=True, size=3, dtype=torch.uint8).zero_()",
 }
-ASKS_THE_KERNEL = "from safegrad.probe.landlock import confine; raise SystemExit(not confine([]))"
+ASKS_THE_KERNEL = "from safegrad.probe.isolation.landlock import confine; raise SystemExit(not confine([]))"
 
 
 def run(runner, tmp_path, code):

@@ -47,15 +47,20 @@ PATCHES = {
         "jvp(torch.sin, (w,), (w,))\nassert seen"
     ),
     "watch_schedulers": (
-        "torch_api.watch_schedulers(patches, seen.append)\nopt, kinds = torch.optim.SGD([w], lr=1), torch.optim.lr_scheduler\n"
+        "torch_api.watch_schedulers(patches, seen.append)\n"
+        "opt, kinds = torch.optim.SGD([w], lr=1), torch.optim.lr_scheduler\n"
         "assert [kinds.StepLR(opt, 1), kinds.ReduceLROnPlateau(opt)] == seen"
     ),
     "wrap_own_hooks": (
         "torch_api.wrap_own_hooks(patches, lambda pack, unpack: (lambda t: seen.append(1) or pack(t), unpack))\n"
         "with torch.autograd.graph.save_on_cpu():\n    w.sin()\nassert seen == [1]"
     ),
-    "replace_disable": "torch_api.replace_disable(patches, lambda function: max)\nassert torch.compiler.disable(min) is max",
-    "disable_grad_scalers": "torch_api.disable_grad_scalers(patches)\nassert not torch.amp.GradScaler('cpu').is_enabled()",
+    "replace_disable": (
+        "torch_api.replace_disable(patches, lambda function: max)\nassert torch.compiler.disable(min) is max"
+    ),
+    "disable_grad_scalers": (
+        "torch_api.disable_grad_scalers(patches)\nassert not torch.amp.GradScaler('cpu').is_enabled()"
+    ),
     "skips_step": (
         "torch_api.watch_steps(patches, "
         "lambda optimizer, *_: seen.append(torch_api.skips_step(optimizer)), lambda *_: None)\n"
