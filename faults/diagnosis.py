@@ -1,14 +1,15 @@
 """Turns what the probe recorded into findings."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..analysis import wording
 from ..analysis.findings import Finding, Holder, Site
-from ..probe.protocol import OTHER, Fact, Fault, Place, Role, SiteRole, Stack
+from ..probe.protocol import OTHER, Fault, Place, Record, Role, SiteRole
 from ..source.text import Sources, Span, shown
-from ..verification.running.runs import Run, is_loud
+from ..verification.running.runs import Run, is_loud, is_silent
 from .compiled.rule import COMPILED_JVP, COMPILED_ONLY, COMPILED_STEP
 from .stale_graph.rule import COMPILED_SPENT, SPENT
 
@@ -16,6 +17,9 @@ OLD_DYNAMO = (
     "torch 2.0 and 2.1 have a Dynamo bug that loses a compiled module's changes to its own state, so no detach cures "
     "this. Use a newer torch (2.10 runs it), or compile only the stateless part of the model."
 )
+OLD_DYNAMO_VERSIONS = ("2.0.", "2.1.")
+# The stacks whose innermost frame a patch may have to edit.
+CAUSES: tuple[Role, ...] = ("made", "saved", "written", "raised")
 
 
 def findings(sources: Sources, aided: Run | None, plain: Run | None) -> list[Finding]:
@@ -23,33 +27,36 @@ def findings(sources: Sources, aided: Run | None, plain: Run | None) -> list[Fin
 
     `plain` is the run without aids, if there was one: it shows which of the suspects matter.
     """
-    faults = aided.faults if aided else []
-    loud = [f for f in faults if is_loud(f)]
-    silent = [fault for fault in faults if fault["facts"].get("silent")]
-    chosen = loud
-    if plain and plain.succeeded:
-        chosen = silent + loud
-    elif plain:
-        chosen = loud + [fault for fault in faults if _explains(fault, plain, bool(loud))]
-        chosen = chosen or _from_exception(plain, aided)
     found: list[Finding] = []
-    for finding in filter(None, (_finding(fault, sources, aided or plain) for fault in chosen)):
-        if not any(_is_same(finding, known) for known in found):
+    for fault in _faults_that_matter(aided, plain):
+        finding = _finding(fault, sources, aided or plain)
+        if finding and not any(_is_same(finding, known) for known in found):
             found.append(finding)
     return found
 
 
+def _faults_that_matter(aided: Run | None, plain: Run | None) -> list[Fault]:
+    faults = aided.faults if aided else []
+    loud = list(filter(is_loud, faults))
+    if plain is None:
+        return loud
+    if plain.succeeded:
+        return [*filter(is_silent, faults), *loud]
+    of_compiled_code = [fault for fault in faults if _explains(fault, plain, bool(loud))]
+    return (loud + of_compiled_code) or _from_exception(plain, aided)
+
+
 def _is_same(first: Finding, second: Finding) -> bool:
     """One statement can be several operations, as `x[i] += y` is."""
-
-    def overlap(a: Span, b: Span) -> bool:
-        return a.contains(b) or b.contains(a)
-
     if (first.kind, first.stacks.keys()) != (second.kind, second.stacks.keys()):
         return False
     if first.span != second.span and first.expressions("reads"):
         return False
-    return all(overlap(stack[0], second.stacks[role][0]) for role, stack in first.stacks.items())
+    return all(_nested(stack[0], second.stacks[role][0]) for role, stack in first.stacks.items())
+
+
+def _nested(first: Span, second: Span) -> bool:
+    return first.contains(second) or second.contains(first)
 
 
 def _explains(fault: Fault, plain: Run, has_eager_faults: bool) -> bool:
@@ -57,57 +64,86 @@ def _explains(fault: Fault, plain: Run, has_eager_faults: bool) -> bool:
     kind = plain.failure["kind"] if plain.failure else OTHER
     if fault["kind"] == COMPILED_SPENT:
         return kind == SPENT and not has_eager_faults
-    return fault["kind"] == COMPILED_STEP or (fault["kind"] == COMPILED_JVP and kind == OTHER)
+    if fault["kind"] == COMPILED_JVP:
+        return kind == OTHER
+    return fault["kind"] == COMPILED_STEP
 
 
 def _from_exception(plain: Run, aided: Run | None) -> list[Fault]:
+    """Where the probe saw no fault, the exception is all that there is to report."""
     failure = plain.failure
     if failure is None:
         return []
-    is_compilers = failure["kind"] == OTHER or bool(aided and aided.compiled and aided.succeeded)
-    kind = COMPILED_ONLY if is_compilers else failure["kind"]
-    facts: dict[Fact, Any] = {"error": failure["message"], "was": failure["kind"]}
-    stacks: dict[Role, Stack] = {"raised": failure["stack"]}
-    return [
-        Fault(kind=kind, step=failure["step"], iteration=failure["iteration"], stacks=stacks, sites={}, facts=facts)
-    ]
+    runs_eagerly = bool(aided and aided.compiled and aided.succeeded)
+    is_compilers = failure["kind"] == OTHER or runs_eagerly
+    fault = Fault(
+        kind=COMPILED_ONLY if is_compilers else failure["kind"],
+        step=failure["step"],
+        iteration=failure["iteration"],
+        stacks={"raised": failure["stack"]},
+        sites={},
+        facts={"error": failure["message"], "was": failure["kind"]},
+    )
+    return [fault]
 
 
 def _finding(fault: Fault, sources: Sources, run: Run | None) -> Finding | None:
     facts = dict(fault["facts"])
-    holders = tuple(Holder(_span(place), text, tuple(calls)) for place, text, calls in facts.pop("holders", ()))
+    holders = tuple(_holder(*holder) for holder in facts.pop("holders", ()))
     if facts.get("definition"):
-        facts["definition"] = _span(facts["definition"])
-    stacks: dict[Role, tuple[Span, ...]] = {role: _stack(stack) for role, stack in fault["stacks"].items() if stack}
-    sites: dict[SiteRole, tuple[Site, ...]] = {
-        role: tuple(Site(_span(s["place"]), s["layout"]) for s in found) for role, found in fault["sites"].items()
-    }
+        facts["definition"] = span_of(facts["definition"])
+
+    stacks: dict[Role, tuple[Span, ...]] = {}
+    for role, stack in fault["stacks"].items():
+        if stack:
+            stacks[role] = tuple(map(span_of, stack))
+    sites: dict[SiteRole, tuple[Site, ...]] = {}
+    for site_role, recorded in fault["sites"].items():
+        sites[site_role] = tuple(Site(span_of(site["place"]), site["layout"]) for site in recorded)
+
     finding = wording.finding(fault["kind"], sources, stacks, sites, holders, facts, fault["step"])
-    return finding and replace(finding, notes=tuple(_notes(finding, sources, run)))
+    if finding is None:
+        return None
+    return replace(finding, notes=_notes(finding, sources, run))
 
 
-def _notes(finding: Finding, sources: Sources, run: Run | None) -> list[str]:
+def _holder(place: Place, text: str, calls: Iterable[Any]) -> Holder:
+    return Holder(span_of(place), text, tuple(calls))
+
+
+def _notes(finding: Finding, sources: Sources, run: Run | None) -> tuple[str, ...]:
     records = list(run.records.values()) if run else []
-    packages = {Path(path): name for record in records for path, name in record["packages"].items()}
-    causes = (finding.stack(role)[0] for role in ("made", "saved", "written", "raised") if finding.stack(role))
-    outside = dict.fromkeys(span for span in causes if span.path not in sources)
-    notes = [
-        f"{shown(span.path)}:{span.line} is "
-        + (f"in the package {packages[span.path]}" if span.path in packages else "outside the paths given")
-        + ", which safegrad does not edit"
-        for span in outside
-    ]
+    notes = list(_causes_out_of_reach(finding, sources, records))
     if finding.kind == COMPILED_ONLY:
         notes.append(finding.facts["error"])
-    is_old = any(record["torch"].startswith(("2.0.", "2.1.")) for record in records)
-    if is_old and (finding.kind == COMPILED_SPENT or (finding.kind == COMPILED_ONLY and finding.facts["was"] == SPENT)):
+    has_old_dynamo = any(record["torch"].startswith(OLD_DYNAMO_VERSIONS) for record in records)
+    if has_old_dynamo and _is_spent_only_when_compiled(finding):
         notes.append(OLD_DYNAMO)
-    return list(dict.fromkeys(notes))
+    return tuple(dict.fromkeys(notes))
 
 
-def _span(place: Place) -> Span:
+def _causes_out_of_reach(finding: Finding, sources: Sources, records: list[Record]) -> Iterator[str]:
+    packages: dict[Path, str] = {}
+    for record in records:
+        for path, package in record["packages"].items():
+            packages[Path(path)] = package
+
+    for role in CAUSES:
+        stack = finding.stack(role)
+        if not stack or stack[0].path in sources:
+            continue
+        cause = stack[0]
+        where = "outside the paths given"
+        if cause.path in packages:
+            where = f"in the package {packages[cause.path]}"
+        yield f"{shown(cause.path)}:{cause.line} is {where}, which safegrad does not edit"
+
+
+def _is_spent_only_when_compiled(finding: Finding) -> bool:
+    if finding.kind == COMPILED_ONLY:
+        return finding.facts["was"] == SPENT
+    return finding.kind == COMPILED_SPENT
+
+
+def span_of(place: Place) -> Span:
     return Span(Path(place[0]), *place[1:])
-
-
-def _stack(stack: Stack) -> tuple[Span, ...]:
-    return tuple(map(_span, stack))

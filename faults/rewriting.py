@@ -6,6 +6,7 @@ from functools import partial
 from ..analysis.findings import Finding
 from ..codemods.candidate import Candidate
 from ..codemods.registry import applied
+from ..probe.protocol import Role
 from ..source.text import Sources, Span, shown
 from ..verification.oracles.references import Reference
 from ..verification.running.experiments import Experiment
@@ -19,7 +20,9 @@ def findings_of(base: Experiment) -> list[Finding]:
 
 
 def variants(
-    base: Experiment, propose: Callable[..., Iterable[Candidate]], *arguments: object
+    base: Experiment,
+    propose: Callable[..., Iterable[Candidate]],
+    *arguments: object,
 ) -> Iterator[tuple[str, Sources]]:
     """The title and the result of each candidate. The codemod runs only once they are asked for."""
     for candidate, sources in applied(partial(propose, *arguments), base.sources):
@@ -33,3 +36,9 @@ def is_suspected(rival: str, references: list[Reference]) -> bool:
 
 def place_of(span: Span) -> str:
     return f"{shown(span.path)}:{span.line}"
+
+
+def place_in(finding: Finding, role: Role) -> str:
+    """Where this happened to the tensor. If that is not known, where the finding is."""
+    stack = finding.stack(role)
+    return place_of(stack[0] if stack else finding.span)

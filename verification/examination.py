@@ -11,15 +11,17 @@ from .oracles.references import Flaw, Reference
 from .oracles.rivals import further_references, references_of
 from .running.experiments import Experiment, aids_for
 from .running.runner import Runner
-from .running.runs import Program, Run, Setup
+from .running.runs import Horizon, Program, Run, Setup
 
 
 @dataclass(frozen=True)
 class Examination:
     original: Experiment  # with no aid
-    base: Experiment | None = None  # with the fewest aids; None if the program failed for a reason that no aid touches
+    # With the fewest aids. None if the program failed for a reason that no aid touches.
+    base: Experiment | None = None
     references: tuple[Reference, ...] = ()
-    silent_difference: str | None = None  # how a program that runs departs from its snapshot reference
+    # How a program that runs departs from its snapshot reference.
+    silent_difference: str | None = None
     oracles: Oracles = list
 
     @property
@@ -69,35 +71,64 @@ def examine(runner: Runner, program: Program, sources: Sources, oracles: Oracles
 
 def _examine(original: Experiment, oracles: Oracles, reach: int) -> Examination:
     plain = original.run
-    may_be_compiler = plain.crashed or plain.compiled or bool(plain.failure and plain.failure["in_compiler"])
-    if not plain.succeeded and (plain.code is None or (_is_foreign(plain) and not may_be_compiler)):
+    if _is_beyond_aids(plain):
         return Examination(original)
-    horizon = original.setup.horizon
-    if horizon.seconds:
-        # An observed run is slower, and has to get past the place where the plain one failed.
-        failed_at = plain.failure["iteration"] if plain.failure else 0
-        horizon = horizon.at_least(max(failed_at, reach) + STEPS_PAST_FAULT)
-    base = original.varied("snapshot", *aids_for(plain), horizon=horizon, is_tentative=not plain.succeeded).surviving()
-    if intended := _intended(plain, base.run) - original.program.intended:
-        program = replace(original.program, intended=original.program.intended | intended)
+
+    horizon = _observed_horizon(original, reach)
+    aids = aids_for(plain)
+    observed = original.varied("snapshot", *aids, horizon=horizon, is_tentative=not plain.succeeded)
+    base = observed.surviving()
+
+    newly_intended = _intended(plain, base.run) - original.program.intended
+    if newly_intended:
+        program = replace(original.program, intended=original.program.intended | newly_intended)
         return _examine(replace(original, program=program), oracles, reach)
+
     if not plain.succeeded:
         return Examination(original, base, references_of(base, oracles()), oracles=oracles)
     if not base.run.succeeded:
         flaw = Flaw("evidence", f"under observation, the program {base.run.problem}")
         return Examination(original, base, (Reference("original", base, flaw=flaw),))
-    if any(fault["facts"].get("silent") for fault in base.run.faults) and (difference := departure(base, original)):
-        return Examination(original, base, references_of(base, oracles()), difference.text, oracles)
+    if base.run.has_silent_fault:
+        difference = departure(base, original)
+        if difference:
+            references = references_of(base, oracles())
+            return Examination(original, base, references, difference.text, oracles)
     return Examination(original, base, (Reference("original", base),))
 
 
+def _is_beyond_aids(plain: Run) -> bool:
+    """Whether the run timed out, or failed for a reason that is neither autograd's nor the compiler's."""
+    if plain.succeeded:
+        return False
+    if plain.code is None:
+        return True
+    failed_in_compiler = bool(plain.failure and plain.failure["in_compiler"])
+    may_be_compiler = plain.crashed or plain.compiled or failed_in_compiler
+    return _is_foreign(plain) and not may_be_compiler
+
+
+def _observed_horizon(original: Experiment, reach: int) -> Horizon:
+    horizon = original.setup.horizon
+    if not horizon.seconds:
+        return horizon
+    # An observed run is slower, and has to get past the place where the plain one failed.
+    failure = original.run.failure
+    failed_at = failure["iteration"] if failure else 0
+    return horizon.at_least(max(failed_at, reach) + STEPS_PAST_FAULT)
+
+
 def _is_foreign(run: Run) -> bool:
+    """Whether a run that failed shows no error that a family of faults knows."""
     return run.failure is None or run.failure["kind"] in (OTHER, NO_CUDA)
 
 
 def _intended(plain: Run, aided: Run) -> frozenset[str]:
     """An error is caught on purpose if nothing would have been trained without it. A write is meant if it is undone."""
-    records = aided.records.values()
-    unused = {call for record in records for call in record["unused"]} if plain.has_backward else set()
-    undone = {write for record in records for write in record["undone"]}
+    unused: set[str] = set()
+    undone: set[str] = set()
+    for record in aided.records.values():
+        undone.update(record["undone"])
+        if plain.has_backward:
+            unused.update(record["unused"])
     return frozenset((plain.caught & unused) | undone)

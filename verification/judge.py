@@ -12,11 +12,13 @@ from .comparing.compare import compare
 from .examination import Examination
 from .obligations import OBLIGATIONS
 from .oracles.references import Reference
-from .oracles.slopes import Unmeasurable
+from .oracles.slopes import Check, Unmeasurable
 from .running.experiments import Experiment
 from .running.runs import Layered, Run
 from .trial import Trial
-from .verdicts import Verdict, plural
+from .verdicts import Status, Verdict, plural
+
+BEST_FIRST: tuple[Status, ...] = ("verified", "choice", "unverified", "refuted")
 
 
 class TooShort(Exception):
@@ -31,73 +33,97 @@ class Judge:
     def __init__(self, examination: Examination, chosen: str | None = None) -> None:
         self.examination = examination
         self.chosen = chosen  # the reading that the user says was meant
-        self.others: list[Judge] = []  # of the project's other programs, which may reach lines that this one does not
+        # Of the project's other programs, which may reach lines that this one does not.
+        self.others: list[Judge] = []
         # The patched version's other files, and those of them that a run has to open for the verdict to cover them.
         self.layered: Layered = ()
         self.must_be_opened: tuple[Path, ...] = ()
 
     def patched(self, sources: Sources) -> Experiment:
         original = self.examination.original
-        return replace(original, sources=sources, program=replace(original.program, layered=self.layered))
+        program = replace(original.program, layered=self.layered)
+        return replace(original, sources=sources, program=program)
 
     def chosen_references(self) -> list[Reference]:
         """Empty if the user chose nothing, or a reading that this program does not have."""
         if self.chosen is None:
             return []
         found = self._named(self.examination.references)
-        return found or self._named(self.examination.mixed_references if "," in self.chosen else ())
+        # Mixed references cost runs, and only a name such as "replay,cut" can be one of them.
+        if found or "," not in self.chosen:
+            return found
+        return self._named(self.examination.mixed_references)
 
     def _named(self, references: Iterable[Reference]) -> list[Reference]:
-        return [reference for reference in references if reference.name == self.chosen and reference.flaw is None]
+        return [each for each in references if each.name == self.chosen and each.flaw is None]
 
     def verdict(self, sources: Sources) -> Verdict:
         """The best that any reference gives."""
-        if chosen := self.chosen_references():
+        chosen = self.chosen_references()
+        if chosen:
             return min((self.against(sources, reference) for reference in chosen), key=_rank)
+
         tried = self._against_each(sources, self.examination.references)
-        if not any(verdict.is_accepted for _, verdict in tried) and self.patched(sources).run.succeeded:
+        is_accepted = any(verdict.is_accepted for _, verdict in tried)
+        if not is_accepted and self.patched(sources).run.succeeded:
             tried += self._against_each(sources, self.examination.mixed_references)
         if not tried:
             return self._without_reference(sources)
-        _, verdict = min(tried, key=lambda pair: (_rank(pair[1]), not pair[0].is_sound))
+
+        _, best = min(tried, key=_rank_with_reference)
         is_disputed = not any(reference.is_sound for reference, _ in tried)
-        if verdict.status == "refuted" and is_disputed and self.patched(sources).run.succeeded:
+        if best.status == "refuted" and is_disputed and self.patched(sources).run.succeeded:
             # Each reading has a rival, so the user may have meant one that nobody thought of.
-            reason = f"the program has several readings, and the patch follows none of them: {verdict.reason}"
-            return Verdict("unverified", verdict.device, reason, obligation="no rival")
-        return verdict
+            premise = "the program has several readings, and the patch follows none of them"
+            reason = f"{premise}: {best.reason}"
+            return Verdict("unverified", best.device, reason, obligation="no rival")
+        return best
 
     def _against_each(self, sources: Sources, references: Iterable[Reference]) -> list[tuple[Reference, Verdict]]:
+        """The sound references first, until one accepts the patch."""
         tried = []
         for reference in sorted(references, key=lambda reference: not reference.is_sound):
-            if reference.flaw is None:
-                tried.append((reference, self.against(sources, reference)))
-                if tried[-1][1].is_accepted:
-                    break
+            if reference.flaw is not None:
+                continue
+            verdict = self.against(sources, reference)
+            tried.append((reference, verdict))
+            if verdict.is_accepted:
+                break
         return tried
 
     def _without_reference(self, sources: Sources) -> Verdict:
-        examination, run = self.examination, self.patched(sources).run
+        examination = self.examination
+        run = self.patched(sources).run
         if not run.succeeded:
-            return Verdict("refuted", run.device, f"the patched program {run.problem}", obligation="evidence")
-        difference = compare(examination.plain, run).difference if examination.is_clean else None
-        if difference and difference.is_jump and not difference.follows_rounding:
-            return Verdict("refuted", run.device, difference.text, "original", "evidence")
-        flaws = [(reference.name, reference.flaw) for reference in examination.references if reference.flaw]
+            reason = f"the patched program {run.problem}"
+            return Verdict("refuted", run.device, reason, obligation="evidence")
+
+        if examination.is_clean:
+            difference = compare(examination.plain, run).difference
+            if difference and difference.is_sudden:
+                return Verdict("refuted", run.device, difference.text, "original", "evidence")
+
+        flaws = [(each.name, each.flaw) for each in examination.references if each.flaw]
         if not flaws:
             reason = f"the original program {examination.plain.problem}"
             return Verdict("unverified", run.device, reason, obligation="evidence")
         reason = "; ".join(f"the {name} reference is void: {flaw.reason}" for name, flaw in flaws)
-        return Verdict("unverified", run.device, reason, obligation=flaws[0][1].obligation)
+        _, first_flaw = flaws[0]
+        return Verdict("unverified", run.device, reason, obligation=first_flaw.obligation)
 
     def against(self, sources: Sources, reference: Reference) -> Verdict:
         reference = reference.completed()
+        patched = self.patched(sources)
         elsewhere = partial(self._elsewhere, sources)
-        trial = Trial(self.examination, reference, self.patched(sources), self.must_be_opened, elsewhere)
+        trial = Trial(self.examination, reference, patched, self.must_be_opened, elsewhere)
         verdict = partial(Verdict, device=trial.deciding.run.device, reference=reference.name)
-        if reference.flaw:
-            return verdict("unverified", reason=reference.flaw.reason, obligation=reference.flaw.obligation)
+
+        flaw = reference.flaw
+        if flaw:
+            return verdict("unverified", reason=flaw.reason, obligation=flaw.obligation)
         _check_reach(reference.run, trial.deciding.run)
+
+        # Each inner loop takes only the first reason, since a later one may cost runs.
         for obligation in OBLIGATIONS:
             for reason in obligation.refutations(trial):
                 return verdict("refuted", reason=reason, obligation=obligation.name)
@@ -110,30 +136,48 @@ class Judge:
 
     def _elsewhere(self, sources: Sources) -> tuple[list[Run], list[Run]]:
         before = [other.examination.aided for other in self.others if other.examination.aided]
-        return before, [other.patched(sources).varied("snapshot").run for other in self.others]
+        after = [other.patched(sources).varied("snapshot").run for other in self.others]
+        return before, after
 
 
 def _check_reach(reference: Run, deciding: Run) -> None:
     failure = deciding.failure
-    if reference.stopped and failure and failure["kind"] != OTHER and failure["iteration"] > reference.iterations + 1:
+    if not reference.stopped or not failure or failure["kind"] == OTHER:
+        return
+    if failure["iteration"] > reference.iterations + 1:
         raise TooShort(failure["iteration"])
 
 
 def _rank(verdict: Verdict) -> tuple[int, bool]:
-    return ("verified", "choice", "unverified", "refuted").index(verdict.status), not verdict.awaits_choice
+    """Lower is better."""
+    return BEST_FIRST.index(verdict.status), not verdict.awaits_choice
+
+
+def _rank_with_reference(tried: tuple[Reference, Verdict]) -> tuple[tuple[int, bool], bool]:
+    reference, verdict = tried
+    return _rank(verdict), not reference.is_sound
 
 
 def _summary(trial: Trial) -> str:
+    """The evidence for a patch that is accepted."""
     if trial.reference.is_by_slope and not isinstance(trial.slopes, Unmeasurable):
-        *earlier, last = (f"step {check.step}" for check in trial.slopes)
-        where = f"{', '.join(earlier)} and {last}" if earlier else last
-        largest = max(abs(check.gradient / check.slope - 1) for check in trial.slopes if not check.is_flat)
-        return f"the gradient at {where} equals finite differences (largest difference {largest:.2g})"
+        return _slope_summary(trial.slopes)
+
     compared = trial.agreement.comparison.informative
     by_iteration = Counter(pair.iteration for pair in compared)
     tensors = max(by_iteration.values())
     largest = max(pair.distance / pair.expected[0] for pair in compared)
+
     counts = f"{plural(tensors, 'tensor')} over {plural(len(by_iteration), 'step')}"
     verb = "equals" if tensors == 1 else "equal"
-    precision = " in float64" if trial.agreement.is_widened else ""
-    return f"{counts} {verb} the {trial.reference.name} reference{precision} (largest difference {largest:.2g})"
+    reference = f"the {trial.reference.name} reference"
+    if trial.agreement.is_widened:
+        reference += " in float64"
+    return f"{counts} {verb} {reference} (largest difference {largest:.2g})"
+
+
+def _slope_summary(checks: list[Check]) -> str:
+    *earlier, last = (f"step {check.step}" for check in checks)
+    where = f"{', '.join(earlier)} and {last}" if earlier else last
+    largest = max(abs(check.gradient / check.slope - 1) for check in checks if not check.is_flat)
+    return f"the gradient at {where} equals finite differences (largest difference {largest:.2g})"

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from ..probe.protocol import STEPS_PAST_FAULT, Aid
 from .comparing.agreement import Agreement, agree
+from .comparing.pairs import Aspect
 from .examination import Examination
 from .oracles import slopes
 from .oracles.references import Reference
 from .running.experiments import Experiment
-from .running.runs import Horizon, Run
+from .running.runs import Horizon, Run, first_failed
 
 
 @dataclass
@@ -26,22 +27,35 @@ class Trial:
     @cached_property
     def deciding(self) -> Experiment:
         """The patched program as the user would run it: compiled, and with autograd's own checks on."""
-        return self.patched.varied(horizon=self.patched.setup.horizon.at_least(self.reference.experiment.extent.steps))
+        steps = self.reference.experiment.extent.steps
+        return self.patched.varied(horizon=self.patched.setup.horizon.at_least(steps))
 
     @cached_property
     def observed(self) -> Experiment:
+        """The patched program, eager and with snapshots, for as far as the reference went."""
         return self.patched.varied("snapshot", horizon=self.reference.experiment.extent)
 
     @cached_property
     def agreement(self) -> Agreement:
         if not self.reference.is_by_slope:
             return agree(self.reference.experiment, self.observed, self.reference.scope)
+
         # The reference lacks gradients, so the two can only be compared while neither learns.
-        before, after = self.reference.experiment.again("undo-steps"), self.observed.varied("undo-steps")
+        before = self.reference.experiment.again("undo-steps")
+        after = self.observed.varied("undo-steps")
         agreement = agree(before, after, self.reference.scope)
-        if failed := next((run for run in (before.run, after.run) if not run.succeeded), None):
-            return Agreement(agreement.comparison, f"with its weights held still, the program {failed.problem}")
+        failed = first_failed(before.run, after.run)
+        if failed:
+            doubt = f"with its weights held still, the program {failed.problem}"
+            return Agreement(agreement.comparison, doubt)
         return agreement
+
+    def proof(self, aspect: Aspect) -> str | None:
+        """The difference that proves the patch wrong, if there is one and it is of this aspect."""
+        difference = self.agreement.proof
+        if difference and difference.aspect == aspect:
+            return difference.text
+        return None
 
     @cached_property
     def slopes(self) -> list[slopes.Check] | slopes.Unmeasurable:
@@ -62,10 +76,12 @@ class Trial:
     @property
     def is_partial(self) -> bool:
         """Whether the program goes on beyond what was compared."""
-        return self.reference.run.stopped or self.agreement.comparison.noisy_from <= self.reference.run.iterations
+        run = self.reference.run
+        return run.stopped or self.agreement.comparison.noisy_from <= run.iterations
 
     def briefly(self, aid: Aid) -> tuple[Experiment, Experiment]:
         """The reference and the patched program with one more aid, until just past the faults."""
         steps = min(self.last_fault + STEPS_PAST_FAULT, self.reference.experiment.extent.steps)
         before = self.reference.experiment.varied(aid, horizon=Horizon(steps), is_tentative=False)
-        return before, self.observed.varied(aid, horizon=Horizon(steps))
+        after = self.observed.varied(aid, horizon=Horizon(steps))
+        return before, after

@@ -34,4 +34,5 @@ def unmet(obligation: ObligationName | None) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    ending = "" if count == 1 else "s"
+    return f"{count} {noun}{ending}"

@@ -8,7 +8,7 @@ from ...probe.protocol import Aid
 from ...verification.oracles.oracle import Oracle, Rival
 from ...verification.oracles.references import Doubt, Reference
 from ...verification.running.experiments import Experiment
-from ..rewriting import MOST_FINDINGS, findings_of, is_suspected, place_of, variants
+from ..rewriting import MOST_FINDINGS, findings_of, is_suspected, place_in, variants
 
 LEGAL_AIDS: set[Aid] = {"legal-write", "copy-function-views", "own-memory", "inference-as-no-grad"}
 
@@ -19,14 +19,14 @@ class IllegalWriteOracle(Oracle):
 
     def rivals(self, base: Experiment, known: list[Reference]) -> Iterator[Rival]:
         readings = ("update", "scratch") if is_suspected("copy", known) else ("update",)
-        updates = [finding for finding in findings_of(base) if finding.facts.get("reading") in readings]
+        updates = [each for each in findings_of(base) if each.facts.get("reading") in readings]
         for finding in updates[:MOST_FINDINGS]:
-            at = place_of(next(iter(finding.stack("written")), finding.span))
+            write = f"the write at {place_in(finding, 'written')}"
             yield Rival(
                 "copy",
                 variants(base, out_of_place.at, finding, Project(base.sources), "written"),
-                doubt=Doubt(f"the write at {at} may be meant to change the tensor itself", "update"),
-                threat=Doubt(f"the write at {at} may be an update or part of the loss", "copy"),
+                doubt=Doubt(f"{write} may be meant to change the tensor itself", "update"),
+                threat=Doubt(f"{write} may be an update or part of the loss", "copy"),
                 threatened=("legal-write",),
                 must_be_differentiated=True,
             )

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from ...codemods.candidate import Project
 from ...codemods.exits import constant_loss
-from ...verification.comparing.compare import is_identical
+from ...verification.comparing.compare import TRAINING, is_identical
 from ...verification.comparing.pairs import Scope
 from ...verification.oracles.oracle import Oracle, Rival
 from ...verification.oracles.readings import FINITE_DIFFERENCES
 from ...verification.oracles.references import Doubt, Flaw, Reference, reference_from
 from ...verification.oracles.slopes import is_flat
 from ...verification.running.experiments import Experiment
+from ...verification.running.runs import Run
 from ..rewriting import findings_of, variants
 from .rule import NO_GRAPH
 
@@ -19,6 +20,8 @@ WITH_LOSSES = Scope(losses=True)
 LOSES_A_GRADIENT = "training depends on a value that leaves the graph, so detaching it may lose a gradient"
 MAY_BE_A_TARGET = "the value that leaves the graph may be meant as a constant, such as a target or a weight"
 CONSTANT_LOSS = "the loss is a constant on some batches, and skipping the step differs from a zero gradient"
+TERM_OUTSIDE_TORCH = "a term of the loss is computed outside torch, and detaching it loses its gradient"
+STARVES_A_WEIGHT = "detaching the value that leaves the graph leaves an optimizer's weight untrained"
 
 
 class LeftGraphOracle(Oracle):
@@ -41,27 +44,41 @@ class LeftGraphOracle(Oracle):
         if finding is None or not base.run.has_gradient or not is_flat(base):
             return
         project = Project(base.sources)
-        yield Rival("skip", variants(base, constant_loss.skip, finding, project), Doubt(CONSTANT_LOSS, "zero"))
-        yield Rival("zero", variants(base, constant_loss.zero, finding, project), Doubt(CONSTANT_LOSS, "skip"))
+        skipping = variants(base, constant_loss.skip, finding, project)
+        yield Rival("skip", skipping, Doubt(CONSTANT_LOSS, "zero"))
+        zeroing = variants(base, constant_loss.zero, finding, project)
+        yield Rival("zero", zeroing, Doubt(CONSTANT_LOSS, "skip"))
 
 
 def _with_reconnection(base: Experiment, references: list[Reference]) -> list[Reference]:
     """Disturbs the values that leave the graph, to see whether training depends on them."""
-    steady, shaken = base.run, base.again("disturb-sinks").run
-    if not (shaken.succeeded and is_identical(steady, shaken, WITH_LOSSES)) and base.again("float64").run.succeeded:
-        # A disturbance that is small enough changes no `argmax` and no sample, through which no gradient could flow.
-        steady, shaken = base.again("float64").run, base.again("float64", "disturb-sinks").run
-    if shaken.succeeded and is_identical(steady, shaken, WITH_LOSSES):
+    steady = base.run
+    disturbed = base.again("disturb-sinks").run
+    if not _is_unaffected(steady, disturbed, WITH_LOSSES):
+        # A disturbance that is small enough changes no `argmax` and no sample,
+        # through which no gradient could flow.
+        wide = base.again("float64").run
+        if wide.succeeded:
+            steady = wide
+            disturbed = base.again("float64", "disturb-sinks").run
+    if _is_unaffected(steady, disturbed, WITH_LOSSES):
         return references
+
     by_slope = reference_from(FINITE_DIFFERENCES, base)
-    if shaken.succeeded and is_identical(steady, shaken):
-        flaw = Flaw("accounting", "a term of the loss is computed outside torch, and detaching it loses its gradient")
+    if _is_unaffected(steady, disturbed, TRAINING):
+        # The loss has changed, and its gradients have not.
+        flaw = Flaw("accounting", TERM_OUTSIDE_TORCH)
     elif any(fault["facts"].get("starves") for fault in base.run.faults):
-        flaw = Flaw("accounting", "detaching the value that leaves the graph leaves an optimizer's weight untrained")
+        flaw = Flaw("accounting", STARVES_A_WEIGHT)
     else:
         doubted = [reference.doubted(Doubt(LOSES_A_GRADIENT)) for reference in references]
         return [*doubted, by_slope.doubted(Doubt(MAY_BE_A_TARGET))]
-    return [*(replace(reference, flaw=reference.flaw or flaw) for reference in references), by_slope]
+    flawed = [replace(reference, flaw=reference.flaw or flaw) for reference in references]
+    return [*flawed, by_slope]
+
+
+def _is_unaffected(steady: Run, disturbed: Run, scope: Scope) -> bool:
+    return disturbed.succeeded and is_identical(steady, disturbed, scope)
 
 
 ORACLE = LeftGraphOracle()

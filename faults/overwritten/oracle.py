@@ -7,7 +7,7 @@ from ...codemods.writes import copy_alias
 from ...verification.oracles.oracle import Oracle, Rival
 from ...verification.oracles.references import Doubt, Reference
 from ...verification.running.experiments import Experiment
-from ..rewriting import MOST_FINDINGS, findings_of, place_of, variants
+from ..rewriting import MOST_FINDINGS, findings_of, place_in, variants
 
 
 class OverwrittenOracle(Oracle):
@@ -15,14 +15,14 @@ class OverwrittenOracle(Oracle):
         writes = [finding for finding in findings_of(base) if finding.stack("written")]
         keeper = known[0].name  # the reading under which aliases still see the write
         for finding in writes[:MOST_FINDINGS]:
-            at = place_of(finding.stack("written")[0])
+            place = place_in(finding, "written")
+            for_both = f"the write at {place} may be meant to change the tensor under both of its names"
+            for_a_copy = f"the tensor written at {place} is then read under two names, so a copy may be missing"
             yield Rival(
                 "copy",
                 variants(base, copy_alias.propose, finding, Project(base.sources)),
-                doubt=Doubt(f"the write at {at} may be meant to change the tensor under both of its names", keeper),
-                threat=Doubt(
-                    f"the tensor written at {at} is then read under two names, so a copy may be missing", "copy"
-                ),
+                doubt=Doubt(for_both, keeper),
+                threat=Doubt(for_a_copy, "copy"),
                 threatened=(keeper,),
             )
 

@@ -14,7 +14,7 @@ from ..rewriting import MOST_FINDINGS, findings_of
 from . import rivals
 from .rule import OLD_GRAPHS, SPENT
 
-MOST_CONSTANTS = 3
+MOST_CONSTANTS = 3  # whose combinations are tried, at a run or two each
 USES_A_GRADIENT = (
     "the loss is computed from a gradient that has no graph: pass `create_graph=True` where that is taken to train "
     "through it, or `retain_graph=True` to keep it constant"
@@ -28,7 +28,7 @@ class StaleGraphOracle(Oracle):
         stale = _stale_faults(base.run)
         if stale:
             references.append(_cut(base))
-        if any(fault["sites"].get("outdated") for fault in stale):
+        if _can_replay(stale):
             references.append(reference_from("replay", base.varied("replay")))
         if base.run.succeeded and _may_lack_create_graph(base.run):
             return _with_create_graph(base, references)
@@ -39,10 +39,10 @@ class StaleGraphOracle(Oracle):
 
     def rivals(self, base: Experiment, known: list[Reference]) -> Iterator[Rival]:
         stale = [finding for finding in findings_of(base) if finding.kind in OLD_GRAPHS]
-        carried = [finding for finding in stale if finding.facts.get("carried")][:MOST_FINDINGS]
+        carried = [finding for finding in stale if finding.facts.get("carried")]
         shared = [finding for finding in stale if not finding.facts.get("carried")]
-        yield from rivals.resets(base, known, carried)
-        yield from rivals.copies(base, carried)
+        yield from rivals.resets(base, known, carried[:MOST_FINDINGS])
+        yield from rivals.copies(base, carried[:MOST_FINDINGS])
         yield from rivals.accounts(base, shared)
         yield from rivals.sums(base, shared)
 
@@ -52,20 +52,35 @@ def _mixed(base: Experiment) -> Iterator[Reference]:
     stale = _stale_faults(base.run)
     if len(stale) < 2:
         return
-    can_replay = any(fault["sites"].get("outdated") for fault in stale)
-    is_carried = [bool(fault["facts"].get("carried")) for fault in stale]
-    state: list[Aid] = ["cut-state"] if any(is_carried) else []
+    can_replay = _can_replay(stale)
+    shared = [fault for fault in stale if not fault["facts"].get("carried")]
+    has_state = len(shared) < len(stale)
+    state_aids: list[Aid] = ["cut-state"] if has_state else []
+
     if can_replay:
         yield reference_from("replay,cut", base.varied("cut", "replay"))
-    if can_replay and state and not all(is_carried):
-        yield reference_from("replay,cut", base.varied(*state, "replay"))
-    values = [fault["facts"]["constant"] for fault in stale if not fault["facts"].get("carried")]
-    values = list(dict.fromkeys(values))[:MOST_CONSTANTS]
-    for size in range(1, len(values) + bool(state)):
-        for constants in map(frozenset, combinations(values, size)):
-            yield reference_from("snapshot,cut", base.varied(*state, constants=constants))
-            if can_replay:
-                yield reference_from("replay,cut", base.varied(*state, "replay", constants=constants))
+    if can_replay and has_state and shared:
+        yield reference_from("replay,cut", base.varied(*state_aids, "replay"))
+
+    for constants in _choices_of_constants(shared, has_state):
+        yield reference_from("snapshot,cut", base.varied(*state_aids, constants=constants))
+        if can_replay:
+            replayed = base.varied(*state_aids, "replay", constants=constants)
+            yield reference_from("replay,cut", replayed)
+
+
+def _choices_of_constants(shared: list[Fault], has_state: bool) -> Iterator[frozenset[str]]:
+    """The sets of shared values that may be meant as constants, smallest first."""
+    distinct = dict.fromkeys(fault["facts"]["constant"] for fault in shared)
+    values = list(distinct)[:MOST_CONSTANTS]
+    # Without state, to take them all as constants would be the "cut" reading again.
+    largest = len(values) if has_state else len(values) - 1
+    for size in range(1, largest + 1):
+        yield from map(frozenset, combinations(values, size))
+
+
+def _can_replay(stale: list[Fault]) -> bool:
+    return any(fault["sites"].get("outdated") for fault in stale)
 
 
 def _stale_faults(run: Run) -> list[Fault]:
@@ -75,7 +90,7 @@ def _stale_faults(run: Run) -> list[Fault]:
 def _cut(base: Experiment) -> Reference:
     """A cut begins once a value is spent. A value that is meant as a constant is one at its first backward too."""
     cut = reference_from("cut", base.varied("cut"))
-    constants = frozenset(objection["constant"] for objection in cut.run.objections if objection["constant"])
+    constants = frozenset(each["constant"] for each in cut.run.objections if each["constant"])
     if not constants:
         return cut
     return reference_from("cut", cut.experiment.varied(constants=constants)).doubted(*cut.doubts)
@@ -94,8 +109,9 @@ def _with_create_graph(base: Experiment, references: list[Reference]) -> list[Re
     if connected.run.succeeded and agree(base, connected.experiment).is_equal:
         return references
     # Where nothing is left over from an earlier step, a cut is the snapshot under another name.
-    distinct = [references[0], *(each for each in references[1:] if not is_identical(base.run, each.run))]
-    doubted = [reference.doubted(Doubt(USES_A_GRADIENT)) for reference in distinct]
+    snapshot, *others = references
+    distinct = [other for other in others if not is_identical(base.run, other.run)]
+    doubted = [reference.doubted(Doubt(USES_A_GRADIENT)) for reference in (snapshot, *distinct)]
     return [*doubted, connected.doubted(Doubt(KEEPS_A_GRADIENT))]
 
 

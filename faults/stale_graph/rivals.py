@@ -1,7 +1,6 @@
 """The readings of an old graph that only a rewritten program can follow."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from ...analysis.findings import Finding
 from ...analysis.resets import is_in_a_loop, resets_of
@@ -13,9 +12,15 @@ from ...verification.oracles.oracle import Rival
 from ...verification.oracles.references import Doubt, Reference
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
-from ..rewriting import is_suspected, place_of, variants
+from ..diagnosis import span_of
+from ..rewriting import is_suspected, place_in, place_of, variants
 
 OLD_GRAPH_READINGS = ("snapshot", "cut", "replay")
+MAY_CARRY_OVER = "the state may be meant to carry over from step to step"
+MAY_BE_FOR_THEM = "the gradient that reaches another optimizer's weights may be meant for them"
+EITHER_BACKWARD = "the two backward passes are of different losses, and either may be the one that is meant"
+MAY_BE_TWO_STEPS = "the optimizer may be meant to step after each backward"
+MAY_BE_ONE_STEP = "one optimizer steps after each of two backward passes, and one step may be meant"
 
 
 def resets(base: Experiment, known: list[Reference], carried: list[Finding]) -> Iterator[Rival]:
@@ -26,8 +31,9 @@ def resets(base: Experiment, known: list[Reference], carried: list[Finding]) -> 
         written = list(resets_of(finding, base.sources))
         # A total that the program restarts now and then is meant to run on in between, if only to be printed.
         is_restarted = any(is_in_a_loop(reset, base.sources) for reset in written)
-        doubt = Doubt("the state may be meant to carry over from step to step", "cut", is_restarted)
-        unused = [reset for reset in written if reset.line not in run.ran_after_construction(reset.path)]
+        doubt = Doubt(MAY_CARRY_OVER, "cut", concerns_output=is_restarted)
+
+        unused = [reset for reset in written if not _ran_after_construction(reset, run)]
         if unused:
             place = place_of(unused[0])
             reason = f"{place} would reset the state but never runs, so the state may not be meant to carry over"
@@ -43,6 +49,10 @@ def resets(base: Experiment, known: list[Reference], carried: list[Finding]) -> 
             yield Rival("reset", variants(base, _reset_candidates, finding, project, []), doubt)
 
 
+def _ran_after_construction(reset: Span, run: Run) -> bool:
+    return reset.line in run.ran_after_construction(reset.path)
+
+
 def _reset_candidates(finding: Finding, project: Project, unused: list[Span]) -> Iterator[Candidate]:
     totals = list(reset_total.propose(finding, project))
     yield from totals or reset_state.propose(finding, project, unused)
@@ -51,14 +61,13 @@ def _reset_candidates(finding: Finding, project: Project, unused: list[Span]) ->
 def copies(base: Experiment, carried: list[Finding]) -> Iterator[Rival]:
     """A constant may have become state only through a write in place."""
     for finding in carried:
-        at = place_of(next(iter(finding.stack("used")), finding.span))
+        place = place_in(finding, "used")
+        reason = f"only the write in place at {place} makes this state, so it may be meant to stay constant"
         yield Rival(
             "copy",
             variants(base, out_of_place.at, finding, Project(base.sources), "used"),
-            doubt=Doubt(f"the write at {at} may be meant to update state", "cut"),
-            threat=Doubt(
-                f"only the write in place at {at} makes this state, so it may be meant to stay constant", "copy"
-            ),
+            doubt=Doubt(f"the write at {place} may be meant to update state", "cut"),
+            threat=Doubt(reason, "copy"),
             threatened=OLD_GRAPH_READINGS,
             must_be_differentiated=True,
         )
@@ -67,34 +76,36 @@ def copies(base: Experiment, carried: list[Finding]) -> Iterator[Rival]:
 def accounts(base: Experiment, shared: list[Finding]) -> Iterator[Rival]:
     """The ways to put right a gradient that reaches the wrong optimizer, or that counts twice."""
     project = Project(base.sources)
-    if leaking := _objected_backwards(base.run, "restrict"):
-        doubt = Doubt("the gradient that reaches another optimizer's weights may be meant for them")
-        yield Rival("restrict", variants(base, step_order.restrict, leaking[:1], project), doubt)
+    leaking = _objected_backwards(base.run, "restrict")
+    if leaking:
+        restricted = variants(base, step_order.restrict, leaking[:1], project)
+        yield Rival("restrict", restricted, Doubt(MAY_BE_FOR_THEM))
+
     earlier = _objected_backwards(base.run, "once")
     if not earlier:
         return
-    later = [span for finding in shared for span in finding.stack("read")[:1]]
-    reason = "the two backward passes are of different losses, and either may be the one that is meant"
+    later = [finding.stack("read")[0] for finding in shared if finding.stack("read")]
     in_the_last = variants(base, count_once.propose, earlier, later, project)
-    yield Rival("last-backward", in_the_last, Doubt(reason, "first-backward"))
+    yield Rival("last-backward", in_the_last, Doubt(EITHER_BACKWARD, "first-backward"))
     if set(earlier).isdisjoint(later):
         in_the_first = variants(base, count_once.propose, later, earlier, project)
-        yield Rival("first-backward", in_the_first, Doubt(reason, "last-backward"))
+        yield Rival("first-backward", in_the_first, Doubt(EITHER_BACKWARD, "last-backward"))
 
 
 def _objected_backwards(run: Run, rival: str) -> list[Span]:
+    """The backward calls of which the run says that this reading may hold instead."""
     stacks = (objection["stack"] for objection in run.objections if objection["rival"] == rival)
-    places = (stack[0] for stack in stacks if stack)
-    return [Span(Path(place[0]), *place[1:]) for place in places]
+    return [span_of(stack[0]) for stack in stacks if stack]
 
 
 def sums(base: Experiment, shared: list[Finding]) -> Iterator[Rival]:
     """Two steps of one optimizer may be meant as one."""
-    for finding in shared[:1]:
-        yield Rival(
-            "sum",
-            variants(base, one_step.propose, finding, Project(base.sources)),
-            doubt=Doubt("the optimizer may be meant to step after each backward", "replay"),
-            threat=Doubt("one optimizer steps after each of two backward passes, and one step may be meant", "sum"),
-            threatened=("replay",),
-        )
+    if not shared:
+        return
+    yield Rival(
+        "sum",
+        variants(base, one_step.propose, shared[0], Project(base.sources)),
+        doubt=Doubt(MAY_BE_TWO_STEPS, "replay"),
+        threat=Doubt(MAY_BE_ONE_STEP, "sum"),
+        threatened=("replay",),
+    )

@@ -34,30 +34,44 @@ def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> 
     difference = strict.difference
     if difference is None:
         return Agreement(strict)
-    is_half = bool(reference.run.coarsest or other.run.coarsest)
-    if difference.is_jump and not difference.follows_rounding and not is_half:
+
+    uses_half_precision = bool(reference.run.coarsest or other.run.coarsest)
+    if difference.is_sudden and not uses_half_precision:
         return Agreement(strict, _unrepeatable(reference, difference, scope))
-    wide, other_wide = reference.again("float64"), other.again("float64")
+
+    # Any other difference may be rounding, which float64 would all but remove.
+    wide = reference.again("float64")
+    other_wide = other.again("float64")
     if wide.run.succeeded and other_wide.run.succeeded:
         return _agree_widened(wide, other_wide, scope, strict)
+
     within_noise = compare(reference.run, other.run, scope, _noise(reference, scope))
     if within_noise.difference is None:
         return Agreement(within_noise)
-    return Agreement(strict, f"{difference.text}, which may be rounding: the program does not run in float64")
+    doubt = f"{difference.text}, which may be rounding: the program does not run in float64"
+    return Agreement(strict, doubt)
 
 
 def _agree_widened(reference: Experiment, other: Experiment, scope: Scope, narrow: Comparison) -> Agreement:
+    """`narrow` is the comparison in the program's own precision."""
     strict = compare(reference.run, other.run, scope, epsilon=WIDE)
-    if strict.difference is None:
+    difference = strict.difference
+    if difference is None:
         return Agreement(strict, is_widened=True)
-    if strict.difference.is_jump:
-        # In float64 the program draws other random numbers, so the user's own precision words it, if it shows the same.
-        is_same_kind = narrow.difference is not None and narrow.difference.aspect == strict.difference.aspect
-        return Agreement(narrow if is_same_kind else strict, _unrepeatable(reference, strict.difference, scope))
+
+    if difference.is_jump:
+        doubt = _unrepeatable(reference, difference, scope)
+        # In float64 the program draws other random numbers.
+        # So the user's own precision words the difference, if it shows the same.
+        if narrow.difference is not None and narrow.difference.aspect == difference.aspect:
+            return Agreement(narrow, doubt)
+        return Agreement(strict, doubt)
+
     within_noise = compare(reference.run, other.run, scope, _noise(reference, scope), WIDE)
     if within_noise.difference is None:
         return Agreement(within_noise, is_widened=True)
-    return Agreement(within_noise, f"in float64, {within_noise.difference.text}, which may be rounding that has grown")
+    doubt = f"in float64, {within_noise.difference.text}, which may be rounding that has grown"
+    return Agreement(within_noise, doubt)
 
 
 def _noise(experiment: Experiment, scope: Scope) -> Noise:
@@ -65,27 +79,38 @@ def _noise(experiment: Experiment, scope: Scope) -> Noise:
 
 
 def _unrepeatable(reference: Experiment, difference: Difference, scope: Scope) -> str | None:
+    """Why the difference proves nothing, unless the reference repeats itself until after it."""
     repeat = reference.again(is_repeat=True).run
-    own = compare(reference.run, repeat, scope).difference
-    if repeat.succeeded and (own is None or own.iteration > difference.iteration):
+    from_itself = compare(reference.run, repeat, scope).difference
+    is_repeated = from_itself is None or from_itself.iteration > difference.iteration
+    if repeat.succeeded and is_repeated:
         return None
-    cause = own.text if own else f"the second {repeat.problem}"
+    cause = from_itself.text if from_itself else f"the second {repeat.problem}"
     return f"two runs of the unpatched program differ too much to tell right from wrong: {cause}"
 
 
 def departure(observed: Experiment, plain: Experiment) -> Difference | None:
     """How a silent fault or compilation makes a program differ from its eager run with snapshots."""
-    # Compiled code rounds half precision in other places.
-    epsilon = (observed.run.coarsest or None) if plain.run.compiled else None
+    is_compiled = plain.run.compiled
+    epsilon = None
+    if is_compiled:
+        # Compiled code rounds half precision in other places.
+        epsilon = observed.run.coarsest or None
     difference = compare(observed.run, plain.run, epsilon=epsilon).difference
     if difference is None:
         return None
-    has_silent_fault = any(fault["facts"].get("silent") for fault in observed.run.faults)
-    is_sudden = difference.is_jump and not difference.follows_rounding
-    if is_sudden or (has_silent_fault and not difference.follows_rounding and not plain.run.compiled):
-        return None if _unrepeatable(observed, difference, TRAINING) else difference
-    noise = _noise(observed, TRAINING)
-    difference = compare(observed.run, plain.run, noise=noise, epsilon=epsilon).difference
-    if difference is None or has_silent_fault:
+
+    has_silent_fault = observed.run.has_silent_fault
+    is_from_the_fault = has_silent_fault and not difference.follows_rounding and not is_compiled
+    if difference.is_sudden or is_from_the_fault:
+        if _unrepeatable(observed, difference, TRAINING):
+            return None
         return difference
-    return difference if difference.iteration < min(noise.unusable_from, EARLY) else None
+
+    noise = _noise(observed, TRAINING)
+    beyond_noise = compare(observed.run, plain.run, noise=noise, epsilon=epsilon).difference
+    if beyond_noise is None or has_silent_fault:
+        return beyond_noise
+    if beyond_noise.iteration < min(noise.unusable_from, EARLY):
+        return beyond_noise
+    return None

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ..running.runs import Run
@@ -34,6 +34,11 @@ class Difference:
     is_jump: bool  # whether it is far beyond the tolerance as soon as it appears
     follows_rounding: bool  # whether the runs were not quite the same before it
 
+    @property
+    def is_sudden(self) -> bool:
+        """Whether it cannot be a rounding error that has grown."""
+        return self.is_jump and not self.follows_rounding
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -58,54 +63,93 @@ def tolerance(pair: Pair, epsilon: float | None = None) -> float:
     """
     epsilon = epsilon or min(pair.epsilon, FLOAT32)
     norm = pair.expected[0] if is_finite(pair.expected) else 0.0
-    return 2 * epsilon**0.75 * abs(norm) + 4 * epsilon * pair.scale
+    rounding = 2 * epsilon**0.75 * abs(norm)
+    cancellation = 4 * epsilon * pair.scale
+    return rounding + cancellation
 
 
 def is_informative(pair: Pair) -> bool:
     """A gradient that is zero but for rounding, like that of a bias before BatchNorm, proves nothing."""
-    return pair.aspect == "gradient" and is_finite(pair.expected) and pair.expected[0] > tolerance(pair)
+    if pair.aspect != "gradient" or not is_finite(pair.expected):
+        return False
+    return pair.expected[0] > tolerance(pair)
 
 
 def measure_noise(run: Run, jittered: Run, scope: Scope) -> Noise:
-    found = list(entries(run, jittered, scope))
-    pairs = [entry for entry in found if isinstance(entry, Pair)]
+    lined_up = list(entries(run, jittered, scope))
+    pairs = [entry for entry in lined_up if isinstance(entry, Pair)]
+
+    # Each gradient's noise, as a multiple of the most that leaves it usable.
     ratios: dict[int, list[float]] = {}
     for pair in filter(is_informative, pairs):
-        limit = max(TOO_NOISY * pair.expected[0], tolerance(pair))
-        ratios.setdefault(pair.iteration, []).append(pair.distance / limit)
-    noisy = [iteration for iteration, values in ratios.items() if statistics.median_high(values) > 1]
-    if not jittered.succeeded or any(isinstance(entry, Divergence) for entry in found):
+        usable = max(TOO_NOISY * pair.expected[0], tolerance(pair))
+        ratios.setdefault(pair.iteration, []).append(pair.distance / usable)
+
+    noisy = [iteration for iteration in ratios if statistics.median_high(ratios[iteration]) > 1]
+    if not jittered.succeeded or any(isinstance(entry, Divergence) for entry in lined_up):
+        # Nothing is known of the noise beyond the last iteration that was measured.
         noisy.append(max(ratios, default=0) + 1)
     return Noise({pair.key: pair.distance for pair in pairs}, min(noisy, default=math.inf))
 
 
 def is_identical(reference: Run, run: Run, scope: Scope = TRAINING) -> bool:
-    return all(isinstance(entry, Pair) and not entry.distance for entry in entries(reference, run, scope))
+    lined_up = entries(reference, run, scope)
+    return all(isinstance(entry, Pair) and not entry.distance for entry in lined_up)
 
 
 def compare(
-    reference: Run, run: Run, scope: Scope = TRAINING, noise: Noise | None = None, epsilon: float | None = None
+    reference: Run,
+    run: Run,
+    scope: Scope = TRAINING,
+    noise: Noise | None = None,
+    epsilon: float | None = None,
 ) -> Comparison:
     """`epsilon` is the rounding error to allow for, in place of each tensor's own."""
     noise = noise or Noise()
-    found = list(entries(reference, run, scope))
-    pairs = [entry for entry in found if isinstance(entry, Pair)]
-    pairs.sort(key=lambda pair: (pair.iteration, pair.aspect != "gradient"))
-    inexact = [pair for pair in pairs if pair.distance]
 
     def allowed(pair: Pair) -> float:
         return tolerance(pair, epsilon) + NOISE_MARGIN * noise.distances.get(pair.key, 0.0)
 
-    if first := next((pair for pair in inexact if pair.distance > allowed(pair)), None):
-        peers = [pair for pair in inexact if (pair.iteration, pair.aspect) == (first.iteration, first.aspect)]
-        is_jump = any(pair.distance > JUMP * allowed(pair) for pair in peers)
-        text = f"at step {first.step}, {first.what} {_how(first)}"
-        return Comparison(Difference(text, first.aspect, first.iteration, is_jump, inexact[0] is not peers[0]))
-    if divergence := next((entry for entry in found if isinstance(entry, Divergence)), None):
-        return Comparison(Difference(divergence.text, "accounting", math.inf, True, bool(inexact)))
-    gaps = tuple(entry.text for entry in found if isinstance(entry, Gap))
-    gradients = (pair for pair in pairs if pair.aspect == "gradient" and pair.iteration < noise.unusable_from)
-    return Comparison(None, gaps, tuple(gradients), noise.unusable_from)
+    lined_up = list(entries(reference, run, scope))
+    pairs = [entry for entry in lined_up if isinstance(entry, Pair)]
+    # Within an iteration, a gradient comes before the weights that it changes.
+    pairs.sort(key=lambda pair: (pair.iteration, pair.aspect != "gradient"))
+    inexact = [pair for pair in pairs if pair.distance]
+
+    for pair in inexact:
+        if pair.distance > allowed(pair):
+            return Comparison(_difference(pair, inexact, allowed))
+    for entry in lined_up:
+        if isinstance(entry, Divergence):
+            return Comparison(_miscount(entry, follows_rounding=bool(inexact)))
+
+    gaps = tuple(entry.text for entry in lined_up if isinstance(entry, Gap))
+    usable = [pair for pair in pairs if pair.iteration < noise.unusable_from]
+    gradients = tuple(pair for pair in usable if pair.aspect == "gradient")
+    return Comparison(None, gaps, gradients, noise.unusable_from)
+
+
+def _difference(first: Pair, inexact: list[Pair], allowed: Callable[[Pair], float]) -> Difference:
+    """`first` is the first of the inexact pairs that differs by more than is allowed."""
+    moment = (first.iteration, first.aspect)
+    peers = [pair for pair in inexact if (pair.iteration, pair.aspect) == moment]
+    return Difference(
+        text=f"at step {first.step}, {first.what} {_how(first)}",
+        aspect=first.aspect,
+        iteration=first.iteration,
+        is_jump=any(pair.distance > JUMP * allowed(pair) for pair in peers),
+        follows_rounding=inexact[0] is not peers[0],
+    )
+
+
+def _miscount(divergence: Divergence, follows_rounding: bool) -> Difference:
+    return Difference(
+        text=divergence.text,
+        aspect="accounting",
+        iteration=math.inf,
+        is_jump=True,
+        follows_rounding=follows_rounding,
+    )
 
 
 def _how(pair: Pair) -> str:

@@ -8,43 +8,53 @@ from ...source.diffs import hunks
 from ...source.text import SourceFile, Sources, shown
 from ..running.runs import Run
 
+# What a run records as having run: a statement, or a part of an expression that has a condition.
+Part = ast.stmt | ast.expr
+
 
 def unreached_change(old: Sources, new: Sources, before: list[Run], after: list[Run]) -> str | None:
     """A changed statement or expression that the patched runs skipped, or a deleted one that the original's did."""
     for hunk in hunks(old, new):
         added = list(_parts(new[hunk.path], hunk.new))
         removed = list(_parts(old[hunk.path], hunk.old)) if hunk.path in old else []
-        for parts, others, runs in ((added, removed, after), (removed, added, before)):
-            kept = {ast.dump(node) for node in others}
-            for node in parts:
-                is_changed = isinstance(node, ast.stmt) or ast.dump(node) not in kept
-                # An expression that was replaced is judged by what replaces it.
-                is_replaced = parts is removed and isinstance(node, ast.expr) and _has_expressions(added)
-                if is_changed and not is_replaced and not _ran(node, str(hunk.path), runs):
-                    return _describe(node, f"{shown(hunk.path)}:{node.lineno}")
+
+        deleted = _changed(removed, added)
+        if any(isinstance(part, ast.expr) for part in added):
+            # An expression that was replaced is judged by what replaces it.
+            deleted = [part for part in deleted if isinstance(part, ast.stmt)]
+
+        for parts, runs in ((_changed(added, removed), after), (deleted, before)):
+            for part in parts:
+                if not _ran(part, str(hunk.path), runs):
+                    return _describe(part, f"{shown(hunk.path)}:{part.lineno}")
     return None
 
 
-def _has_expressions(parts: list[ast.stmt | ast.expr]) -> bool:
-    return any(isinstance(node, ast.expr) for node in parts)
+def _changed(parts: list[Part], other_version: list[Part]) -> list[Part]:
+    """Every statement counts as changed, and each expression that the other version lacks."""
+    kept = {ast.dump(part) for part in other_version}
+    return [part for part in parts if isinstance(part, ast.stmt) or ast.dump(part) not in kept]
 
 
-def _describe(node: ast.stmt | ast.expr, place: str) -> str:
-    return f"`{ast.unparse(node)}` at {place}" if isinstance(node, ast.expr) else place
+def _describe(part: Part, place: str) -> str:
+    return f"`{ast.unparse(part)}` at {place}" if isinstance(part, ast.expr) else place
 
 
-def _ran(node: ast.stmt | ast.expr, path: str, runs: list[Run]) -> bool:
-    place = (path, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
+def _ran(part: Part, path: str, runs: list[Run]) -> bool:
+    place = (path, part.lineno, part.col_offset, part.end_lineno, part.end_col_offset)
     return any(place in run.places for run in runs)
 
 
-def _parts(file: SourceFile, lines: range) -> Iterator[ast.stmt | ast.expr]:
+def _parts(file: SourceFile, lines: range) -> Iterator[Part]:
     """The statements on these lines, and the parts of their expressions that run only on a condition."""
-    for node in ast.walk(file.tree) if lines else ():
+    if not lines:
+        return
+    for node in ast.walk(file.tree):
         if isinstance(node, ast.stmt) and _can_run(node) and _overlaps(*_own_lines(node), lines):
             yield node
         for part in conditional_parts(node):
-            if _overlaps(part.lineno, part.end_lineno or part.lineno, lines) and not _passes_none_on(node, part):
+            last_line = part.end_lineno or part.lineno
+            if _overlaps(part.lineno, last_line, lines) and not _passes_none_on(node, part):
                 yield part
 
 
@@ -53,6 +63,7 @@ def _overlaps(first: int, last: int, lines: range) -> bool:
 
 
 def _can_run(statement: ast.stmt) -> bool:
+    """A `__future__` import and a docstring are only declarations."""
     if isinstance(statement, ast.ImportFrom):
         return statement.module != "__future__"
     return not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))
@@ -60,8 +71,10 @@ def _can_run(statement: ast.stmt) -> bool:
 
 def _own_lines(statement: ast.stmt) -> tuple[int, int]:
     """Of a block, only the header."""
-    first = min([statement.lineno, *(decorator.lineno for decorator in getattr(statement, "decorator_list", []))])
-    if body := getattr(statement, "body", None):
+    decorators = getattr(statement, "decorator_list", [])
+    first = min(node.lineno for node in (statement, *decorators))
+    body = getattr(statement, "body", None)
+    if body:
         return first, max(body[0].lineno - 1, statement.lineno)
     return first, statement.end_lineno or first
 

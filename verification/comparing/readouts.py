@@ -3,32 +3,45 @@
 from collections.abc import Iterable, Iterator
 
 from ...probe.protocol import Readout, Record
-from .pairs import FLOAT32, Entry, Gap, Pair, Scope, distance, is_finite, largest_norm
+from .pairs import FLOAT32, Entry, Gap, Pair, Process, Scope, distance, is_finite, largest_norm
 
-SAME_VALUE = 1e-4
+SAME_VALUE = 1e-4  # of the norm, for values that cannot be paired in their order
 
 
-def readout_pairs(process: str, ours: Record, theirs: Record, scope: Scope, limit: float) -> Iterator[Entry]:
-    """`limit` is the iteration at which a run was stopped."""
-    if not scope.readouts:
-        return
-    expected, found = _by_line(ours), _by_line(theirs)
-    on_new_lines = [readout for readout in theirs["readouts"] if readout["line"] not in expected]
-    is_cut_short = ours["stopped"] or theirs["stopped"]
+def readout_entries(process: Process, scope: Scope) -> Iterator[Entry]:
+    expected = _by_line(process.expected)
+    found = _by_line(process.found)
+    on_new_lines = [each for each in process.found["readouts"] if each["line"] not in expected]
+    is_cut_short = process.expected["stopped"] or process.found["stopped"]
+
     for line, readouts in expected.items():
         counterparts = found.get(line, [])
-        reached = [readout for readout in readouts if readout["iteration"] < limit - 1 or not is_cut_short]
-        if len(counterparts) == len(readouts) or (is_cut_short and len(counterparts) >= len(reached)):
-            yield from _in_order(process, readouts, counterparts, scope)
-        elif not _are_among(_required(reached, ours, scope), counterparts or on_new_lines):
+        reached = readouts
+        if is_cut_short:
+            reached = [each for each in readouts if each["iteration"] < process.limit - 1]
+
+        has_all_reached = is_cut_short and len(counterparts) >= len(reached)
+        if len(counterparts) == len(readouts) or has_all_reached:
+            yield from _in_order(process.name, readouts, counterparts, scope)
+            continue
+
+        # A patch that edits the line reads the same values under another text.
+        required = _required(reached, process.expected, scope)
+        if not _are_among(required, counterparts or on_new_lines):
             yield Gap(f"the values that `{line}` reads are no longer read")
 
 
 def _required(readouts: list[Readout], record: Record, scope: Scope) -> list[Readout]:
     """Without gradients in scope, the patch is one that keeps values in the graph, and so reads fewer as it trains."""
-    is_over = not record["stopped"]
-    after_training = [each for each in readouts if is_over and each["iteration"] == record["iterations"]]
-    return [each for each in (readouts if scope.gradients else after_training) if not each["may_be_outdated"]]
+    if not scope.gradients:
+        readouts = _after_training(readouts, record)
+    return [readout for readout in readouts if not readout["may_be_outdated"]]
+
+
+def _after_training(readouts: list[Readout], record: Record) -> list[Readout]:
+    if record["stopped"]:
+        return []
+    return [readout for readout in readouts if readout["iteration"] == record["iterations"]]
 
 
 def _by_line(record: Record) -> dict[str, list[Readout]]:
@@ -40,21 +53,30 @@ def _by_line(record: Record) -> dict[str, list[Readout]]:
 
 def _in_order(process: str, expected: list[Readout], found: list[Readout], scope: Scope) -> Iterator[Entry]:
     scale = largest_norm([readout["value"] for readout in expected])
-    for count, (ours, theirs) in enumerate(zip(expected, found, strict=False)):
+    for count, (readout, counterpart) in enumerate(zip(expected, found, strict=False)):
         # A replay happens inside the backward, so the program goes on to print the outdated values.
-        if ours["may_be_outdated"]:
+        if readout["may_be_outdated"]:
             continue
-        line, iteration = ours["line"], max(ours["iteration"], 1)
-        what = f"the value that `{line}` reads"
-        yield Pair((process, line, count), iteration, iteration, what, ours["value"], theirs["value"], FLOAT32, scale)
+        line = readout["line"]
+        iteration = max(readout["iteration"], 1)
+        yield Pair(
+            key=(process, line, count),
+            iteration=iteration,
+            step=iteration,
+            what=f"the value that `{line}` reads",
+            expected=readout["value"],
+            found=counterpart["value"],
+            epsilon=FLOAT32,
+            scale=scale,
+        )
         # Without gradients in scope the weights are held still, so a value does not show when it was read.
-        if not scope.gradients and ours["iteration"] != theirs["iteration"]:
+        if not scope.gradients and readout["iteration"] != counterpart["iteration"]:
             yield Gap(f"`{line}` reads its value at another step")
 
 
 def _are_among(expected: list[Readout], found: Iterable[Readout]) -> bool:
     """Whether the expected values occur in their order, whatever else is read between them."""
-    remaining = iter(found)
+    remaining = iter(found)  # each search goes on where the last one ended
     for readout in expected:
         value = readout["value"]
         tolerance = SAME_VALUE * value[0] if is_finite(value) else 0.0

@@ -11,8 +11,10 @@ class Accounting(Obligation):
     text = "Each backward's gradient is consumed once, by the optimizer that it was meant for, and none is lost."
 
     def refutations(self, trial: Trial) -> Iterator[str]:
-        if trial.observed.run.succeeded and (proof := trial.agreement.proof) and proof.aspect == "accounting":
-            yield against(trial, proof.text)
+        if not trial.observed.run.succeeded:
+            return
+        if proof := trial.proof("accounting"):
+            yield against(trial, proof)
 
     def doubts(self, trial: Trial) -> Iterator[str]:
         """A reading that miscounts is no reference. This is for a patched program that miscounts by itself."""

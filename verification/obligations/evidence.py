@@ -9,11 +9,12 @@ from ..comparing.compare import Comparison, is_informative
 from ..comparing.coverage import unreached_change
 from ..comparing.pairs import Pair, is_finite
 from ..oracles.slopes import Check, Unmeasurable
-from ..running.runs import Run
+from ..running.runs import Run, first_failed
 from ..trial import Trial
 from .obligation import Obligation, against
 
 ALL_ZERO = "every gradient after the fault is zero, which proves nothing"
+HIDDEN_BY_HOOK = "a saved-tensor hook switches off the checks that the verdict relies on, and the fault is still there"
 
 
 class Evidence(Obligation):
@@ -28,14 +29,15 @@ class Evidence(Obligation):
             yield f"the patched program {trial.deciding.run.problem}"
         if not trial.observed.run.succeeded:
             return
+
         if trial.reference.is_by_slope and trial.agreement.is_equal:
             yield from _wrong_slope(trial)
-        elif (proof := trial.agreement.proof) and proof.aspect == "gradient":
-            yield against(trial, proof.text)
+        elif proof := trial.proof("gradient"):
+            yield against(trial, proof)
         if difference := departure(trial.observed, trial.deciding):
             yield against(trial, difference.text)
-        if _has_hooked_fault(trial.observed.run) and not any(map(_has_hooked_fault, trial.faulty_runs)):
-            yield "a saved-tensor hook switches off the checks that the verdict relies on, and the fault is still there"
+        if _hides_fault_behind_hook(trial):
+            yield HIDDEN_BY_HOOK
 
     def doubts(self, trial: Trial) -> Iterator[str]:
         if not trial.observed.run.succeeded:
@@ -43,13 +45,23 @@ class Evidence(Obligation):
         if trial.agreement.doubt:
             yield trial.agreement.doubt
         yield from _unreached(trial)
+        yield from _unopened(trial)
         if trial.reference.is_by_slope:
             yield from _unproven_slope(trial)
             return
-        yield from too_little_compared(trial.agreement.comparison, trial.faulty_runs, _is_stopped_awake(trial))
+
+        comparison = trial.agreement.comparison
+        yield from too_little_compared(comparison, trial.faulty_runs, _is_stopped_awake(trial))
         yield from _stopped_at_the_fault(trial)
         if _dormant_terms(trial):
             yield from _with_terms_awake(trial)
+
+
+def _hides_fault_behind_hook(trial: Trial) -> bool:
+    """Any saved-tensor hook turns off torch's version check, so a patch that adds one silences the fault."""
+    if not _has_hooked_fault(trial.observed.run):
+        return False
+    return not any(map(_has_hooked_fault, trial.faulty_runs))
 
 
 def _has_hooked_fault(run: Run) -> bool:
@@ -57,14 +69,24 @@ def _has_hooked_fault(run: Run) -> bool:
 
 
 def _unreached(trial: Trial) -> Iterator[str]:
-    old, new = trial.examination.sources, trial.patched.sources
-    before, after = trial.faulty_runs[:1], [trial.observed.run]
+    old = trial.examination.sources
+    new = trial.patched.sources
+    before = [trial.faulty_runs[0]]
+    after = [trial.observed.run]
+    # The places in a rewritten reference are not those of the old sources.
     if not trial.reference.rewrites:
         before.append(trial.reference.run)
-    if unreached_change(old, new, before, after):
-        others_before, others_after = trial.elsewhere()
-        if place := unreached_change(old, new, before + others_before, after + others_after):
-            yield f"{place} is changed, but never ran"
+    if not unreached_change(old, new, before, after):
+        return
+
+    # Only now is it worth running the project's other programs.
+    others_before, others_after = trial.elsewhere()
+    place = unreached_change(old, new, before + others_before, after + others_after)
+    if place:
+        yield f"{place} is changed, but never ran"
+
+
+def _unopened(trial: Trial) -> Iterator[str]:
     opened = {path for record in trial.observed.run.records.values() for path in record["opened"]}
     for path in trial.must_be_opened:
         if str(path) not in opened:
@@ -73,34 +95,48 @@ def _unreached(trial: Trial) -> Iterator[str]:
 
 def too_little_compared(comparison: Comparison, faulty_runs: list[Run], is_stopped: bool) -> Iterator[str]:
     """Each optimizer that a fault reaches needs evidence of its own. Another's steps say nothing about it."""
-    reaches = [
-        (process, reach)
-        for run in faulty_runs
-        for process, record in run.records.items()
-        for reach in record["reaches"]
-    ]
+    reaches = list(_reaches(faulty_runs))
     for process, reach in reaches:
         yield from _too_little(_reached(comparison, process, reach), comparison, is_stopped)
     if not reaches:
-        last_fault = max(run.last_fault for run in faulty_runs)
-        start = min(last_fault, max((pair.iteration for pair in comparison.gradients), default=0))
-        after = [pair for pair in comparison.gradients if pair.iteration >= start]
-        yield from _too_little(after if last_fault < comparison.noisy_from else [], comparison, is_stopped=False)
+        gradients = _from_last_fault(comparison, faulty_runs)
+        yield from _too_little(gradients, comparison, is_stopped=False)
+
+
+def _reaches(runs: list[Run]) -> Iterator[tuple[str, Reach]]:
+    for run in runs:
+        for process, record in run.records.items():
+            for reach in record["reaches"]:
+                yield process, reach
 
 
 def _reached(comparison: Comparison, process: str, reach: Reach) -> list[Pair]:
     parameters = {(process, reach["optimizer"], index) for index in reach["parameters"]}
-    return [pair for pair in comparison.gradients if pair.parameter in parameters and pair.step >= reach["step"]]
+    behind_fault = (pair for pair in comparison.gradients if pair.parameter in parameters)
+    return [pair for pair in behind_fault if pair.step >= reach["step"]]
+
+
+def _from_last_fault(comparison: Comparison, faulty_runs: list[Run]) -> list[Pair]:
+    """The gradients from the last fault on. For a fault after the last gradients, those."""
+    last_fault = max(run.last_fault for run in faulty_runs)
+    if last_fault >= comparison.noisy_from:
+        return []
+    last_compared = max((pair.iteration for pair in comparison.gradients), default=0)
+    start = min(last_fault, last_compared)
+    return [pair for pair in comparison.gradients if pair.iteration >= start]
 
 
 def _too_little(gradients: list[Pair], comparison: Comparison, is_stopped: bool) -> Iterator[str]:
-    first = min((pair.step for pair in gradients), default=0)
-    if any(not is_finite(pair.expected) for pair in gradients if pair.step == first):
-        yield f"the reference's gradients are not finite at step {first}"
+    first_step = min((pair.step for pair in gradients), default=0)
+    if any(not is_finite(pair.expected) for pair in gradients if pair.step == first_step):
+        yield f"the reference's gradients are not finite at step {first_step}"
+
     if not any(map(is_informative, gradients)):
         if comparison.is_noisy:
-            yield f"from step {comparison.noisy_from}, two runs differ too much to tell right from wrong"
+            step = comparison.noisy_from
+            yield f"from step {step}, two runs differ too much to tell right from wrong"
         yield ALL_ZERO
+
     if is_stopped:
         moving = {pair.parameter for pair in gradients if pair.expected[0] != 0}
         for pair in gradients:
@@ -110,38 +146,48 @@ def _too_little(gradients: list[Pair], comparison: Comparison, is_stopped: bool)
 
 def _stopped_at_the_fault(trial: Trial) -> Iterator[str]:
     run = trial.reference.run
-    stale = [fault["iteration"] for fault in run.faults if fault["kind"] in OLD_GRAPHS]
-    if run.stopped and stale and run.iterations <= min(stale):
-        needed = min(stale) + STEPS_PAST_FAULT
-        yield f"the run was stopped at the fault, where a wrong detach does not show yet; give --steps {needed} or more"
+    stale_at = [fault["iteration"] for fault in run.faults if fault["kind"] in OLD_GRAPHS]
+    if run.stopped and stale_at and run.iterations <= min(stale_at):
+        problem = "the run was stopped at the fault, where a wrong detach does not show yet"
+        yield f"{problem}; give --steps {min(stale_at) + STEPS_PAST_FAULT} or more"
 
 
 def _dormant_terms(trial: Trial) -> list[str]:
     """The places where the program multiplied a term by zero for as far as it was compared."""
-    original, followed = (_dormant(run) for run in trial.faulty_runs)
-    # A rewrite moves lines, and may have a zero of its own.
-    terms = followed if original or not trial.reference.rewrites else {}
+    original, reference = trial.faulty_runs
     unseen_from = trial.agreement.comparison.noisy_from
+    # A rewrite moves lines, and may have a zero of its own.
+    if trial.reference.rewrites and not _dormant(original):
+        return []
+    terms = _dormant(reference)
     return [place for place, woke in terms.items() if woke is None or woke >= unseen_from]
 
 
 def _dormant(run: Run) -> dict[str, int | None]:
-    return {place: woke for record in run.records.values() for place, woke in record["dormant"].items()}
+    """Each term that was multiplied by zero, and the iteration at which that ended."""
+    terms: dict[str, int | None] = {}
+    for record in run.records.values():
+        terms.update(record["dormant"])
+    return terms
 
 
 def _is_stopped_awake(trial: Trial) -> bool:
+    """Whether a zero gradient may yet change, and no term that is multiplied by zero explains it."""
     return trial.is_partial and not _dormant_terms(trial)
 
 
 def _with_terms_awake(trial: Trial) -> Iterator[str]:
     before, after = trial.briefly("weigh-zero-terms")
-    premise = f"a term at {_dormant_terms(trial)[0]} is multiplied by zero, and once it has a weight,"
-    if failed := next((run for run in (before.run, after.run) if not run.succeeded), None):
+    place = _dormant_terms(trial)[0]
+    premise = f"a term at {place} is multiplied by zero, and once it has a weight,"
+    if failed := first_failed(before.run, after.run):
         yield f"{premise} the program {failed.problem}"
+
     agreement = agree(before, after)
     if not agreement.is_equal:
         difference = agreement.comparison.difference
-        yield f"{premise} {difference.text if difference else agreement.doubt}"
+        reason = difference.text if difference else agreement.doubt
+        yield f"{premise} {reason}"
 
 
 def _wrong_slope(trial: Trial) -> Iterator[str]:
@@ -162,12 +208,16 @@ def _unproven_slope(trial: Trial) -> Iterator[str]:
 
 
 def _failed_checks(trial: Trial) -> list[Check]:
-    return [] if isinstance(trial.slopes, Unmeasurable) else [check for check in trial.slopes if not check.holds]
+    if isinstance(trial.slopes, Unmeasurable):
+        return []
+    return [check for check in trial.slopes if not check.holds]
 
 
 def _has_stops(trial: Trial) -> bool:
-    return any(record["stops"] for record in trial.briefly("count-stops")[1].run.records.values())
+    _, patched = trial.briefly("count-stops")
+    return any(record["stops"] for record in patched.run.records.values())
 
 
 def _mismatch(check: Check) -> str:
-    return f"at step {check.step}, the gradient is {check.gradient:.6g} where the loss has slope {check.slope:.6g}"
+    gradient = f"the gradient is {check.gradient:.6g}"
+    return f"at step {check.step}, {gradient} where the loss has slope {check.slope:.6g}"

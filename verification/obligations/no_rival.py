@@ -12,7 +12,8 @@ class NoRival(Obligation):
     text = "Every other plausible reading of the program was run, and trains the same or is impossible."
 
     def doubts(self, trial: Trial) -> Iterator[str]:
-        yield from (doubt.reason for doubt in trial.reference.doubts)
+        for doubt in trial.reference.doubts:
+            yield doubt.reason
         if trial.reference.is_by_slope:
             before, after = trial.briefly("count-stops")
             yield from removed_stops(before.run, after.run)
@@ -25,10 +26,11 @@ def removed_stops(before: Run, after: Run) -> Iterator[str]:
     """
     if not (before.succeeded and after.succeeded):
         yield "the run that counts the program's `detach` and `no_grad` failed, so one that is meant may be gone"
-    stops = _stops(before) - _stops(after)
-    if stops > 1:
+
+    removed = _stops(before) - _stops(after)
+    if removed > 1:
         yield "it undoes a `detach`, `.data` or `no_grad` for several values, and one may be meant for a target"
-    if stops == 1 and _exits(after) < _exits(before):
+    if removed == 1 and _exits(after) < _exits(before):
         yield "besides its other changes, it removes a `detach`, `.data` or `no_grad` that may be meant"
 
 

@@ -15,10 +15,12 @@ class Rival:
     name: str
     variants: Iterable[tuple[str, Sources]]  # the title of each way to write it, and its result
     doubt: Doubt  # what speaks against it
-    threat: Doubt | None = None  # what it holds against the readings of the unchanged program, once it proves possible
+    # What it holds against the readings of the unchanged program, once it proves possible.
+    threat: Doubt | None = None
     threatened: tuple[str, ...] = ()  # their names
     is_named_in_source: bool = False  # then the threat holds even if no variant runs
-    must_be_differentiated: bool = False  # whether a variant is pointless unless gradients flow through it
+    # Whether a variant is pointless unless gradients flow through it.
+    must_be_differentiated: bool = False
 
 
 class Oracle:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ...probe.protocol import Objection
 from ...source.text import Sources
 from ..comparing.pairs import Scope
 from ..running.experiments import Experiment
@@ -59,7 +60,8 @@ class Reference:
         return Scope(readouts=True)
 
     def doubted(self, *doubts: Doubt) -> "Reference":
-        return replace(self, doubts=tuple(dict.fromkeys((*self.doubts, *doubts))))
+        distinct = dict.fromkeys((*self.doubts, *doubts))
+        return replace(self, doubts=tuple(distinct))
 
     def completed(self) -> "Reference":
         experiment = self.experiment.completed()
@@ -69,9 +71,14 @@ class Reference:
 def reference_from(name: str, experiment: Experiment) -> Reference:
     """With what its own run holds against it."""
     experiment = experiment.surviving()
-    rivals = (objection for objection in experiment.run.objections if objection["kind"] == "rival")
-    doubts = tuple(Doubt(each["reason"], each["rival"], each["rival"] == "reset") for each in rivals)
-    return Reference(name, experiment, doubts, _flaw(experiment.run))
+    run = experiment.run
+    doubts = tuple(_doubt(each) for each in run.objections if each["kind"] == "rival")
+    return Reference(name, experiment, doubts, _flaw(run))
+
+
+def _doubt(objection: Objection) -> Doubt:
+    rival = objection["rival"]
+    return Doubt(objection["reason"], rival, concerns_output=rival == "reset")
 
 
 def _flaw(run: Run) -> Flaw | None:
@@ -80,4 +87,6 @@ def _flaw(run: Run) -> Flaw | None:
             return Flaw("accounting", objection["reason"])
         if objection["kind"] == "unrunnable":
             return Flaw("evidence", objection["reason"])
-    return None if run.succeeded else Flaw("evidence", f"with it, the program {run.problem}")
+    if not run.succeeded:
+        return Flaw("evidence", f"with it, the program {run.problem}")
+    return None

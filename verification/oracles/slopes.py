@@ -11,13 +11,14 @@ from ...probe.protocol import Slope, Step
 from ..running.experiments import Experiment
 from ..running.runs import Horizon, Run
 
-SIZE = 1e-7
-TOLERANCE = 1e-5
+SIZE = 1e-7  # how far the parameters are moved, each way
+TOLERANCE = 1e-5  # relative, between the slope and the gradient
 LATER = 2  # steps after the fault at which the patched program is checked against its own slope
+FIRST_OPTIMIZERS = 2  # whose last steps are checked too, besides the last optimizer's
 
 
 class Unmeasurable(Exception):
-    pass
+    """Why finite differences cannot judge this program."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Check:
 
     @property
     def holds(self) -> bool:
-        return math.isclose(self.slope, self.gradient, rel_tol=TOLERANCE, abs_tol=_resolution(self.loss))
+        resolution = _resolution(self.loss)
+        return math.isclose(self.slope, self.gradient, rel_tol=TOLERANCE, abs_tol=resolution)
 
     @property
     def is_flat(self) -> bool:
@@ -45,46 +47,64 @@ def checks(original: Experiment, patched: Experiment) -> list[Check]:
     """At the fault against the original's slope, and later against the patched program's own. Ends at a failure."""
     steps = _steps_from_fault(original.run, patched.run)
     found = [_check(original, patched, steps[0])]
-    later = {(step["optimizer"], step["step"]): step for step in (*steps[LATER : LATER + 1], *_last_of_each(steps[1:]))}
-    for step in later.values():
-        if found[-1].holds:
-            found.append(_check(patched, patched, step))
+    for step in _later_steps(steps):
+        if not found[-1].holds:
+            break
+        found.append(_check(patched, patched, step))
     return found
+
+
+def _later_steps(steps: list[Step]) -> list[Step]:
+    """One soon after the fault, and the last ones, each once."""
+    chosen = steps[LATER : LATER + 1] + _last_of_each(steps[1:])
+    distinct = {(step["optimizer"], step["step"]): step for step in chosen}
+    return list(distinct.values())
 
 
 def is_flat(original: Experiment) -> bool:
     """Whether the loss at the fault is known not to depend on the weights."""
     try:
-        return _check(original, None, _steps_from_fault(original.run, original.run)[0]).is_flat
+        at_fault = _steps_from_fault(original.run, original.run)[0]
+        return _check(original, None, at_fault).is_flat
     except Unmeasurable:
         return False
 
 
 def _steps_from_fault(original: Run, run: Run) -> list[Step]:
-    first = min((fault["iteration"] for fault in original.faults if fault["kind"] in DISCONNECTING), default=1)
-    records = [record for record in run.records.values() if record["backwards"]]
-    steps = [step for record in records for step in record["steps"] if step["iteration"] >= first]
-    if len(records) != 1 or not steps:
-        raise Unmeasurable("finite differences need one process with an optimizer")
-    return steps
+    faults = [fault for fault in original.faults if fault["kind"] in DISCONNECTING]
+    first = min((fault["iteration"] for fault in faults), default=1)
+    training = [record for record in run.records.values() if record["backwards"]]
+    if len(training) == 1:
+        steps = [step for step in training[0]["steps"] if step["iteration"] >= first]
+        if steps:
+            return steps
+    raise Unmeasurable("finite differences need one process with an optimizer")
 
 
 def _last_of_each(steps: list[Step]) -> list[Step]:
-    lasts = list({step["optimizer"]: step for step in steps}.values())
-    return lasts[:LATER] + lasts[LATER:][-1:]
+    """Of a few optimizers only, for each check costs three runs."""
+    by_optimizer = {step["optimizer"]: step for step in steps}
+    lasts = list(by_optimizer.values())
+    if len(lasts) <= FIRST_OPTIMIZERS:
+        return lasts
+    return [*lasts[:FIRST_OPTIMIZERS], lasts[-1]]
 
 
 def _check(for_slope: Experiment, for_gradient: Experiment | None, step: Step) -> Check:
-    above, below = (_loss(_nudged(for_slope, step, size)) for size in (SIZE, -SIZE))
+    above = _loss(_nudged(for_slope, step, SIZE))
+    below = _loss(_nudged(for_slope, step, -SIZE))
     gradient = _nudged(for_gradient, step, 0.0)["gradient"] if for_gradient else 0.0
-    return Check(step["step"], (above + below) / 2, (above - below) / (2 * SIZE), gradient)
+    slope = (above - below) / (2 * SIZE)
+    return Check(step["step"], loss=(above + below) / 2, slope=slope, gradient=gradient)
 
 
 def _nudged(experiment: Experiment, step: Step, size: float) -> Slope:
-    nudge, horizon = (step["optimizer"], step["step"], size), Horizon(step["iteration"] + 1)
+    nudge = (step["optimizer"], step["step"], size)
+    horizon = Horizon(step["iteration"] + 1)
     run = experiment.varied("float64", nudge=nudge, horizon=horizon, is_tentative=False).run
     if not run.succeeded:
         raise Unmeasurable(f"in float64, the program {run.problem}")
+
     slope = next((record["slope"] for record in run.records.values() if record["slope"]), None)
     if slope is None or not slope["losses"] or None in slope["losses"]:
         raise Unmeasurable(f"step {step['step']} has no scalar loss")

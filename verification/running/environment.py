@@ -24,6 +24,7 @@ CACHE_VARIABLES = (
     "HF_HUB_CACHE",
 )
 CACHES = ("torch", "torch_extensions", "huggingface", "matplotlib")
+# Experiment trackers would report each of safegrad's runs to the user's account.
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "NEPTUNE_MODE": "debug",
@@ -31,22 +32,39 @@ TRACKERS_OFF = {
     "COMET_START_ONLINE": "0",
     "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db",
 }
+SHEBANG_BYTES = 4096  # a command may be a binary, whose first line has no end in sight
 
 
 def interpreter(given: str | None, command: tuple[str, ...], folder: Path) -> str:
     """`--python`, else the command's own, else the active environment's, else the one that runs safegrad."""
-    first = _located(command[0], folder) if command else ""
-    own = first if is_python(first) else _shebang(shutil.which(first))
-    # A bare `python` that is not on the PATH names no interpreter in particular.
-    own = own if own and (os.sep in own or shutil.which(own)) else None
-    active = (
-        Path(os.environ[name], "bin", "python") for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)
-    )
-    chosen = given or own or next((str(path) for path in active if path.exists()), sys.executable)
+    own = _interpreter_of(command, folder)
+    chosen = given or own or _active_interpreter()
     found = shutil.which(chosen)
     if found is None:
         raise InputError(f"{chosen}: no such Python interpreter")
     return os.path.abspath(found)
+
+
+def _interpreter_of(command: tuple[str, ...], folder: Path) -> str | None:
+    if not command:
+        return None
+    first = _located(command[0], folder)
+    python = first if is_python(first) else _shebang(shutil.which(first))
+    # A bare `python` that is not on the PATH names no interpreter in particular.
+    if python and (os.sep in python or shutil.which(python)):
+        return python
+    return None
+
+
+def _active_interpreter() -> str:
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        prefix = os.environ.get(variable)
+        if not prefix:
+            continue
+        python = Path(prefix, "bin", "python")
+        if python.exists():
+            return str(python)
+    return sys.executable
 
 
 def _located(word: str, folder: Path) -> str:
@@ -62,8 +80,10 @@ def _shebang(script: str | None) -> str | None:
     if script is None:
         return None
     with open(script, "rb") as stream:
-        first = os.fsdecode(stream.readline(4096))
-    return next((word for word in first[2:].split() if is_python(word)), None) if first.startswith("#!") else None
+        first_line = os.fsdecode(stream.readline(SHEBANG_BYTES))
+    if not first_line.startswith("#!"):
+        return None
+    return next(filter(is_python, first_line.removeprefix("#!").split()), None)
 
 
 def python_arguments(command: tuple[str, ...], folder: Path, search_path: str) -> list[str] | None:
@@ -73,20 +93,30 @@ def python_arguments(command: tuple[str, ...], folder: Path, search_path: str) -
         if script is None:
             raise InputError(f"{command[0]}: command not found")
         return [script, *command[1:]] if _shebang(script) else None
-    arguments = [*command[2:]] if command[1:2] == ("-u",) else [*command[1:]]
+
+    arguments = list(command[1:])
+    if arguments[:1] == ["-u"]:
+        # Every run is unbuffered anyway.
+        del arguments[0]
     is_script = bool(arguments) and not arguments[0].startswith("-")
-    return arguments if is_script or (arguments[:1] == ["-m"] and len(arguments) > 1) else None
+    is_module = len(arguments) > 1 and arguments[0] == "-m"
+    return arguments if is_script or is_module else None
 
 
 def variables(python: str, device: str) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != PLAN_VARIABLE}
-    paths = [str(BOOT), *map(os.path.abspath, filter(None, inherited.get("PYTHONPATH", "").split(os.pathsep)))]
+    # A run starts in the program's folder, where a relative path would mean something else.
+    inherited_paths = filter(None, inherited.get("PYTHONPATH", "").split(os.pathsep))
+    paths = [str(BOOT), *map(os.path.abspath, inherited_paths)]
+    kernels = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+
     defaults = {
         "PYTHONHASHSEED": "0",
+        # cuBLAS is deterministic only with a fixed workspace.
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # Each run gets a temporary folder of its own, and compiled kernels should outlast it.
-        "TORCHINDUCTOR_CACHE_DIR": os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"),
+        "TORCHINDUCTOR_CACHE_DIR": kernels,
     }
     forced = {
         "PATH": os.pathsep.join([os.path.dirname(python), inherited.get("PATH", os.defpath)]),
@@ -96,13 +126,10 @@ def variables(python: str, device: str) -> dict[str, str]:
         # pytest's own importer would read test files past the patch.
         "PYTEST_ADDOPTS": f"{inherited.get('PYTEST_ADDOPTS', '')} --assert=plain -p {PYTEST_PLUGIN}",
     }
-    return {
-        **defaults,
-        **inherited,
-        **forced,
-        **TRACKERS_OFF,
-        **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
-    }
+    environment = {**defaults, **inherited, **forced, **TRACKERS_OFF}
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
 
 
 def shared_folders(environment: dict[str, str], project: Path) -> list[str]:
@@ -111,6 +138,10 @@ def shared_folders(environment: dict[str, str], project: Path) -> list[str]:
     named = [Path(environment[name]) for name in CACHE_VARIABLES if environment.get(name)]
     # The kernel can only allow a folder that exists.
     named[0].mkdir(parents=True, exist_ok=True)
-    usual = [*(cache / name for name in CACHES), Path.home() / ".triton", Path.home() / ".nv"]
+    usual = [cache / name for name in CACHES]
+    usual += [Path.home() / ".triton", Path.home() / ".nv"]
+
     caches = [path.resolve() for path in (*named, *usual) if path.is_dir()]
-    return [*SYSTEM_FOLDERS, *(str(path) for path in caches if not project.is_relative_to(path))]
+    # A cache that holds the project would let a run write to the project.
+    beside_project = [str(path) for path in caches if not project.is_relative_to(path)]
+    return [*SYSTEM_FOLDERS, *beside_project]

@@ -18,10 +18,12 @@ class Experiment:
     program: Program
     sources: Sources
     setup: Setup
-    cache: dict[Hashable, Run] = field(default_factory=dict)  # shared with every experiment that is made from this one
+    # Shared with every experiment that is made from this one.
+    cache: dict[Hashable, Run] = field(default_factory=dict)
 
     @property
     def run(self) -> Run:
+        """Launches the program the first time, so ask only where the answer is needed."""
         key = (self.program, frozenset(self.sources.values()), self.setup)
         if key not in self.cache:
             self.cache[key] = self.runner.run(self.program, self.sources, self.setup)
@@ -60,6 +62,7 @@ class Experiment:
 
 
 def aids_for(run: Run) -> set[Aid]:
+    """Those that would carry the program past what this run met."""
     aids: set[Aid] = set()
     symptom = SYMPTOMS.get(run.failure["kind"]) if run.failure else None
     if symptom and symptom.aid:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from ...faults.registry import SYMPTOMS
 from ...probe.protocol import DEFAULT_STEPS, NO_CUDA, OTHER, Aid, Failure, Fault, Nudge, Objection, Place, Record
@@ -72,15 +73,13 @@ class Run:
         if self.stopped:
             # Once the ranks have been stopped, their launcher's complaints mean nothing.
             records = [record for record in records if record["backwards"]]
+
         failures: list[Failure] = []
         for record in reversed(records):
             failures += record["caught"].values()
-            failures += [record["failure"]] if record["failure"] else []
-        return min(
-            failures,
-            key=lambda failure: (failure["kind"] == OTHER, "ChildFailedError" in failure["message"]),
-            default=None,
-        )
+            if record["failure"]:
+                failures.append(record["failure"])
+        return min(failures, key=_failure_rank, default=None)
 
     @property
     def caught(self) -> set[str]:
@@ -95,7 +94,9 @@ class Run:
 
     @property
     def succeeded(self) -> bool:
-        return self.failure is None and (self.code == 0 or (self.stopped and self.code is not None))
+        if self.failure is not None or self.code is None:
+            return False
+        return self.code == 0 or self.stopped
 
     @property
     def crashed(self) -> bool:
@@ -108,22 +109,27 @@ class Run:
         if self.code is None:
             return f"did not finish in {self.timeout:g} seconds"
         if self.failure:
-            path, line, *_ = next(iter(self.failure["stack"]), ("", 0))
-            return f"fails{f' at {Path(path).name}:{line}' if path else ''} with {self.failure['message']}"
+            return f"fails{_where(self.failure)} with {self.failure['message']}"
         if self.code < 0:
             return f"was killed by {signal.Signals(-self.code).name}"
-        last_line = next(reversed(self.output.strip().splitlines()), "")
-        return f"exits with status {self.code}" + (f": {last_line}" if last_line else "")
+        lines = self.output.strip().splitlines()
+        if not lines:
+            return f"exits with status {self.code}"
+        return f"exits with status {self.code}: {lines[-1]}"
 
     @property
     def faults(self) -> list[Fault]:
         return [fault for record in self.records.values() for fault in record["faults"]]
 
     @property
+    def has_silent_fault(self) -> bool:
+        return any(map(is_silent, self.faults))
+
+    @property
     def last_fault(self) -> int:
         """The iteration of the last new fault. Silent ones count only where there is no other."""
-        loud = [fault for fault in self.faults if not fault["facts"].get("silent")]
-        return max((fault["iteration"] for fault in loud or self.faults), default=1)
+        raising = [fault for fault in self.faults if not is_silent(fault)]
+        return max((fault["iteration"] for fault in raising or self.faults), default=1)
 
     @property
     def objections(self) -> list[Objection]:
@@ -137,7 +143,8 @@ class Run:
     def device(self) -> str:
         if self.cuda_on_cpu:
             return "cpu (in place of cuda)"
-        return "+".join(sorted({device for record in self.records.values() for device in record["devices"]})) or "cpu"
+        devices = {device for record in self.records.values() for device in record["devices"]}
+        return "+".join(sorted(devices)) or "cpu"
 
     @property
     def iterations(self) -> int:
@@ -150,11 +157,15 @@ class Run:
     @property
     def has_gradient(self) -> bool:
         """Whether any optimizer ever had one to consume."""
-        steps = (step for record in self.records.values() for step in record["steps"])
-        return any(parameter["grad"] for step in steps for parameter in step["parameters"])
+        for record in self.records.values():
+            for step in record["steps"]:
+                if any(parameter["grad"] for parameter in step["parameters"]):
+                    return True
+        return False
 
     @property
     def coarsest(self) -> float:
+        """The largest rounding error of the half-precision or TF32 arithmetic that it used, or 0."""
         return max((record["coarsest"] for record in self.records.values()), default=0.0)
 
     @property
@@ -164,20 +175,54 @@ class Run:
     @cached_property
     def places(self) -> set[Place]:
         """The statements and conditional parts that ran."""
-        return {(*place,) for record in self.records.values() for place in record["ran"]}
+        return self._places("ran")
+
+    def _places(self, field: Literal["ran", "constructing"]) -> set[Place]:
+        # JSON has turned each place into a list, which a set cannot hold.
+        return {(*place,) for record in self.records.values() for place in record[field]}
 
     def ran(self, path: Path) -> set[int]:
-        return {place[1] for place in self.places if place[0] == str(path)}
+        return _lines_in(path, self.places)
 
     def ran_after_construction(self, path: Path) -> set[int]:
-        constructing = {(*place,) for record in self.records.values() for place in record["constructing"]}
-        return {place[1] for place in self.places - constructing if place[0] == str(path)}
+        return _lines_in(path, self.places - self._places("constructing"))
 
     def differentiated(self, path: Path) -> set[int]:
         """The lines whose operations a backward ran through."""
-        return {line for record in self.records.values() for line in record["differentiated"].get(str(path), ())}
+        lines: set[int] = set()
+        for record in self.records.values():
+            lines.update(record["differentiated"].get(str(path), ()))
+        return lines
+
+
+def _failure_rank(failure: Failure) -> tuple[bool, bool]:
+    """A failure of a known kind comes first, and `torchrun`'s report of a rank's failure last."""
+    return failure["kind"] == OTHER, "ChildFailedError" in failure["message"]
+
+
+def _where(failure: Failure) -> str:
+    if not failure["stack"]:
+        return ""
+    path, line, *_ = failure["stack"][0]
+    return f" at {Path(path).name}:{line}" if path else ""
+
+
+def _lines_in(path: Path, places: set[Place]) -> set[int]:
+    return {place[1] for place in places if place[0] == str(path)}
+
+
+def first_failed(*runs: Run) -> Run | None:
+    for run in runs:
+        if not run.succeeded:
+            return run
+    return None
+
+
+def is_silent(fault: Fault) -> bool:
+    """Whether torch raises nothing for it."""
+    return bool(fault["facts"].get("silent"))
 
 
 def is_loud(fault: Fault) -> bool:
     """Whether eager autograd raises an error for it."""
-    return not SYMPTOMS[fault["kind"]].is_compilers and not fault["facts"].get("silent")
+    return not SYMPTOMS[fault["kind"]].is_compilers and not is_silent(fault)
