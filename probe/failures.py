@@ -34,13 +34,20 @@ def kind_of(error: BaseException) -> Kind:
 
 
 def describe_failure(error: BaseException, step: int, iteration: int) -> Failure:
-    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    first_line = textwrap.shorten(str(error).strip().partition("\n")[0], LONGEST_MESSAGE, placeholder=" ...")
+    first_line = str(error).strip().partition("\n")[0]
+    summary = textwrap.shorten(first_line, LONGEST_MESSAGE, placeholder=" ...")
     return Failure(
         kind=kind_of(error),
-        message=f"{type(error).__name__}: {first_line}".rstrip(": "),
+        message=f"{type(error).__name__}: {summary}".rstrip(": "),
         stack=resolve(raised_at(error.__traceback__)),
         step=step,
         iteration=iteration,
-        in_compiler=any(part.startswith(COMPILER_FILES) for file in files for part in file.split(os.sep)),
+        in_compiler=_passed_through_compiler(error),
     )
+
+
+def _passed_through_compiler(error: BaseException) -> bool:
+    for frame in traceback.extract_tb(error.__traceback__):
+        if any(part.startswith(COMPILER_FILES) for part in frame.filename.split(os.sep)):
+            return True
+    return False

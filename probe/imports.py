@@ -22,10 +22,13 @@ def after_import(patches: Patches, name: str, patch: Callable[[ModuleType], None
 
 class _Finder:
     def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
-        self.name, self.patch = name, patch
+        self.name = name
+        self.patch = patch
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(fullname, path, target) if fullname == self.name else None
+        if fullname != self.name:
+            return None
+        spec = PathFinder.find_spec(fullname, path, target)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module

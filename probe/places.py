@@ -11,11 +11,15 @@ from functools import cache
 from importlib.util import find_spec
 from itertools import islice
 from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 from .protocol import Place, Stack
 
+# Innermost first. Each is the code, the offset of its running instruction (-1 if unknown), and the line.
 Frames = tuple[tuple[CodeType, int, int], ...]
-DEPTH = 12
+DEPTH = 12  # how many of the user's frames name a call path
+INSTRUCTION_BYTES = 2
+
 project_files: set[str] = set()
 # The frames as they were taken, which keeps their code and so its id alive, and the first ones at the same places.
 _by_instructions: dict[tuple[tuple[int, int], ...], tuple[Frames, Frames]] = {}
@@ -33,7 +37,10 @@ def is_users(filename: str) -> bool:
     ours = (torch_folder, functorch_folder, probe_folder, faults_folder)
     if filename.startswith(("<", *(folder + os.sep for folder in ours))):
         return False
-    return "-packages" in filename or not filename.startswith(os.path.dirname(os.__file__) + os.sep)
+
+    # `site-packages` may lie inside the standard library's folder.
+    standard_library = os.path.dirname(os.__file__) + os.sep
+    return "-packages" in filename or not filename.startswith(standard_library)
 
 
 def user_frames() -> Iterator[FrameType]:
@@ -45,12 +52,15 @@ def user_frames() -> Iterator[FrameType]:
 
 
 def here() -> Frames:
-    frames = tuple([(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in islice(user_frames(), DEPTH)])
+    """The running call path. The same places always give the same object."""
+    live = islice(user_frames(), DEPTH)
+    frames = tuple([(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in live])
     # Every graph node keeps its frames, and a loop makes the same ones again and again.
     instructions = tuple([(id(code), instruction) for code, instruction, _ in frames])
     if instructions not in _by_instructions:
         # Once Python has specialised a hot call, it makes the call from another instruction at the same place.
-        _by_instructions[instructions] = (frames, _by_places.setdefault(tuple(resolve(frames)), frames))
+        shared = _by_places.setdefault(tuple(resolve(frames)), frames)
+        _by_instructions[instructions] = (frames, shared)
     return _by_instructions[instructions][1]
 
 
@@ -73,9 +83,10 @@ def innermost(frames: Frames) -> Place | None:
 
 def in_project(frames: Frames) -> Frames:
     """The innermost frame that is the project's own, past those of a library such as numpy."""
-    return next(
-        (frames[index : index + 1] for index in range(len(frames)) if _is_projects(frames[index][0].co_filename)), ()
-    )
+    for frame in frames:
+        if _is_projects(frame[0].co_filename):
+            return (frame,)
+    return ()
 
 
 @cache
@@ -95,7 +106,7 @@ def key(frames: Frames) -> str:
 
 def line_text(frames: Frames) -> str:
     """The innermost line that is the project's own, or nothing."""
-    return next((_text(code, line) for code, _, line in in_project(frames)), "")
+    return key(in_project(frames))
 
 
 def _text(code: CodeType, line: int) -> str:
@@ -104,15 +115,26 @@ def _text(code: CodeType, line: int) -> str:
 
 @cache
 def _place(filename: str, code: CodeType, instruction: int, line: int) -> Place:
+    """`filename` is for the cache: code objects from two files can be equal."""
     path = os.path.realpath(filename)
-    if hasattr(code, "co_positions") and instruction >= 0:
-        start, end, column, end_column = next(islice(code.co_positions(), instruction // 2, None))
-        if start and end and column is not None and end_column is not None:
-            return (path, start, column, end, end_column)
-    elif instruction >= 0:
-        # Before Python 3.11, code has no columns. Instrumented code loads an expression's place right after it.
-        later = (op for op in dis.get_instructions(code) if op.offset > instruction and op.opname != "EXTENDED_ARG")
-        loaded = getattr(next(later, None), "argval", None)
-        if isinstance(loaded, tuple) and loaded[:1] == (path,):
-            return loaded
-    return (path, line or 1, -1, line or 1, -1)
+    whole_line = (path, line or 1, -1, line or 1, -1)
+    if instruction < 0:
+        return whole_line
+    if not hasattr(code, "co_positions"):
+        return _instrumented_place(path, code, instruction) or whole_line
+
+    positions = islice(code.co_positions(), instruction // INSTRUCTION_BYTES, None)
+    start, end, column, end_column = next(positions)
+    if start and end and column is not None and end_column is not None:
+        return (path, start, column, end, end_column)
+    return whole_line
+
+
+def _instrumented_place(path: str, code: CodeType, instruction: int) -> Place | None:
+    """Before Python 3.11, code has no columns. Instrumented code loads an expression's place right after it."""
+    for later in dis.get_instructions(code):
+        if later.offset > instruction and later.opname != "EXTENDED_ARG":
+            loaded: Any = later.argval
+            is_place = isinstance(loaded, tuple) and loaded[:1] == (path,)
+            return loaded if is_place else None
+    return None

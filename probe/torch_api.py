@@ -50,8 +50,9 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a compiler's stand-in, without values."""
     tensor = unwrapped(tensor)
-    is_stand_in = type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or torch._is_functional_tensor(tensor)
-    return is_stand_in or tensor.is_meta
+    if type(tensor).__name__ in ("FakeTensor", "FunctionalTensor"):
+        return True
+    return torch._is_functional_tensor(tensor) or tensor.is_meta
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -59,7 +60,10 @@ def has_values(tensor: torch.Tensor) -> bool:
     if is_lazy(tensor) or is_traced(tensor) or tensor.is_nested:
         return False
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return not is_plain or not tensor.numel() or bool(address(unwrapped(tensor)))
+    if not is_plain or not tensor.numel():
+        # These may have no address, though nothing is missing.
+        return True
+    return bool(address(unwrapped(tensor)))
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
@@ -68,6 +72,7 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 
 def version(tensor: torch.Tensor) -> int:
+    """How often a tensor's storage was written in place. An inference tensor has no counter."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -97,14 +102,20 @@ def holds_saved_tensors(node: Node) -> bool:
 
 @functools.cache
 def _type_saves(kind: type) -> bool:
-    return kind.__name__ == "CopySlices" or any(name.startswith("_raw_saved_") for name in dir(kind))
+    # The node of a write to a view hides the operation's own node, and so shows no saved tensor.
+    if kind.__name__ == "CopySlices":
+        return True
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
 
 
 def module_depth() -> int:
     """How many module calls are under way."""
-    depth, frame = 0, sys._getframe()
+    depth = 0
+    frame = sys._getframe()
     while frame is not None:
-        depth, frame = depth + (frame.f_code is _CALL_MODULE), frame.f_back
+        if frame.f_code is _CALL_MODULE:
+            depth += 1
+        frame = frame.f_back
     return depth
 
 
@@ -177,7 +188,8 @@ def intercept_backward(patches: Patches, around: Callable[..., Any], create_grap
             self, roots: Any, seeds: Any, retain: bool, create: bool, inputs: Any, *rest: Any, **flags: Any
         ) -> Any:
             def run(roots: Any, retain: bool) -> Any:
-                return engine.run_backward(roots, seeds, retain, create or create_graphs, inputs, *rest, **flags)
+                creates = create or create_graphs
+                return engine.run_backward(roots, seeds, retain, creates, inputs, *rest, **flags)
 
             return around(run, roots, retain, inputs, flags["accumulate_grad"])
 
@@ -185,6 +197,7 @@ def intercept_backward(patches: Patches, around: Callable[..., Any], create_grap
 
 
 def watch_steps(patches: Patches, before: Callable[..., None], after: Callable[..., None]) -> None:
+    # `torch.optim` deletes its attribute for this module.
     hooks = importlib.import_module("torch.optim.optimizer")
     patches.enter(hooks.register_optimizer_step_pre_hook(uncompiled(before)))
     patches.enter(hooks.register_optimizer_step_post_hook(uncompiled(after)))
@@ -223,8 +236,9 @@ def wrap_own_hooks(patches: Patches, wrap: Callable[[Any, Any], tuple[Any, Any]]
 
     def wrapping(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
         # Checkpointing saves nothing, and recomputes under hooks of its own.
-        is_checkpoint = "checkpoint" in type(hooks).__module__
-        initialise(hooks, *((pack_hook, unpack_hook) if is_checkpoint else wrap(pack_hook, unpack_hook)))
+        if "checkpoint" not in type(hooks).__module__:
+            pack_hook, unpack_hook = wrap(pack_hook, unpack_hook)
+        initialise(hooks, pack_hook, unpack_hook)
 
     patches.replace(kind, "__init__", wrapping)
 
@@ -297,7 +311,8 @@ def suppresses_errors() -> bool:
 def may_use_tf32() -> bool:
     try:
         return bool(torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
-    except RuntimeError:  # The program has used `fp32_precision`, after which the older flags refuse to be read.
+    except RuntimeError:
+        # The program has used `fp32_precision`, after which the older flags refuse to be read.
         return True
 
 
@@ -310,9 +325,14 @@ def keep_random_streams(patches: Patches) -> None:
 
 def load_cuda_checkpoints_in_place(patches: Patches) -> None:
     """Leaves on the CPU the storages that a checkpoint places on a GPU."""
+
+    def restore(storage: Any, location: str) -> Any:
+        return storage if location.startswith("cuda") else None
+
     serialization = torch.serialization
+    # Nothing can be unregistered, so the entry goes into a copy. The lowest priority number is asked first.
     patches.replace(serialization, "_package_registry", list(serialization._package_registry))
-    serialization.register_package(0, lambda _: None, lambda storage, at: storage if at.startswith("cuda") else None)
+    serialization.register_package(0, lambda _: None, restore)
 
 
 def compiled_module(module: torch.nn.Module, run: Callable[..., Any]) -> torch.nn.Module:

@@ -14,7 +14,7 @@ from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.places import Frames
-from ...probe.protocol import Fault, Place, Role, Site
+from ...probe.protocol import Fact, Fault, Place, Role, Site
 from ...probe.recording.graph import Graph
 from ...probe.tracing.fault_log import extend
 from ...probe.tracing.history import Operation, mark_behind, mark_of
@@ -38,9 +38,9 @@ class Eager(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.backwards = trace.observer(Backwards)
-        self.active: list[tuple[Region, Frames]] = []
-        self.jvps: list[tuple[Fault, int]] = []
-        self.entry_depth = 0
+        self.active: list[tuple[Region, Frames]] = []  # outermost first, each with where it was called
+        self.jvps: list[tuple[Fault, int]] = []  # those under way, each with its depth in module calls
+        self.entry_depth = 0  # in module calls, of the innermost region's own code
         self.disabled = 0  # how many calls of functions that are exempt from compilation are under way
         self.compiled_weights: set[int] = set()
         self.eager_paths: set[Frames] = set()
@@ -69,11 +69,14 @@ class Eager(Observer):
             marks = filter(None, map(mark_of, Graph([tensor]).nodes))
             spenders = [behind.freed for behind in marks if behind.freed]
             if spenders:
-                fault = self.backwards.report_edge(COMPILED_SPENT, mark, spenders[-1], call.operation, spenders[-1])
+                last = spenders[-1]
+                fault = self.backwards.report_edge(COMPILED_SPENT, mark, last, call.operation, last)
                 fault["facts"]["carried"] = True
 
     def on_operation(self, call: Call) -> None:
-        if call.is_tracked and self.faults.record["compiled"] and any(result.requires_grad for result in call.results):
+        if not (call.is_tracked and self.faults.record["compiled"]):
+            return
+        if any(result.requires_grad for result in call.results):
             self._note_differentiable(call.operation.frames, call.inputs)
 
     def before_backward(self, backward: BackwardCall) -> None:
@@ -102,8 +105,10 @@ class Eager(Observer):
         if options.get("disable"):
             return model
         backend = options.get("backend") or "inductor"
+        if not isinstance(backend, str):
+            backend = "a backend of its own"
         compiler = "fullgraph" if options.get("fullgraph") else "compile"
-        return self._wrap(model, compiler, backend if isinstance(backend, str) else "a backend of its own")
+        return self._wrap(model, compiler, backend)
 
     def _disable(self, target: Any) -> Any:
         """None for what is not the program's own: torch exempts much of itself."""
@@ -119,20 +124,25 @@ class Eager(Observer):
             finally:
                 self.disabled -= 1
 
-        return torch_api.compiled_module(target, run) if is_module else functools.wraps(target)(run)
+        return _disguised(run, target)
 
     def _note_differentiable(self, frames: Frames, inputs: list[torch.Tensor]) -> None:
         if not self.active or self.disabled:
             self.eager_paths.add(frames[:1])
             return
-        region = self.active[0][0]
-        settings = f"{region.backend}, fullgraph" if region.compiler == "fullgraph" else region.backend
+        region, _ = self.active[0]
+        settings = region.backend
+        if region.compiler == "fullgraph":
+            settings += ", fullgraph"
         self.faults.record["compilation"]["lines"][places.key(frames[:1])] = settings
-        self.compiled_weights.update(id(tensor) for tensor in inputs if isinstance(tensor, torch.nn.Parameter))
+        for tensor in inputs:
+            if isinstance(tensor, torch.nn.Parameter):
+                self.compiled_weights.add(id(tensor))
 
     def finish(self) -> None:
         compilation = self.faults.record["compilation"]
-        eager_lines, training_lines = (set(map(places.key, paths)) for paths in (self.eager_paths, self.training))
+        eager_lines = set(map(places.key, self.eager_paths))
+        training_lines = set(map(places.key, self.training))
         compilation["eager_lines"] = sorted(eager_lines - training_lines)
         compilation["weights"] = len(self.compiled_weights)
 
@@ -143,24 +153,32 @@ class Eager(Observer):
 
         def run(*args: Any, **kwargs: Any) -> Any:
             self.active.append((region, places.here()))
-            outer, self.entry_depth = self.entry_depth, torch_api.module_depth() + is_module
+            outer = self.entry_depth
+            self.entry_depth = torch_api.module_depth()
+            if is_module:
+                self.entry_depth += 1  # for the call of the target itself
             try:
                 return target(*args, **kwargs)
             finally:
                 self.active.pop()
                 self.entry_depth = outer
 
-        return torch_api.compiled_module(target, run) if is_module else functools.wraps(target)(run)
+        return _disguised(run, target)
 
     def _note_training_call(self, name: Role) -> None:
-        self.training.add(places.here()[:1])
+        frames = places.here()
+        self.training.add(frames[:1])
         for region, called in self.active:
-            if region.compiler != "compile":
-                stacks: dict[Role, Frames] = {"compiled": region.made, name: places.here()}
-                fault = self.faults.add(COMPILED_STEP, region.made[:1], stacks, facts={"compiler": region.compiler})
-                fault["facts"]["definition"] = region.definition
-                extend(fault, "modules", region.modules)
-                extend(fault, "calls", [Site(place=place, layout="other") for place in places.resolve(called[:1])])
+            # Only a plain `torch.compile` may break its graph at such a call.
+            if region.compiler == "compile":
+                continue
+            stacks: dict[Role, Frames] = {"compiled": region.made, name: frames}
+            facts: dict[Fact, Any] = {"compiler": region.compiler}
+            fault = self.faults.add(COMPILED_STEP, region.made[:1], stacks, facts=facts)
+            fault["facts"]["definition"] = region.definition
+            calls = [Site(place=place, layout="other") for place in places.resolve(called[:1])]
+            extend(fault, "modules", region.modules)
+            extend(fault, "calls", calls)
 
     @contextlib.contextmanager
     def _jvp(self) -> Iterator[None]:
@@ -168,7 +186,8 @@ class Eager(Observer):
             yield
             return
         frames = places.here()
-        fault = self.faults.add(COMPILED_JVP, frames[:1], {"compiled": self.active[0][0].made, "jvp": frames})
+        region, _ = self.active[0]
+        fault = self.faults.add(COMPILED_JVP, frames[:1], {"compiled": region.made, "jvp": frames})
         self.jvps.append((fault, torch_api.module_depth()))
         try:
             yield
@@ -176,26 +195,57 @@ class Eager(Observer):
             self.jvps.pop()
 
     def _enter_module(self, module: torch.nn.Module, args: Any) -> None:
+        """Notes the modules that a region or a `jvp` calls itself, and not through another module."""
         if not self.active:
             return
-        depth = torch_api.module_depth() - 1
-        in_jvp, in_region = self.jvps and self.jvps[-1][1] == depth, self.entry_depth == depth
-        if (in_jvp or in_region) and (place := places.innermost(places.here())):
-            layout = "buffers" if list(module.buffers()) else "parameters" if list(module.parameters()) else None
-            site = Site(place=place, layout=layout)
-            if layout and in_jvp:
-                extend(self.jvps[-1][0], "modules", [site])
-            if layout and in_region and site not in self.active[-1][0].modules:
-                self.active[-1][0].modules.append(site)
+        depth = torch_api.module_depth() - 1  # without this module's own call
+        in_jvp = bool(self.jvps) and self.jvps[-1][1] == depth
+        in_region = self.entry_depth == depth
+        if not (in_jvp or in_region):
+            return
+        place = places.innermost(places.here())
+        if place is None:
+            return
+        layout = _state_of(module)
+        if layout is None:
+            return
+
+        site = Site(place=place, layout=layout)
+        if in_jvp:
+            fault, _ = self.jvps[-1]
+            extend(fault, "modules", [site])
+        region, _ = self.active[-1]
+        if in_region and site not in region.modules:
+            region.modules.append(site)
+
+
+def _state_of(module: torch.nn.Module) -> str | None:
+    if list(module.buffers()):
+        return "buffers"
+    if list(module.parameters()):
+        return "parameters"
+    return None
+
+
+def _disguised(run: Callable[..., Any], target: Any) -> Any:
+    """`run`, with the attributes that the program expects of the target."""
+    if isinstance(target, torch.nn.Module):
+        return torch_api.compiled_module(target, run)
+    return functools.wraps(target)(run)
 
 
 def _definition(target: Callable[..., Any]) -> Place | None:
     """The line at which the compiled function, or the compiled module's `forward`, begins."""
+    function = target
     owner = getattr(target, "__self__", target)
-    is_whole_module = isinstance(owner, torch.nn.Module) and (owner is target or target.__name__.startswith("_call"))
-    function = owner.forward if is_whole_module else target  # pyright: ignore[reportFunctionMemberAccess]
-    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
-    return None if code is None else places.innermost(((code, -1, code.co_firstlineno),))
+    # `Module.compile` compiles the bound method `_call_impl`.
+    if isinstance(owner, torch.nn.Module) and (owner is target or target.__name__.startswith("_call")):
+        function = owner.forward
+    function = getattr(function, "__wrapped__", function)
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return None
+    return places.innermost(((code, -1, code.co_firstlineno),))
 
 
 OBSERVER = Eager

@@ -15,8 +15,9 @@ from ...probe.tracing.history import History, Operation
 
 class Inference:
     def __init__(self, history: History, faults: FaultLog) -> None:
-        self.history, self.faults = history, faults
-        self.depth = 0
+        self.history = history
+        self.faults = faults
+        self.depth = 0  # how many inference modes the program is in
         # For each operation that started from weights: their ids, and the steps at which training read its result.
         self.derived: dict[Operation, tuple[frozenset[int], set[int]]] = {}
 
@@ -34,12 +35,21 @@ class Inference:
         patches.replace(torch.inference_mode, "__exit__", leave)
 
     def note(self, operation: Operation, inputs: list[torch.Tensor]) -> None:
-        makers = (self.history.storage(tensor).restriction for tensor in inputs)
-        known = [self.derived[made[1]] for made in makers if made and made[1] in self.derived]
+        known = []
+        for tensor in inputs:
+            restriction = self.history.storage(tensor).restriction
+            if restriction is None:
+                continue
+            _, made = restriction
+            if made in self.derived:
+                known.append(self.derived[made])
+
         if self.depth:
-            own = frozenset(id(torch_api.base_of(tensor)) for tensor in inputs if tensor.requires_grad)
-            if weights := own.union(*(weights for weights, _ in known)):
-                self.derived[operation] = (weights, set())
+            weights = {id(torch_api.base_of(tensor)) for tensor in inputs if tensor.requires_grad}
+            for inherited, _ in known:
+                weights |= inherited
+            if weights:
+                self.derived[operation] = (frozenset(weights), set())
         elif torch.is_grad_enabled():
             for _, steps in known:
                 steps.add(self.faults.moment())

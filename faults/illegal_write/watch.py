@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -14,27 +14,30 @@ from ...probe.failures import kind_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Kind, Role, Site, SiteRole
-from ...probe.recording import holders
-from ...probe.recording.graph import Graph
 from ...probe.tracing.history import Operation, before, map_tensors, sites, tensors_in
 from .inference import Inference
+from .leaf_writes import LeafWrites
 from .rule import CAPTURED, EXPANDED, FUNCTION_VIEW, INFERENCE, LEAF, OUT, VIEW
 
-PROJECTIONS = ("clamp_", "clamp_min_", "clamp_max_", "clip_")
 SPLITTING = ("unbind", "chunk", "split")
 EXPANDING = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid")
+
+
+class StandIn(NamedTuple):
+    """Until the next backward, a copy takes the place of a tensor that cannot be written to."""
+
+    base: torch.Tensor
+    copy: torch.Tensor
+    is_scratch: bool  # whether the tensor then takes the copy's values
 
 
 class LegalWrites(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        # Until the next backward, these copies take the place of tensors that cannot be written to.
-        self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, bool]] = {}
+        self.stand_ins: dict[int, StandIn] = {}  # by the id of the base
         self.scratch_leaves: list[torch.Tensor] = []
-        self.initialised: dict[tuple[Any, int], tuple[torch.Tensor, Operation]] = {}
-        # Weights that were written from another model's, as a target network's are.
-        self.copied: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor, Operation]] = {}
-        self.descended: dict[int, Operation] = {}  # weights that were written right after `autograd.grad`
+        self.leaf_writes = LeafWrites(self.faults, self.ledger)
+        # For a view that came with others from one call: that call, and the view's version then.
         self.split_views = WeakIdKeyDictionary()
         self.inference = Inference(self.history, self.faults)
 
@@ -80,17 +83,19 @@ class LegalWrites(Observer):
         write = call.operation
         target, *others = tensors_in([*call.args, *call.kwargs.values()])
         base = torch_api.base_of(target)
-        reading = "copy" if kind == CAPTURED else self._reading(base, others, write)
+        reading = "copy" if kind == CAPTURED else self.leaf_writes.reading(base, others, write)
         stacks: dict[Role, places.Frames] = {
             "made": self.history.storage(base).made_leaf,
             "written": write.frames,
             "module": write.module,
         }
-        self.faults.add(kind, (write.frames[:1], write.module[:1]), stacks, facts={"reading": reading})
+        key = (write.frames[:1], write.module[:1])
+        self.faults.add(kind, key, stacks, facts={"reading": reading})
+
         if reading == "update":
             with torch.no_grad():
                 return call.run()
-        self.stand_ins[id(base)] = (base, base.clone(), reading == "scratch")
+        self.stand_ins[id(base)] = StandIn(base, base.clone(), is_scratch=reading == "scratch")
         return self._with_stand_ins(call).run()
 
     def _writable(self, result: Any, operation: Operation) -> Any:
@@ -100,44 +105,15 @@ class LegalWrites(Observer):
             return map_tensors(_single_view, result)
         return result
 
-    def _reading(self, leaf: torch.Tensor, others: list[torch.Tensor], write: Operation) -> str:
-        """Whether a write to a leaf is an "update" outside autograd, or computes on a "copy" or a "scratch" tensor."""
-        at = f"the write at {places.describe(write.frames)}"
-        sources = [other for other in Graph([t for t in others if t.requires_grad]).leaves if other is not leaf]
-        carries_gradient, is_parameter = bool(sources), isinstance(leaf, torch.nn.Parameter)
-        is_from_a_twin = [(type(source), source.dim()) for source in sources] == [(torch.nn.Parameter, leaf.dim())]
-        if is_parameter and is_from_a_twin and torch_api.module_depth() == 0:
-            self.copied[id(leaf), id(sources[0])] = (leaf, sources[0], write)
-            return "update"
-        if len(names := holders.names_on_this_line(leaf)) > 1:
-            self.faults.doubt(
-                f"in {at}, `{names[0]}` and `{names[1]}` are one tensor, so a copy may be missing", "copy"
-            )
-        if self.ledger.was_returned(leaf):
-            self.descended[id(leaf)] = write
-        earlier = self.initialised.get((write.frames[:1], id(leaf)))
-        if self.ledger.has_had_gradient(leaf) and torch_api.module_depth() == 0:
-            if carries_gradient:
-                self.faults.doubt(
-                    f"{at} updates a leaf with a value that has a graph, which `no_grad` would lose", "copy"
-                )
-            elif earlier and write.name not in PROJECTIONS:
-                self.faults.doubt(f"{at} comes before each forward: it may be an update or part of the loss", "copy")
-            return "update"
-        if carries_gradient:
-            return "copy" if is_parameter else "scratch"
-        if torch_api.module_depth() and not is_parameter:
-            return "copy"
-        if torch_api.module_depth():
-            self.faults.doubt(f"{at} changes a parameter in a forward: it may be an update or part of the loss", "copy")
-        self.initialised[write.frames[:1], id(leaf)] = (leaf, write)
-        return "update"
-
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        base, copy, _ = self.stand_ins.get(id(torch_api.base_of(tensor)), (None, tensor, False))
-        if base is None or base is tensor:
-            return copy
-        return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())
+        stand_in = self.stand_ins.get(id(torch_api.base_of(tensor)))
+        if stand_in is None:
+            return tensor
+        if stand_in.base is tensor:
+            return stand_in.copy
+        # The same view, of the copy.
+        offset = tensor.storage_offset() - stand_in.base.storage_offset()
+        return stand_in.copy.as_strided(tensor.shape, tensor.stride(), offset)
 
     def after_backward(self, backward: BackwardCall) -> None:
         for base, copy, is_scratch in self.stand_ins.values():
@@ -149,31 +125,41 @@ class LegalWrites(Observer):
 
     def on_operation(self, call: Call) -> None:
         """Marks the tensors that the unaided program could not have written to, and reports writes to them."""
-        operation, inputs, results = call.operation, call.inputs, call.results
+        operation = call.operation
         # `jvp` writes to the memory of its primals.
-        for tensor in inputs if operation.name == "_make_dual" else call.written[:1]:
-            restriction = self.history.storage(tensor).restriction
-            if restriction is None:
-                continue
-            kind, made = restriction
-            is_tracked = tensor.requires_grad and torch.is_grad_enabled()
-            if (
-                kind == EXPANDED
-                or (kind == INFERENCE and not self.inference.depth)
-                or (kind == FUNCTION_VIEW and is_tracked)
-            ):
-                self._report(kind, made, operation, tensor)
+        targets = call.inputs if operation.name == "_make_dual" else call.written[:1]
+        for tensor in targets:
+            self._check_write(tensor, operation)
         if "legal-write" in self.aids and torch.is_grad_enabled():
-            self._note_split_views(operation, inputs, results)
-        sources = {torch_api.address(tensor) for tensor in inputs}
-        for result in results:
-            if torch_api.address(result) not in sources:
-                if self.inference.depth:
-                    self.history.storage(result).restriction = (INFERENCE, operation)
-                elif operation.name in EXPANDING:
-                    self.history.storage(result).restriction = (EXPANDED, operation)
+            self._note_split_views(operation, call.inputs, call.results)
+
+        if self.inference.depth:
+            self._restrict_new_storages(call, INFERENCE)
+        elif operation.name in EXPANDING:
+            self._restrict_new_storages(call, EXPANDED)
         if "inference-as-no-grad" in self.aids:
-            self.inference.note(operation, inputs)
+            self.inference.note(operation, call.inputs)
+
+    def _check_write(self, tensor: torch.Tensor, write: Operation) -> None:
+        restriction = self.history.storage(tensor).restriction
+        if restriction is None:
+            return
+        kind, made = restriction
+        if self._would_refuse(kind, tensor):
+            self._report(kind, made, write, tensor)
+
+    def _would_refuse(self, restriction: Kind, tensor: torch.Tensor) -> bool:
+        if restriction == INFERENCE:
+            return not self.inference.depth
+        if restriction == FUNCTION_VIEW:
+            return tensor.requires_grad and torch.is_grad_enabled()
+        return restriction == EXPANDED
+
+    def _restrict_new_storages(self, call: Call, kind: Kind) -> None:
+        sources = {torch_api.address(tensor) for tensor in call.inputs}
+        for result in call.results:
+            if torch_api.address(result) not in sources:
+                self.history.storage(result).restriction = (kind, call.operation)
 
     def _note_split_views(self, operation: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
         origin = None
@@ -183,6 +169,8 @@ class LegalWrites(Observer):
                 writes = self.history.storage(tensor).writes
                 if tensor.requires_grad and torch_api.version(tensor) != version and writes:
                     self._report(VIEW, origin, writes[-1], tensor)
+
+        # A view of such a view is restricted like it.
         if operation.is_view and (origin or len(results) > 1 or operation.name in SPLITTING):
             for result in results:
                 if torch_api.base_of(result) is not result:
@@ -194,11 +182,17 @@ class LegalWrites(Observer):
             "sources": sites(before(reads, made.clock, most=2)),
             "reads": sites(before(reads, write.clock)),
         }
-        stacks: dict[Role, places.Frames] = {"made": made.frames, "written": write.frames, "module": write.module}
+        stacks: dict[Role, places.Frames] = {
+            "made": made.frames,
+            "written": write.frames,
+            "module": write.module,
+        }
         self.faults.add(kind, (made.frames[:1], write.frames[:1]), stacks, found)
 
     def _copy_function_views(self, patches: Patches) -> None:
-        apply, wrapped = vars(torch.autograd.Function)["apply"].__func__, set()
+        # Unbound, so that it can be called for each subclass.
+        apply = vars(torch.autograd.Function)["apply"].__func__
+        wrapped = set()
 
         def copying_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             if kind not in wrapped:
@@ -216,13 +210,12 @@ class LegalWrites(Observer):
             inputs = [(tensor, torch_api.version(tensor)) for tensor in tensors_in(args)]
 
             def copy_view(output: torch.Tensor) -> torch.Tensor:
-                is_unchanged_input = any(
-                    output is tensor and torch_api.version(output) == old for tensor, old in inputs
-                )
-                if torch_api.base_of(output) is output and not is_unchanged_input:
+                is_view = torch_api.base_of(output) is not output
+                if not is_view and not _is_unchanged_input(output, inputs):
                     return output
                 copy = output.clone()
-                self.history.storage(copy).restriction = (FUNCTION_VIEW, Operation("apply", places.here()))
+                made = Operation("apply", places.here())
+                self.history.storage(copy).restriction = (FUNCTION_VIEW, made)
                 return copy
 
             return map_tensors(copy_view, forward(*args, **kwargs))
@@ -231,37 +224,30 @@ class LegalWrites(Observer):
 
     def finish(self) -> None:
         owned = self.trace.recorder.owners  # the ids of the parameters that optimizers hold
-        for leaf, source, write in self.copied.values():
-            is_trained = self.ledger.is_trained
-            follows_the_source = is_trained(source) and id(leaf) not in owned and not is_trained(leaf)
-            source_is_constant = bool(owned) and id(source) not in owned and not is_trained(source)
-            if not follows_the_source and not source_is_constant:
-                at = places.describe(write.frames)
-                self.faults.doubt(f"the write at {at} may be meant to pass gradients to the weights it reads", "copy")
-        for leaf, write in self.initialised.values():
-            if not isinstance(leaf, torch.nn.Parameter) and not self.ledger.is_trained(leaf):
-                at = places.describe(write.frames)
-                self.faults.doubt(
-                    f"the write at {at} may set up the input, or be a part of what is differentiated", "copy"
-                )
-        for at in (places.describe(write.frames) for leaf, write in self.descended.items() if leaf in owned):
-            self.faults.doubt(
-                f"an optimizer trains what {at} writes to, so that may be an inner step on a copy", "copy"
-            )
+        self.leaf_writes.finish(owned)
         self.inference.finish(set(owned) - self.ledger.trained())
         if any(self.ledger.is_trained(leaf) for leaf in self.scratch_leaves):
-            self.faults.doubt("a tensor that is trained is also filled with values that have a graph", "copy")
+            reason = "a tensor that is trained is also filled with values that have a graph"
+            self.faults.doubt(reason, "copy")
+
+
+def _is_unchanged_input(output: torch.Tensor, inputs: list[tuple[torch.Tensor, int]]) -> bool:
+    """`inputs` has each with its version before the forward."""
+    return any(output is tensor and torch_api.version(output) == old for tensor, old in inputs)
 
 
 def _own_memory(tensor: torch.Tensor) -> torch.Tensor:
-    overlaps = any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape))
+    dimensions = zip(tensor.stride(), tensor.shape)
+    overlaps = any(stride == 0 and size > 1 for stride, size in dimensions)
     return tensor.clone() if overlaps else tensor
 
 
 def _single_view(tensor: torch.Tensor) -> torch.Tensor:
     """The same view, as the only result of a call of its own."""
     base = torch_api.base_of(tensor)
-    return tensor if base is tensor else base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    if base is tensor:
+        return tensor
+    return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 OBSERVER = LegalWrites

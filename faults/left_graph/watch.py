@@ -9,7 +9,7 @@ import torch
 
 from ...probe import places
 from ...probe.observer import BackwardCall, Call, Observer, Trace
-from ...probe.protocol import Fault, Place, Role, Site, SiteRole
+from ...probe.protocol import Fact, Fault, Place, Role, Site, SiteRole
 from ...probe.recording import holders
 from ...probe.recording.graph import Graph
 from ...probe.tracing.history import Operation, before, mark_behind, sites
@@ -66,7 +66,9 @@ class Exits(Observer):
         """Runs the backward on a leaf of the same value, so that the loss is recorded and no weight gets a gradient."""
         frames = backward.operation.frames
         unrecorded = [Site(place=place, layout="other") for place in self.unrecorded]
-        self.faults.add(NO_GRAPH, frames[:1], {"read": frames}, {"cuts": self._cut_sites(), "unrecorded": unrecorded})
+        found: dict[SiteRole, list[Site]] = {"cuts": self._cut_sites(), "unrecorded": unrecorded}
+        self.faults.add(NO_GRAPH, frames[:1], {"read": frames}, found)
+
         loss, *others = backward.args
         return backward.function(loss.detach().requires_grad_(), *others, **backward.kwargs)
 
@@ -91,25 +93,38 @@ class Exits(Observer):
             fault["facts"]["starves"] = any(id(leaf) in untrained for leaf in leaves)
 
     def _cut_sites(self) -> list[Site]:
-        return [
-            Site(place=place, layout=name) for frames, name in self.cuts.items() for place in places.resolve(frames)
-        ]
+        found = []
+        for frames, name in self.cuts.items():
+            found += [Site(place=place, layout=name) for place in places.resolve(frames)]
+        return found
 
     def _report_sink(self, tensor: torch.Tensor, operation: Operation) -> None:
-        mark, kind = mark_behind(tensor), SINKS[operation.name]
+        mark = mark_behind(tensor)
+        kind = SINKS[operation.name]
         made = mark.operation.frames if mark else ()
+        # One `deepcopy` may meet many tensors, and each is a fault of its own.
         key = (places.in_project(operation.frames), made[:1] if kind == DEEPCOPY else None)
         if (kind, key) in self.faults.known:
             return
-        reads = sites(before(mark.reads if mark else self.history.storage(tensor).reads, operation.clock))
-        frames = zip(places.user_frames(), places.resolve(operation.frames[:1]))
-        held = [
-            (p, route[-1][0], []) for frame, p in frames for route in holders.routes(frame) if route[-1][1] is tensor
-        ]
+
+        all_reads = mark.reads if mark else self.history.storage(tensor).reads
+        reads = sites(before(all_reads, operation.clock))
+        facts: dict[Fact, Any] = {"holders": _holders(tensor, operation), "user": operation.name}
         found: dict[SiteRole, list[Site]] = {"reads": reads, "stores": reads, "cuts": self._cut_sites()}
         stacks: dict[Role, places.Frames] = {"made": made, "used": operation.frames}
-        fault = self.faults.add(kind, key, stacks, found, {"holders": held, "user": operation.name})
+        fault = self.faults.add(kind, key, stacks, found, facts)
         self.sunk.append((fault, Graph([tensor]).leaves))
+
+
+def _holders(tensor: torch.Tensor, sink: Operation) -> list[tuple[Place, str, list[str]]]:
+    """How the innermost of the user's frames could name the tensor, in the form of `Mark.holders`."""
+    found = []
+    for frame, place in zip(places.user_frames(), places.resolve(sink.frames[:1])):
+        for route in holders.routes(frame):
+            expression, held = route[-1]
+            if held is tensor:
+                found.append((place, expression, []))
+    return found
 
 
 def _has_graph(call: Call) -> bool:

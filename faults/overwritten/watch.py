@@ -12,8 +12,8 @@ import torch
 from ...probe import places, torch_api
 from ...probe.observer import Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.protocol import Role
-from ...probe.tracing.history import COMPACT, SELF_UPDATING, Operation, before, between, extent, sites, tick
+from ...probe.protocol import Fact, Role, Site, SiteRole
+from ...probe.tracing.history import COMPACT, SELF_UPDATING, Operation, Storage, before, between, extent, sites, tick
 from ..illegal_write.rule import INFERENCE
 from .rule import OVERWRITTEN
 
@@ -22,9 +22,11 @@ VERSION_ERROR = "one of the variables needed for gradient computation has been m
 
 @dataclass(eq=False, **COMPACT)
 class Saved:
-    live: torch.Tensor
+    """A tensor that an operation saved for backward."""
+
+    live: torch.Tensor  # shares the program's memory, and so sees later writes
     copy: torch.Tensor
-    version: int
+    version: int  # when it was saved
     operation: Operation
     is_output: bool = False
     is_hooked: bool = False  # whether the program's own hooks keep it, which turns autograd's check off
@@ -64,11 +66,14 @@ class Snapshots(Observer):
     def on_operation(self, call: Call) -> None:
         is_view = call.operation.is_view
         if self.packed and not is_view:
-            versions = {torch_api.address(result): torch_api.version(result) for result in call.results}
+            versions = {torch_api.address(each): torch_api.version(each) for each in call.results}
             for saved in self.packed:
                 saved.is_output = versions.get(torch_api.address(saved.live)) == saved.version
         self.packed = []
-        is_forward_pass = not call.written and not is_view and any(result.requires_grad for result in call.results)
+
+        if call.written or is_view:
+            return
+        is_forward_pass = any(result.requires_grad for result in call.results)
         if is_forward_pass:
             self._settle()
 
@@ -84,39 +89,52 @@ class Snapshots(Observer):
             return saved, pack(saved.copy)
 
         def unpack_copy(packed: tuple[Saved, Any]) -> torch.Tensor:
-            self.unpack(packed[0])
-            return unpack(packed[1])
+            saved, own = packed
+            self.unpack(saved)
+            return unpack(own)
 
         return pack_copy, unpack_copy
 
     @contextlib.contextmanager
     def during(self, backward: Operation, stale_before: int, is_meant_to_fail: bool) -> Iterator[None]:
-        self.backward, self.stale_before, self.is_meant_to_fail = backward, stale_before, is_meant_to_fail
-        self.step_overwrote, self.savers, self.lent = None, set(), []
+        self.backward = backward
+        self.stale_before = stale_before
+        self.is_meant_to_fail = is_meant_to_fail
+        self.step_overwrote = None
+        self.savers = set()
+        self.lent = []
         try:
             yield
         finally:
             self.backward = None
+
         for saved, version in self.lent:
             if torch_api.version(saved.copy) != version:
                 at = places.describe(saved.operation.frames)
-                self.faults.give_up(f"the backward of the Function at {at} writes to the tensor that was overwritten")
+                culprit = f"the backward of the Function at {at}"
+                self.faults.give_up(f"{culprit} writes to the tensor that was overwritten")
 
     def pack(self, tensor: torch.Tensor) -> Saved:
         with torch_api.unobserved(), torch_api.outside_transforms():
-            if tensor.is_inference():
+            if tensor.is_inference():  # torch's own error
                 raise RuntimeError("Inference tensors cannot be saved for backward")
             live = tensor.detach()
             operation = self.operation or Operation("apply", places.here())
             saved = Saved(live, live.clone(), torch_api.version(live), operation)
             restriction = self.history.storage(live).restriction
-            if restriction and restriction[0] == INFERENCE and restriction[1] is not operation:
-                reads = sites(before(self.history.storage(live).reads, operation.clock))
-                stacks: dict[Role, places.Frames] = {"made": restriction[1].frames, "saved": operation.frames}
-                self.faults.add(INFERENCE, (operation.frames[:1], extent(live)), stacks, {"reads": reads})
+            if restriction:
+                kind, made = restriction
+                if kind == INFERENCE and made is not operation:
+                    self._report_inference(saved, made)
         if self.operation is not None:
             self.packed.append(saved)
         return saved
+
+    def _report_inference(self, saved: Saved, made: Operation) -> None:
+        saver = saved.operation
+        reads = sites(before(self.history.storage(saved.live).reads, saver.clock))
+        stacks: dict[Role, places.Frames] = {"made": made.frames, "saved": saver.frames}
+        self.faults.add(INFERENCE, (saver.frames[:1], extent(saved.live)), stacks, {"reads": reads})
 
     def unpack(self, saved: Saved) -> torch.Tensor:
         with torch_api.unobserved(), torch_api.outside_transforms():
@@ -129,6 +147,8 @@ class Snapshots(Observer):
             if not is_newer and _same(saved.live, saved.copy):
                 # A custom Function may write to it, as one that updates a memory bank in its backward does.
                 return saved.live
+
+            # A write through `.data` leaves the version alone, and any hook turns its check off.
             noticed = is_newer and not saved.is_hooked
             if noticed and self.is_meant_to_fail:
                 raise RuntimeError(VERSION_ERROR)
@@ -141,14 +161,15 @@ class Snapshots(Observer):
 
     def _is_meant(self, saved: Saved) -> bool:
         """Whether the write is one that the program undoes, as feedback alignment does with its backward weights."""
-        writes = between(self.history.storage(saved.live).writes, saved.operation.clock, tick(), most=1)
+        storage = self.history.storage(saved.live)
+        writes = between(storage.writes, saved.operation.clock, tick(), most=1)
         key = "\n\n".join(places.key(operation.frames) for operation in (saved.operation, *writes))
         self.unsettled.append((key, saved))
         return key in self.intended
 
     def is_undoing_write(self) -> bool:
         """Whether the program has put back what it overwrote."""
-        restored = [entry for entry in self.unsettled if _same(entry[1].live, entry[1].copy)]
+        restored = [(key, saved) for key, saved in self.unsettled if _same(saved.live, saved.copy)]
         for key, _ in restored:
             self.is_undone.setdefault(key, True)
         self.unsettled = [entry for entry in self.unsettled if entry not in restored]
@@ -166,43 +187,52 @@ class Snapshots(Observer):
         self.faults.record["undone"] = [key for key, is_undone in self.is_undone.items() if is_undone]
 
     def _report(self, saved: Saved, noticed: bool, backward: Operation) -> None:
-        storage, clock = self.history.storage(saved.live), saved.operation.clock
-        writes = between(storage.writes, clock if saved.is_output else clock - 1, tick())
+        clock = saved.operation.clock
+        # An operation in place may overwrite the input that it saved, but not its result.
+        since = clock if saved.is_output else clock - 1
+        storage = self.history.storage(saved.live)
+        writes = between(storage.writes, since, tick())
         # A backward that is restricted to other leaves sees no stale graph, though it may read a stepped weight.
         if (noticed or self.stale_before) and any(write.name == "step" for write in writes):
             self.step_overwrote = self.step_overwrote or noticed
             return
         if clock < self.stale_before:
             return
+
         self.savers.add(saved.operation)
-        wanted, earlier = extent(saved.live), before(storage.reads, clock)
-        reads = [read for read in earlier if read.extent == wanted] or earlier
         write = writes[0] if writes else Operation("unseen", ())
-        stacks: dict[Role, places.Frames] = {
-            "saved": saved.operation.frames,
-            "written": write.frames,
-            "read": backward.frames,
-        }
-        key = (saved.operation.frames[:1], reads[0].place if reads else None, write.frames[:1], write.module[:1])
+        self._add_fault(saved, storage, write, backward, noticed)
+
+    def _add_fault(self, saved: Saved, storage: Storage, write: Operation, backward: Operation, noticed: bool) -> None:
+        saver = saved.operation
+        aliases = before(storage.reads, saver.clock)
+        wanted = extent(saved.live)
+        reads = [read for read in aliases if read.extent == wanted] or aliases
+        last_read = reads[0].place if reads else None
+        key = (saver.frames[:1], last_read, write.frames[:1], write.module[:1])
         if (OVERWRITTEN, key) in self.faults.known:
             return
-        self.faults.add(
-            OVERWRITTEN,
-            key,
-            {**stacks, "module": write.module},
-            {
-                "reads": [] if saved.is_output else sites(reads),
-                "aliases": [] if saved.is_output else sites(earlier),
-                "results": sites(between(storage.reads, clock, write.clock)) if saved.is_output else [],
-            },
-            {
-                "silent": not noticed,
-                "hooked": saved.is_hooked,
-                "output": saved.is_output,
-                "saver": saved.operation.name,
-                "writer": write.name,
-            },
-        )
+
+        stacks: dict[Role, places.Frames] = {
+            "saved": saver.frames,
+            "written": write.frames,
+            "read": backward.frames,
+            "module": write.module,
+        }
+        found: dict[SiteRole, list[Site]] = {"reads": [], "aliases": [], "results": []}
+        if saved.is_output:
+            found["results"] = sites(between(storage.reads, saver.clock, write.clock))
+        else:
+            found["reads"] = sites(reads)
+            found["aliases"] = sites(aliases)
+        facts: dict[Fact, Any] = {
+            "silent": not noticed,
+            "hooked": saved.is_hooked,
+            "output": saved.is_output,
+            "saver": saver.name,
+            "writer": write.name,
+        }
+        self.faults.add(OVERWRITTEN, key, stacks, found, facts)
 
 
 def _is_intact(tensor: torch.Tensor) -> bool:
@@ -210,7 +240,10 @@ def _is_intact(tensor: torch.Tensor) -> bool:
 
 
 def _same(live: torch.Tensor, copy: torch.Tensor) -> bool:
-    return torch.equal(live, copy) or bool(((live == copy) | ((live != live) & (copy != copy))).all())
+    if torch.equal(live, copy):
+        return True
+    both_nan = (live != live) & (copy != copy)
+    return bool(((live == copy) | both_nan).all())
 
 
 OBSERVER = Snapshots

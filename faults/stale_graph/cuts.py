@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...probe.tracing.fault_log import FaultLog
 from ...probe.tracing.history import History, Mark, Operation, map_tensors, mark_behind, node_of
 from ...probe.tracing.ledger import Contribution, Ledger
 from .staleness import Staleness, union
-from .totals import unemptied
+from .totals import Edge, unemptied
 from .windows import Windows
 
 # After this many cuts between the same two lines, the state is detached as it is read: see `Cuts.shed`.
@@ -25,13 +26,17 @@ ROUTINE = 32
 
 
 def constant_key(backward: Operation, made: Operation) -> str:
+    """Names a value that a backward takes as a constant, for `Plan.constants`."""
     return f"{places.key(backward.frames)}\n\n{places.key(made.frames)}"
 
 
 class Cuts:
     def __init__(self, plan: Plan, history: History, faults: FaultLog, ledger: Ledger) -> None:
-        self.aids, self.constants = plan["aids"], set(plan["constants"])
-        self.history, self.faults, self.ledger = history, faults, ledger
+        self.aids = plan["aids"]
+        self.constants = set(plan["constants"])
+        self.history = history
+        self.faults = faults
+        self.ledger = ledger
         self.windows = Windows()
         self.counts: Counter[tuple[Frames, Frames]] = Counter()  # by where state is made and where it is read
         self.routine_readers: set[Frames] = set()
@@ -39,18 +44,22 @@ class Cuts:
         self.lost: list[tuple[Contribution, int]] = []  # leaves that a backward reached only through a cut
 
     def choose(self, found: Staleness, backward: Operation) -> dict[Node, None]:
+        """The nodes to cut, as an ordered set."""
         cut: dict[Node, None] = {}
-        if found.cause and ("cut" in self.aids or "cut-state" in self.aids):
-            counts = self._is_left_over if "cut" in self.aids else self._is_old_state
-            cut = {child: None for _, child in Staleness(found.graph, self.ledger, counts).frontier()}
         if found.cause and "cut" in self.aids:
-            rest = Staleness(found.graph.without(cut), self.ledger, self._is_unspent_state)
-            cut.update((child, None) for _, child in rest.frontier())
+            cut = self._stale_nodes(found.graph, self._is_left_over)
+            cut |= self._stale_nodes(found.graph.without(cut), self._is_unspent_state)
+        elif found.cause and "cut-state" in self.aids:
+            cut = self._stale_nodes(found.graph, self._is_old_state)
         if self.constants:
             for node, mark in found.marks.items():
                 if constant_key(backward, mark.operation) in self.constants:
                     cut[node] = None
         return cut
+
+    def _stale_nodes(self, graph: Graph, counts: Callable[[Mark], bool]) -> dict[Node, None]:
+        frontier = Staleness(graph, self.ledger, counts).frontier()
+        return {child: None for _, child in frontier}
 
     def _is_left_over(self, mark: Mark) -> bool:
         """Whether a node is spent and belongs to an earlier round. A graph that two losses share is not cut."""
@@ -69,39 +78,55 @@ class Cuts:
         self.reached |= reach
         if not cut:
             return
-        edges = [(None, root) for root in found.graph.roots if root in cut]
-        edges += [(node, child) for node in rest.graph.nodes for child in found.graph.children[node] if child in cut]
+        edges = _edges_into(cut, found.graph, rest.graph)
         is_state = {child: self._is_state(found, child) for _, child in edges}
+
         if lost := contribution.leaves & ~reach:
-            self.lost.append((contribution, lost))
-            reason = f"the backward at {places.describe(contribution.backward.frames)} would no longer reach"
-            rival = "reset" if any(is_state.values()) else "replay"
-            contribution.objections.append((lost, lambda name: self.faults.doubt(f"{reason} `{name}`", rival)))
+            self._doubt_lost(lost, any(is_state.values()), contribution)
         for child in is_state:
             self._doubt_value(found.marks[child], found.reach[child], is_state[child], contribution)
         if not all(is_state.values()):
             self._doubt_copies(rest, contribution)
         if found.cause and not any(found.marks[node].visit for node in found.cause):
             self._doubt_unspent(found, next(iter(is_state)), contribution)
-        if (total := unemptied(found, rest, edges)) is not None:
-            made = places.describe(found.marks[total].operation.frames)
-            pooled = f"the loss pools the value made at {made} with later ones, so a reset may be missing"
-            contribution.objections.append((found.reach[total], lambda _: self.faults.doubt(pooled, "reset")))
-        self.windows.note(contribution.backward, [found.marks[child].operation for child in is_state])
+        total = unemptied(found, rest, edges)
+        if total is not None:
+            self._doubt_total(found, total, contribution)
+
+        makers = [found.marks[child].operation for child in is_state]
+        self.windows.note(contribution.backward, makers)
         for parent, child in edges:
             if parent is not None and is_state[child]:
                 self._count(found.marks[child].operation, found.marks[parent].operation)
 
     def _is_state(self, found: Staleness, node: Node) -> bool:
-        return node in found.cause and self.history.has_run_since(found.marks[node].operation, found.cause[node])
+        if node not in found.cause:
+            return False
+        return self.history.has_run_since(found.marks[node].operation, found.cause[node])
+
+    def _doubt_lost(self, lost: int, cuts_state: bool, contribution: Contribution) -> None:
+        self.lost.append((contribution, lost))
+        at = places.describe(contribution.backward.frames)
+        rival = "reset" if cuts_state else "replay"
+
+        def doubt(name: str) -> None:
+            self.faults.doubt(f"the backward at {at} would no longer reach `{name}`", rival)
+
+        contribution.objections.append((lost, doubt))
+
+    def _doubt_total(self, found: Staleness, total: Node, contribution: Contribution) -> None:
+        made = places.describe(found.marks[total].operation.frames)
+        reason = f"the loss pools the value made at {made} with later ones, so a reset may be missing"
+        contribution.objections.append((found.reach[total], lambda _: self.faults.doubt(reason, "reset")))
 
     def _doubt_value(self, mark: Mark, leaves: int, is_state: bool, contribution: Contribution) -> None:
-        made, moment = mark.operation, self.faults.moment()
+        moment = self.faults.moment()
         mark.cut_at = mark.cut_at or moment
         if not is_state:
-            contribution.objections.append((leaves, partial(self._doubt_constant, contribution.backward, made)))
+            doubt = partial(self._doubt_constant, contribution.backward, mark.operation)
+            contribution.objections.append((leaves, doubt))
         elif mark.cut_at < moment:
-            contribution.objections.append((leaves, partial(self._doubt_window, made)))
+            contribution.objections.append((leaves, partial(self._doubt_window, mark.operation)))
 
     def _doubt_copies(self, rest: Staleness, contribution: Contribution) -> None:
         """Beside a constant, an old copy of the weights is one too, though it saves nothing and so raises no error."""
@@ -117,7 +142,8 @@ class Cuts:
 
     def _doubt_constant(self, backward: Operation, made: Operation, name: str) -> None:
         value = f"the value made at {places.describe(made.frames)} depends on `{name}`"
-        self.faults.doubt(f"{value} and is not state that each step renews", "replay", constant_key(backward, made))
+        reason = f"{value} and is not state that each step renews"
+        self.faults.doubt(reason, "replay", constant_key(backward, made))
 
     def _doubt_window(self, made: Operation, name: str) -> None:
         value = f"the value made at {places.describe(made.frames)} depends on `{name}`"
@@ -131,7 +157,9 @@ class Cuts:
 
     def is_routine_reader(self, operation: Operation) -> bool:
         # Hashing a call path is slow, and most runs have no such reader.
-        if not self.routine_readers or operation.name.endswith("_"):
+        if not self.routine_readers:
+            return False
+        if operation.name.endswith("_"):  # it has to write to the program's own tensor
             return False
         return operation.frames in self.routine_readers
 
@@ -150,5 +178,15 @@ class Cuts:
         self.windows.settle(self.faults)
         for contribution, lost in self.lost:
             if untrained := lost & contribution.consumed & ~self.reached:
-                self.faults.misaccount(f"`{self.ledger.name_of_first(untrained)}` would never get a gradient")
+                name = self.ledger.name_of_first(untrained)
+                self.faults.misaccount(f"`{name}` would never get a gradient")
                 break
+
+
+def _edges_into(cut: dict[Node, None], whole: Graph, rest: Graph) -> list[Edge]:
+    edges: list[Edge] = [(None, root) for root in whole.roots if root in cut]
+    for parent in rest.nodes:
+        for child in whole.children[parent]:
+            if child in cut:
+                edges.append((parent, child))
+    return edges

@@ -21,7 +21,9 @@ class Growth:
         if last_moment < moment:
             boundary = last_clock
         self.last[backward.frames] = (moment, backward.clock, boundary)
+
         old = (node for node, mark in found.marks.items() if mark.operation.clock < boundary)
         kept = sum(map(torch_api.holds_saved_tensors, old))
-        size = GraphSize(place=places.innermost(backward.frames), iteration=moment, kept=kept, alive=nodes_alive())
+        place = places.innermost(backward.frames)
+        size = GraphSize(place=place, iteration=moment, kept=kept, alive=nodes_alive())
         self.faults.record["graphs"].append(size)

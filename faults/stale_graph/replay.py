@@ -27,11 +27,13 @@ class Operand:
 
     value: torch.Tensor
     node: Node | None
-    output: int
+    output: int  # which of the node's results it is
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to redo an operation. Its tensors are `Operand`s."""
+
     function: Callable[..., Any]
     args: Any
     kwargs: Any
@@ -55,33 +57,43 @@ def _are_equal(operands: list[torch.Tensor]) -> bool:
 
 class Replay:
     def __init__(self, found: Staleness, faults: FaultLog) -> None:
-        self.found, self.faults = found, faults
+        self.found = found
+        self.faults = faults
         self.results: dict[Operation, list[torch.Tensor]] = {}
 
     def roots(self, roots: Any) -> tuple[torch.Tensor, ...]:
-        marks = [mark for node, mark in self.found.marks.items() if self.found.old[node]]
+        """The roots as they are at the current weights."""
+        found = self.found
+        outdated = {mark.operation for node, mark in found.marks.items() if found.old[node]}
         with torch_api.unobserved(), torch.enable_grad():
-            for operation in sorted({mark.operation for mark in marks}, key=lambda operation: operation.clock):
+            for operation in sorted(outdated, key=lambda operation: operation.clock):
                 self._redo(operation)
-            current = tuple(self._current(Operand(root, root.grad_fn, root.output_nr)) for root in roots)
+            operands = (Operand(root, root.grad_fn, root.output_nr) for root in roots)
+            current = tuple(map(self._current, operands))
             for root, value in zip(roots, current):
                 # A line search or a scheduler goes on to read the loss.
                 root.data = value.data
         return current
 
     def _redo(self, operation: Operation) -> None:
-        steps: Recipe | None = operation.recipe
-        if steps is None:
+        recorded: Recipe | None = operation.recipe
+        if recorded is None:
             raise Unrepeatable(operation.frames)
-        args, kwargs = (map_tensors(self._current, part, Operand) for part in (steps.args, steps.kwargs))
-        before = [operand.value for operand in steps.args if isinstance(operand, Operand)]
-        if _are_equal([value for value in args if isinstance(value, torch.Tensor)]) and not _are_equal(before):
-            why = "would then compare a value with itself, so the old one may be meant as a constant"
-            self.faults.doubt(f"the operation at {describe(operation.frames)} {why}", "cut")
-        results = results_of(steps.function(*args, **kwargs), args)
-        if [result.shape for result in results] != steps.shapes:
+        args = map_tensors(self._current, recorded.args, Operand)
+        kwargs = map_tensors(self._current, recorded.kwargs, Operand)
+        self._doubt_self_comparison(operation, recorded.args, args)
+
+        results = results_of(recorded.function(*args, **kwargs), args)
+        if [result.shape for result in results] != recorded.shapes:
             raise Unrepeatable(operation.frames)
         self.results[operation] = results
+
+    def _doubt_self_comparison(self, operation: Operation, old_args: Any, new_args: Any) -> None:
+        old = [operand.value for operand in old_args if isinstance(operand, Operand)]
+        new = [value for value in new_args if isinstance(value, torch.Tensor)]
+        if _are_equal(new) and not _are_equal(old):
+            why = "would then compare a value with itself, so the old one may be meant as a constant"
+            self.faults.doubt(f"the operation at {describe(operation.frames)} {why}", "cut")
 
     def _current(self, operand: Operand) -> torch.Tensor:
         value = operand.value

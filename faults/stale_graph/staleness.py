@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from ...probe import torch_api
@@ -30,13 +31,16 @@ class Staleness:
     """
 
     def __init__(self, graph: Graph, ledger: Ledger, counts: Callable[[Mark], bool] = lambda _: True) -> None:
-        self.graph, self.counts = graph, counts
+        """Only a node whose mark `counts` can be dead."""
+        self.graph = graph
+        self.counts = counts
         self.marks: dict[Node, Mark] = {}
         self.reach = Masks()  # the leaves behind a node
         self.old = Masks()  # those behind it that were stepped after it, or a node behind it, was made
         self.cause: dict[Node, Operation] = {}  # for a stale node: the backward or step that made it so
         self.leads_to_dead: set[Node] = set()
         self.any_freed = False
+
         steps = ledger.steps()
         for node in graph.nodes:
             if is_leaf(node):
@@ -45,32 +49,46 @@ class Staleness:
                 self._visit(node, steps)
 
     def _visit(self, node: Node, steps: list[tuple[Operation, int]]) -> None:
-        mark = self.marks[node] = mark_of(node) or Mark(Operation("unseen", ()))
-        children, clock = self.graph.children[node], mark.operation.clock
-        reach = self.reach[node] = union(self.reach, children)
-        own_old = 0
+        """Runs for every node, after its children."""
+        mark = mark_of(node) or Mark(Operation("unseen", ()))
+        self.marks[node] = mark
+        children = self.graph.children[node]
+        clock = mark.operation.clock
+        reach = union(self.reach, children)
+        self.reach[node] = reach
+
+        old = union(self.old, children)
         # A view of a parameter follows the parameter, however old the view is.
-        for step, leaves in [] if mark.operation.is_view else steps:
-            if step.clock > clock and leaves & reach:
-                mark.outdated, own_old = mark.outdated or step, own_old | leaves & reach
-        self.old[node] = own_old | union(self.old, children)
+        if not mark.operation.is_view:
+            for step, leaves in steps:
+                if step.clock > clock and leaves & reach:
+                    mark.outdated = mark.outdated or step
+                    old |= leaves & reach
+        self.old[node] = old
+
+        causes = []
+        for child in children:
+            if child in self.cause and self.cause[child].clock > clock:
+                causes.append(self.cause[child])
         death = mark.freed or mark.outdated
-        causes = [self.cause[child] for child in children if child in self.cause and self.cause[child].clock > clock]
         if death and self.counts(mark) and torch_api.holds_saved_tensors(node):
             causes.append(death)
             self.any_freed = self.any_freed or mark.freed is not None
         if causes:
             self.cause[node] = max(causes, key=lambda cause: cause.clock)
-        if causes or any(child in self.leads_to_dead for child in children):
+        if causes or not self.leads_to_dead.isdisjoint(children):
             self.leads_to_dead.add(node)
 
     def frontier(self) -> list[tuple[Node | None, Node]]:
         """Edges from a fresh node, or from the backward itself, to a stale node, in the order they were made."""
         edges: list[tuple[Node | None, Node]] = []
-        pending, seen = list(self.graph.roots), set(self.graph.roots)
+        pending = list(self.graph.roots)
+        seen = set(self.graph.roots)
         while pending:
             node = pending.pop()
-            for child in [] if node in self.cause else self.graph.children[node]:
+            if node in self.cause:
+                continue
+            for child in self.graph.children[node]:
                 if child in self.cause:
                     edges.append((node, child))
                 elif child in self.leads_to_dead and child not in seen:
@@ -81,21 +99,27 @@ class Staleness:
 
     def reused_weights(self) -> int:
         """Leaves that enter the same kind of operation both before and after their last step."""
-        uses: dict[tuple[str, bool], int] = {}
-        direct: dict[Node, int] = {}
+        # Both by the name of the operation.
+        old_uses: defaultdict[str, int] = defaultdict(int)
+        fresh_uses: defaultdict[str, int] = defaultdict(int)
+        direct: dict[Node, int] = {}  # the leaves that a node is, or is a view of
         for node in self.graph.nodes:
             if is_leaf(node):
                 direct[node] = self.reach[node]
                 continue
-            mark, leaves = self.marks[node], union(direct, self.graph.children[node])
-            direct[node] = leaves if mark.operation.is_view else 0
-            if not mark.operation.is_view:
-                for is_old, part in ((True, leaves & self.old[node]), (False, leaves & ~self.old[node])):
-                    uses[mark.operation.name, is_old] = uses.get((mark.operation.name, is_old), 0) | part
-        both = 0
-        for (name, is_old), leaves in uses.items():
-            both |= leaves & uses.get((name, not is_old), 0)
-        return both
+            operation = self.marks[node].operation
+            leaves = union(direct, self.graph.children[node])
+            if operation.is_view:
+                direct[node] = leaves
+                continue
+            direct[node] = 0
+            old_uses[operation.name] |= leaves & self.old[node]
+            fresh_uses[operation.name] |= leaves & ~self.old[node]
+
+        reused = 0
+        for name, leaves in old_uses.items():
+            reused |= leaves & fresh_uses[name]
+        return reused
 
 
 def union(masks: dict[Node, int], nodes: Iterable[Node]) -> int:

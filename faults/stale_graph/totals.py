@@ -14,6 +14,7 @@ ADDING = (*SUMS, *JOINS, "CopySlices", "IndexAddBackward", "IndexPutBackward", "
 KEEPING = (*ADDING, "DivBackward", "CloneBackward", "ToCopyBackward")
 LINEAR = (*SUMS, "MulBackward", "DivBackward", "NegBackward", "SumBackward", "MeanBackward", "ToCopyBackward")
 
+# From a parent to a child. A root has no parent.
 Edge = tuple["Node | None", Node]
 
 
@@ -32,7 +33,8 @@ def _only_accumulates(found: Staleness, addition: Node, old: Node) -> bool:
     """Whether the old value is the last result of this same addition. State also decays, or feeds a model."""
     if not kind_of_node(addition).startswith(ADDING):
         return False
-    pending, seen = [old], {old}
+    pending = [old]
+    seen = {old}
     while pending:
         node = pending.pop()
         if node in found.marks and kind_of_node(node).startswith(KEEPING):
@@ -46,22 +48,29 @@ def _only_accumulates(found: Staleness, addition: Node, old: Node) -> bool:
 
 def _pooled_in_a_term(found: Staleness, cut: set[Node]) -> Node | None:
     """An old loss under a function of the sum of losses, or old entries in a collection that is joined."""
+    # Each node, and whether the loss is linear in it.
     pending = [(root, True) for root in found.graph.roots]
     seen = set(pending)
     while pending:
         node, is_linear = pending.pop()
         if node in cut or node not in found.leads_to_dead:
             continue
-        children, kind = found.graph.children[node], kind_of_node(node)
+        children = found.graph.children[node]
+        kind = kind_of_node(node)
+        is_join = kind.startswith(JOINS)
         # Inside a term, a difference compares with the old value, as with a baseline.
-        is_sum = kind.startswith(SUMS if is_linear else "AddBackward") and found.marks[node].operation.is_scalar
+        sums = SUMS if is_linear else "AddBackward"
+        is_sum = kind.startswith(sums) and found.marks[node].operation.is_scalar
+
         for child in cut.intersection(children):
             grows = found.marks[child].operation.is_scalar or kind_of_node(child).startswith(JOINS)
-            if (is_sum and not is_linear) or (kind.startswith(JOINS) and grows):
+            if (is_sum and not is_linear) or (is_join and grows):
                 return child
+
         # Any other branching combines the value with something else, as a model does with its state.
-        if len(children) == 1 or is_sum or kind.startswith(JOINS):
-            further = {(child, is_linear and kind.startswith(LINEAR)) for child in children} - seen
+        if len(children) == 1 or is_sum or is_join:
+            stays_linear = is_linear and kind.startswith(LINEAR)
+            further = {(child, stays_linear) for child in children} - seen
             seen |= further
             pending += further
     return None

@@ -4,31 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
-from ...probe.protocol import Fault, Kind, Place, Role, Site, SiteRole
-from ...probe.recording import holders
-from ...probe.recording.graph import Graph
+from ...probe.protocol import Fault, Kind, Role, Site, SiteRole
 from ...probe.recording.recorder import RunBackward
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import extend
-from ...probe.tracing.history import Mark, Operation, before, between, mark_behind, node_of, sites
+from ...probe.tracing.history import Mark, Operation, before, between, mark_behind, sites
 from ...probe.tracing.ledger import Contribution
 from ..overwritten.rule import OVERWRITTEN
 from ..overwritten.watch import Snapshots
 from .cuts import Cuts, constant_key
 from .factors import Factors
 from .growth import Growth
+from .holding import feeders, note_holders
 from .replay import Replay, Unrepeatable, recipe
 from .rule import SPENT, STALE
 from .staleness import Staleness, union
 
+# Limits on what one fault records.
 MOST_EDGES = 2000
-SECOND_BACKWARD = "Trying to backward through the graph a second time"
+MOST_READS = 10_000
+MOST_HOLDERS = 64
+SECOND_BACKWARD = "Trying to backward through the graph a second time"  # torch's own error
+
+
+class Branch(NamedTuple):
+    """An edge towards a dead node, behind which lie fewer leaves than behind its parent."""
+
+    fault: Fault
+    contribution: Contribution
+    parent_leaves: int
+    child_leaves: int
+    reads: list[Site]  # the expressions that passed the child on
 
 
 class Backwards(Observer):
@@ -44,8 +56,7 @@ class Backwards(Observer):
         self.retained = False  # whether the program itself kept the previous graph
         self.differentiated: set[places.Frames] = set()
         self.faults_placed = 0  # how many have had their parameters noted
-        # Edges towards dead nodes: the parent's leaves, the child's, and the expressions that passed the child on.
-        self.edges: list[tuple[Fault, Contribution, int, int, list[Site]]] = []
+        self.branches: list[Branch] = []
 
     def on_call(self, call: Call) -> None:
         if self.cuts.is_routine_reader(call.operation):
@@ -63,20 +74,20 @@ class Backwards(Observer):
             operation.recipe.shapes.extend(result.shape for result in call.results)
 
     def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
-        return self._run(run, backward.roots, backward.retains_graph, backward.graph, backward.accumulates)
-
-    def _run(self, run: RunBackward, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any:
-        backward = Operation("backward" if accumulates else "grad", places.here())
-        is_meant_to_fail = bool(self.intended) and places.key(backward.frames) in self.intended
+        operation = Operation("backward" if backward.accumulates else "grad", places.here())
+        is_meant_to_fail = bool(self.intended) and places.key(operation.frames) in self.intended
+        roots = backward.roots
         with torch_api.unobserved():
             for root in roots:
-                self.history.mark(getattr(root, "grad_fn", None), backward)
-            found = Staleness(graph, self.ledger)
+                self.history.mark(getattr(root, "grad_fn", None), operation)
+            found = Staleness(backward.graph, self.ledger)
             if is_meant_to_fail and found.any_freed:
+                # Under "retain" the engine would not raise, and the program expects it to.
                 raise RuntimeError(SECOND_BACKWARD)
-            cut = self.cuts.choose(found, backward)
-            rest = Staleness(graph.without(cut), self.ledger) if cut else found
-            contribution = Contribution(backward, union(found.reach, graph.roots))
+            cut = self.cuts.choose(found, operation)
+            rest = Staleness(backward.graph.without(cut), self.ledger) if cut else found
+
+            contribution = Contribution(operation, union(found.reach, backward.graph.roots))
             self.cuts.note(found, rest, cut, contribution)
             self._doubt_old_weights(rest, contribution)
             if "retain" in self.aids:
@@ -84,22 +95,24 @@ class Backwards(Observer):
             # A replay leaves nothing to report, yet the backward is no less at fault.
             contribution.faulty = "replay" in self.aids and bool(found.cause)
             self._note_repeats(found, cut, contribution, roots)
-            self.growth.note(rest, backward)
+            self.growth.note(rest, operation)
             hooks = [node.register_prehook(_no_gradients) for node in cut]
+
         if "replay" in self.aids:
             roots = self._replayed(roots, rest)
         stale_before = max((cause.clock for cause in found.cause.values()), default=0)
         try:
-            with self.snapshots.during(backward, stale_before, is_meant_to_fail):
-                result = run(roots, retain or "retain" in self.aids)
+            with self.snapshots.during(operation, stale_before, is_meant_to_fail):
+                result = run(roots, backward.retains_graph or "retain" in self.aids)
         finally:
             for hook in hooks:
                 hook.remove()
+
         with torch_api.unobserved():
             if found.any_freed or self.snapshots.step_overwrote is not None:
                 self._report(found, contribution)
             self._note_reach(found, contribution)
-            self._settle(found, contribution, retain, accumulates)
+            self._settle(found, contribution, backward.retains_graph, backward.accumulates)
         return result
 
     def _note_reach(self, found: Staleness, contribution: Contribution) -> None:
@@ -109,23 +122,28 @@ class Backwards(Observer):
         if any(fault["kind"] != OVERWRITTEN for fault in new):
             self.ledger.behind_faults |= contribution.leaves
         elif new:
-            savers = (node for node, mark in found.marks.items() if mark.operation in self.snapshots.savers)
-            self.ledger.behind_faults |= union(found.reach, savers) or contribution.leaves
+            savers = self.snapshots.savers
+            nodes = (node for node, mark in found.marks.items() if mark.operation in savers)
+            self.ledger.behind_faults |= union(found.reach, nodes) or contribution.leaves
 
     def _settle(self, found: Staleness, contribution: Contribution, retain: bool, accumulates: bool) -> None:
+        """Notes what a backward has done. `retain` is what the program asked for, whatever the aids."""
+        freed_by = None if retain else contribution.backward
         for mark in found.marks.values():
             mark.visit = mark.visit or contribution.backward
-            mark.freed = mark.freed or (None if retain else contribution.backward)
+            mark.freed = mark.freed or freed_by
         # Call paths are shared, and their identities are far quicker to hash.
         paths = {id(mark.operation.frames): mark.operation.frames for mark in found.marks.values()}
         self.differentiated.update(paths.values())
+
         if accumulates:
             self.ledger.add(contribution)
         else:
             self.ledger.hand_over(contribution)
         if "retain" in self.aids:
-            _note_holders()
-        self.previous, self.retained = contribution.backward, retain
+            note_holders()
+        self.previous = contribution.backward
+        self.retained = retain
 
     def _replayed(self, roots: Any, found: Staleness) -> Any:
         try:
@@ -142,7 +160,8 @@ class Backwards(Observer):
             self.faults.doubt(reason, "cut")
 
         def sent_through_old_graph(name: str) -> None:
-            self.faults.misaccount(f"{at} sends `{name}` a gradient through a graph older than its last step")
+            reason = f"{at} sends `{name}` a gradient through a graph older than its last step"
+            self.faults.misaccount(reason)
 
         if old := union(found.old, found.graph.roots):
             if "replay" in self.aids:
@@ -156,106 +175,114 @@ class Backwards(Observer):
             contribution.loss = mark_behind(roots[0])
         if not found.any_freed:
             return
+
         losses = {earlier.loss: earlier for earlier in self.ledger.waiting() if earlier.loss}
         cut_marks = {found.marks[node] for node in cut}
-        if not (cut_marks and cut_marks <= losses.keys()):
-            contribution.repeats = [losses[mark] for mark in found.marks.values() if mark in losses and mark.freed]
+        if cut_marks and cut_marks <= losses.keys():
+            return
+        for mark in found.marks.values():
+            if mark in losses and mark.freed:
+                contribution.repeats.append(losses[mark])
 
     def _report(self, found: Staleness, contribution: Contribution) -> None:
-        contribution.faulty, backward = True, contribution.backward
-        outdated = {m.operation.frames: None for node, m in found.marks.items() if found.old[node] and m.outdated}
-        outdated_sites = [Site(place=p, layout="tensor") for frames in outdated for p in places.resolve(frames)]
+        contribution.faulty = True
+        backward = contribution.backward
+        outdated = _outdated_sites(found)[:MOST_EDGES]
         for parent, child in found.frontier():
-            mark, cause = found.marks[child], found.cause[child]
+            mark = found.marks[child]
+            cause = found.cause[child]
             use = backward if parent is None else found.marks[parent].operation
             is_carried = self.history.has_run_since(mark.operation, cause)
             # The newest state may not have reached the last loss, as an LSTM's does not.
             is_spent = self.previous is not None and mark.operation.clock < self.previous.clock
             kind = SPENT if found.any_freed or (is_carried and is_spent) else STALE
-            is_new = (kind, (backward.frames[:1], mark.operation.frames[:1])) not in self.faults.known
+            is_known = (kind, _fault_key(backward, mark)) in self.faults.known
             fault = self.report_edge(kind, mark, cause, use, backward)
-            if is_new:
-                fault["facts"] |= {
-                    "carried": is_carried,
-                    "constant": constant_key(backward, mark.operation),
-                    "freed": found.any_freed,
-                    "by_grad": cause.name == "grad",
-                    "silent": not (found.any_freed or self.snapshots.step_overwrote),
-                }
-                extend(fault, "outdated", outdated_sites[:MOST_EDGES])
-                self._note_edges(found, fault, contribution)
-                if is_carried:
-                    fault["facts"]["feeders"] = _feeders(found, child)
+            if is_known:
+                continue
+
+            fault["facts"] |= {
+                "carried": is_carried,
+                "constant": constant_key(backward, mark.operation),
+                "freed": found.any_freed,
+                "by_grad": cause.name == "grad",
+                "silent": not (found.any_freed or self.snapshots.step_overwrote),
+            }
+            extend(fault, "outdated", outdated)
+            self._note_branches(found, fault, contribution)
+            if is_carried:
+                fault["facts"]["feeders"] = feeders(found, child)
 
     def report_edge(self, kind: Kind, mark: Mark, cause: Operation, use: Operation, backward: Operation) -> Fault:
-        stacks: dict[Role, places.Frames] = {"made": mark.operation.frames, "used": use.frames, "read": backward.frames}
+        """`mark` is the stale node's, `cause` made it stale, and `use` brought it into this backward."""
+        stacks: dict[Role, places.Frames] = {
+            "made": mark.operation.frames,
+            "used": use.frames,
+            "read": backward.frames,
+        }
         stacks["stepped" if cause.name == "step" else "spent"] = cause.frames
-        if spender := mark.visit or (self.previous if kind == SPENT else None):
+        spender = mark.visit
+        if spender is None and kind == SPENT:
+            spender = self.previous
+        if spender is not None:
             stacks.setdefault("spent", spender.frames)
-        reads = between(mark.reads, cause.clock, use.clock, most=10_000)
-        found: dict[SiteRole, list[Site]] = {"reads": sites(reads), "stores": sites(before(mark.reads, cause.clock))}
-        fault = self.faults.add(
-            kind, (backward.frames[:1], mark.operation.frames[:1]), stacks, found, {"user": use.name}
-        )
+
+        found: dict[SiteRole, list[Site]] = {
+            "reads": sites(between(mark.reads, cause.clock, use.clock, most=MOST_READS)),
+            "stores": sites(before(mark.reads, cause.clock)),
+        }
+        fault = self.faults.add(kind, _fault_key(backward, mark), stacks, found, {"user": use.name})
         known = fault["facts"].setdefault("holders", [])
-        known += [holder for holder in mark.holders if holder not in known and len(known) < 64]
+        if len(known) < MOST_HOLDERS:
+            known += [holder for holder in mark.holders if holder not in known]
         return fault
 
-    def _note_edges(self, found: Staleness, fault: Fault, contribution: Contribution) -> None:
-        edges = (
-            (parent, child)
-            for parent in reversed(found.graph.nodes)
-            for child in found.graph.children[parent]
-            if child in found.leads_to_dead and found.reach[child] != found.reach[parent]
-        )
-        for parent, child in islice(edges, MOST_EDGES):
-            reads = sites(before(found.marks[child].reads, found.marks[parent].operation.clock, most=4))
-            self.edges.append((fault, contribution, found.reach[parent], found.reach[child], reads))
+    def _note_branches(self, found: Staleness, fault: Fault, contribution: Contribution) -> None:
+        for parent, child in islice(_branching_edges(found), MOST_EDGES):
+            used_at = found.marks[parent].operation.clock
+            reads = sites(before(found.marks[child].reads, used_at, most=4))
+            branch = Branch(fault, contribution, found.reach[parent], found.reach[child], reads)
+            self.branches.append(branch)
 
     def finish(self) -> None:
         self.cuts.finish()
         self.factors.finish()
+        lines = self.faults.record["differentiated"]
         for frames in self.differentiated:
             for path, line, _, end_line, _ in places.resolve(frames):
-                self.faults.record["differentiated"].setdefault(path, []).extend(range(line, end_line + 1))
+                lines.setdefault(path, []).extend(range(line, end_line + 1))
+
         # Names the expressions behind which every gradient was thrown away.
-        for fault, contribution, parent, child, reads in self.edges:
-            if parent & contribution.consumed and not child & contribution.consumed:
-                extend(fault, "discarded", reads)
+        for branch in self.branches:
+            consumed = branch.contribution.consumed
+            if branch.parent_leaves & consumed and not branch.child_leaves & consumed:
+                extend(branch.fault, "discarded", branch.reads)
+
+
+def _fault_key(backward: Operation, stale: Mark) -> tuple[places.Frames, places.Frames]:
+    return (backward.frames[:1], stale.operation.frames[:1])
+
+
+def _outdated_sites(found: Staleness) -> list[Site]:
+    paths: dict[places.Frames, None] = {}
+    for node, mark in found.marks.items():
+        if found.old[node] and mark.outdated:
+            paths[mark.operation.frames] = None
+    outdated = []
+    for frames in paths:
+        outdated += [Site(place=place, layout="tensor") for place in places.resolve(frames)]
+    return outdated
+
+
+def _branching_edges(found: Staleness) -> Iterator[tuple[Node, Node]]:
+    for parent in reversed(found.graph.nodes):
+        for child in found.graph.children[parent]:
+            if child in found.leads_to_dead and found.reach[child] != found.reach[parent]:
+                yield parent, child
 
 
 def _no_gradients(gradients: tuple[torch.Tensor | None, ...]) -> tuple[None, ...]:
     return (None,) * len(gradients)
-
-
-def _live() -> Iterator[tuple[Place, holders.Route]]:
-    """How the code around this backward could name each tensor."""
-    for frame, place in zip(places.user_frames(), places.resolve(places.here())):
-        yield from ((place, route) for route in holders.routes(frame))
-
-
-def _note_holders() -> None:
-    """In case a tensor turns out stale."""
-    for place, route in _live():
-        expression, tensor = route[-1]
-        mark = mark_behind(tensor)
-        if mark is not None and len(mark.holders) < 16:
-            mark.holders += ((place, expression, holders.detaching_calls(route)),)
-
-
-def _feeders(found: Staleness, stale: Node) -> list[tuple[Place, str]]:
-    """State behind a stale value that is computed from its own past. Left attached, its graph grows at every step."""
-    behind = {stale}
-    for node in reversed(found.graph.nodes):
-        behind.update(found.graph.children[node] if node in behind else ())
-    behind -= {child for _, child in found.frontier()}
-    earlier = {holder[:2]: node for node in behind if node in found.marks for holder in found.marks[node].holders}
-    return [
-        (place, expression)
-        for place, (*_, (expression, tensor)) in (_live() if earlier else ())
-        if (node := earlier.get((place, expression))) not in (None, node_of(tensor))
-        and node in Graph([tensor]).children
-    ]
 
 
 OBSERVER = Backwards

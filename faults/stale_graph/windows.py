@@ -13,7 +13,8 @@ from ...probe.tracing.history import Operation
 class Windows:
     def __init__(self) -> None:
         self.doubts: dict[Frames, str] = {}  # by where the values are made
-        self.last_cut: dict[tuple[Frames, Frames], set[int]] = {}  # their clocks, by backward and by that place
+        # The clocks of the values that were last cut, by the backward and by where they are made.
+        self.last_cut: dict[tuple[Frames, Frames], set[int]] = {}
         self.sliding: set[Frames] = set()
 
     def doubt(self, made: Frames, reason: str) -> None:
@@ -24,7 +25,8 @@ class Windows:
         for frames in {operation.frames for operation in cut}:
             now = {operation.clock for operation in cut if operation.frames == frames}
             earlier = self.last_cut.get((backward.frames, frames), set())
-            if earlier & now and min(earlier) not in now:
+            keeps_some = bool(earlier & now)
+            if keeps_some and min(earlier) not in now:
                 self.sliding.add(frames)
             self.last_cut[backward.frames, frames] = now
 

@@ -14,14 +14,15 @@ HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
 
 
 def enter() -> None:
-    command = _command_line()
-    if PLAN_VARIABLE not in os.environ or any(name in " ".join(command) for name in HELPERS) or not find_spec("torch"):
+    if PLAN_VARIABLE not in os.environ or _is_helper() or not find_spec("torch"):
         return
+    # This imports torch, which the processes above are spared.
     from .isolated_run import IsolatedRun
 
     with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
         run = IsolatedRun(json.load(stream))
     run.start()
+
     script = sys.argv[0]
     if os.path.isfile(script) and run.overlay.covers(script):
         # The interpreter reads a script itself, past every import hook, so the script is run from here instead.
@@ -30,5 +31,7 @@ def enter() -> None:
         run_to_exit(lambda: run.overlay.run_script(script))
 
 
-def _command_line() -> list[str]:
-    return getattr(sys, "orig_argv", sys.argv)
+def _is_helper() -> bool:
+    # `orig_argv` is new in Python 3.10.
+    command = " ".join(getattr(sys, "orig_argv", sys.argv))
+    return any(name in command for name in HELPERS)

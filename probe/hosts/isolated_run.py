@@ -16,7 +16,7 @@ from ..isolation import devices
 from ..isolation.overlay import Overlay, Transform
 from ..isolation.redirect import redirect_writes
 from ..isolation.repeatable import make_repeatable
-from ..protocol import Plan
+from ..protocol import Plan, Stack
 from ..session import Session
 from ..tracing.instrument import instrument
 from .processes import announce_group
@@ -46,7 +46,8 @@ class IsolatedRun:
         self._watch_exits()
 
     def _watch_exits(self) -> None:
-        show_error, run = sys.excepthook, multiprocessing.process.BaseProcess.run
+        show_error = sys.excepthook
+        run = multiprocessing.process.BaseProcess.run
 
         def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
             self.session.fail(error)
@@ -54,10 +55,9 @@ class IsolatedRun:
 
         @functools.wraps(run)
         def run_child(process: Any) -> None:
-            # A forked child, such as a data loader's worker, must not report its parent's past as its own.
-            if not self.name.endswith(f"-{os.getpid()}"):
-                self.name = _record_name()
-                self.record.update(steps=[], backwards=[], faults=[], readouts=[], graphs=[], caught={}, iterations=0)
+            is_forked = not self.name.endswith(f"-{os.getpid()}")
+            if is_forked:
+                self._begin_own_record()
             try:
                 run(process)
             except SystemExit as leaving:
@@ -76,6 +76,12 @@ class IsolatedRun:
         atexit.register(self.finish)
         self.patches.on_undo(atexit.unregister, self.finish)
 
+    def _begin_own_record(self) -> None:
+        """A forked child, such as a data loader's worker, must not report its parent's past as its own."""
+        self.name = _record_name()
+        self.record.update(steps=[], backwards=[], iterations=0)
+        self.record.update(faults=[], readouts=[], graphs=[], caught={})
+
     def _end_at_horizon(self) -> None:
         """An exception could be caught, and would run the program's cleanup."""
         self.record["stopped"] = True
@@ -89,24 +95,39 @@ class IsolatedRun:
         self.is_finished = True
         self.session.finish()
         self.record["opened"] = sorted(self.scratch.opened)
-        self.record["packages"] = self._packages()
+        self.record["packages"] = _packages(self._faulty_files() - set(self.plan["files"]))
+
+        # The process may be killed at any moment, so the record gets its name only once it is whole.
         path = os.path.join(self.plan["folder"], self.name)
         with open(path + ".part", "w", encoding="utf-8") as stream:
             stream.write(json.dumps(self.record))
         os.replace(path + ".part", path + ".json")
 
-    def _packages(self) -> dict[str, str]:
-        stacks = [stack for fault in self.record["faults"] for stack in fault["stacks"].values()]
-        stacks += [failure["stack"] for failure in (self.record["failure"], *self.record["caught"].values()) if failure]
-        paths = {place[0] for stack in stacks for place in stack[:1]} - set(self.plan["files"])
-        packages = {}
-        for distribution in metadata.distributions() if paths else ():
-            root = os.path.realpath(str(distribution.locate_file("")))
-            inside = {os.path.relpath(path, root): path for path in paths if path.startswith(root + os.sep)}
-            for file in (distribution.files or ()) if inside else ():
-                if str(file) in inside:
-                    packages[inside[str(file)]] = f"{distribution.metadata['Name']} {distribution.version}"
-        return packages
+    def _faulty_files(self) -> set[str]:
+        """The innermost file of each stack of a fault or a failure."""
+        stacks: list[Stack] = []
+        for fault in self.record["faults"]:
+            stacks += fault["stacks"].values()
+        for failure in (self.record["failure"], *self.record["caught"].values()):
+            if failure:
+                stacks.append(failure["stack"])
+        return {stack[0][0] for stack in stacks if stack}
+
+
+def _packages(paths: set[str]) -> dict[str, str]:
+    """The name and version of the distribution that installed each file. Listing those is slow."""
+    if not paths:
+        return {}
+    packages = {}
+    for distribution in metadata.distributions():
+        root = os.path.realpath(str(distribution.locate_file("")))
+        inside = {os.path.relpath(path, root): path for path in paths if path.startswith(root + os.sep)}
+        if not inside:
+            continue
+        for file in map(str, distribution.files or ()):
+            if file in inside:
+                packages[inside[file]] = f"{distribution.metadata['Name']} {distribution.version}"
+    return packages
 
 
 def _transforms(plan: Plan) -> list[Transform]:

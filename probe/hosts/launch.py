@@ -21,6 +21,7 @@ def run_program(plan: Plan, arguments: list[str]) -> None:
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         sys.path.insert(0, os.getcwd())
+        # `python -m` calls this. Unlike `run_module`, it runs the code in the real `__main__`.
         vars(runpy)["_run_module_as_main"](arguments[1])
     else:
         sys.argv = arguments
@@ -34,16 +35,22 @@ def run_to_exit(program: Callable[[], None]) -> NoReturn:
         program()
         code = 0
     except SystemExit as leaving:
-        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        code = _exit_code(leaving)
         if isinstance(leaving.code, str):
             print(leaving.code, file=sys.stderr)
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)
     finally:
         try:
-            vars(threading)["_shutdown"]()
+            vars(threading)["_shutdown"]()  # waits for the threads that are no daemons
             atexit._run_exitfuncs()
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
             os._exit(code)
+
+
+def _exit_code(leaving: SystemExit) -> int:
+    if isinstance(leaving.code, int):
+        return leaving.code
+    return 0 if leaving.code is None else 1

@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 
-SET_CHILD_SUBREAPER = 36
+SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 POLL = 0.005  # seconds
 
 
@@ -30,7 +30,10 @@ def announce_group(folder: str) -> None:
 def wait(child: int, timeout: float) -> int | None:
     """The exit code. None if time ran out, or if stdin was closed because safegrad has gone."""
     deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline and not select.select([sys.stdin], [], [], POLL)[0]:
+    while time.monotonic() < deadline:
+        readable, _, _ = select.select([sys.stdin], [], [], POLL)
+        if readable:
+            return None
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:
             return os.waitstatus_to_exitcode(status)
@@ -42,19 +45,24 @@ def end_run(child: int, folder: str) -> None:
     for group in {child, *announced}:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)
+
+    # `waitpid` ends the loop by raising, once no child is left.
     with contextlib.suppress(ChildProcessError, PermissionError):
         while True:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
+            ended, _ = os.waitpid(-1, os.WNOHANG)
+            if not ended:
                 for orphan in _children():
                     os.kill(orphan, signal.SIGKILL)
                 time.sleep(POLL)
 
 
 def _children() -> list[int]:
-    found = []
+    children = []
     for path in glob.glob("/proc/[0-9]*/stat"):
         with contextlib.suppress(OSError), open(path, "rb") as stream:
-            number, _, rest = stream.read().partition(b" ")
-            if int(rest.rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(number))
-    return found
+            # The line reads `pid (name) state parent ...`, and the name may hold spaces and brackets.
+            pid, _, rest = stream.read().partition(b" ")
+            parent = rest.rpartition(b")")[2].split()[1]
+            if int(parent) == os.getpid():
+                children.append(int(pid))
+    return children

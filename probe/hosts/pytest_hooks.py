@@ -8,7 +8,10 @@ from .isolated_run import IsolatedRun
 
 
 def pytest_exception_interact(call: Any) -> None:
-    if IsolatedRun.current is not None and call.excinfo is not None:
-        error = call.excinfo.value
-        # An error while a test module is imported comes wrapped.
-        IsolatedRun.current.session.fail(error.__cause__ if call.when == "collect" and error.__cause__ else error)
+    if IsolatedRun.current is None or call.excinfo is None:
+        return
+    error = call.excinfo.value
+    # An error while a test module is imported comes wrapped.
+    if call.when == "collect" and error.__cause__:
+        error = error.__cause__
+    IsolatedRun.current.session.fail(error)

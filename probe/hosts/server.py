@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,11 @@ def serve(scratch: str) -> None:
     # `python -c` puts the current folder first, where a file of the project could pass for a part of torch.
     if sys.path[0] == "":
         del sys.path[0]
+    # Whatever else prints goes to stderr, and cannot pass for an answer.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+
+    # The collector would write to torch's objects, and so make each fork copy their memory.
     gc.disable()
     try:
         import torch
@@ -33,11 +37,9 @@ def serve(scratch: str) -> None:
         return
     gc.freeze()
     gc.enable()
+
     # Starting CUDA here would leave it unusable in every fork.
-    child = os.fork()
-    if child == 0:
-        os._exit(int(torch.cuda.is_available()))
-    has_cuda = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    has_cuda = _ask_in_a_fork(torch.cuda.is_available)
     processes.adopt_orphans()
     with contextlib.suppress(BrokenPipeError):
         print(json.dumps({"torch": str(torch.__version__), "cuda": has_cuda}), file=answers)
@@ -49,9 +51,18 @@ def serve(scratch: str) -> None:
             code = processes.wait(child, request["timeout"])
             processes.end_run(child, request["records"])
             print(json.dumps({"code": code}), file=answers)
+
     # safegrad may have been killed, and then cannot do this itself.
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
+
+
+def _ask_in_a_fork(question: Callable[[], bool]) -> bool:
+    child = os.fork()
+    if child == 0:
+        os._exit(int(question()))
+    _, status = os.waitpid(child, 0)
+    return os.waitstatus_to_exitcode(status) == 1
 
 
 def _run(request: dict[str, Any]) -> None:
@@ -62,9 +73,11 @@ def _run(request: dict[str, Any]) -> None:
     log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+
     os.chdir(request["folder"])
     os.environ.update(request["environment"])
-    tempfile.tempdir = None
+    tempfile.tempdir = None  # to be read from the new environment
+
     with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
         plan = json.load(stream)
     confine(plan["writable"])

@@ -19,6 +19,8 @@ CUDA = re.compile(r"cuda(:\d+)?")
 # `torch.cuda` functions that need a GPU, and what they give without one.
 NO_OPS = {"synchronize": None, "set_device": None, "reset_peak_memory_stats": None, "current_device": STAND_IN}
 TAKE_A_DEVICE_TYPE = ("autocast", "GradScaler", "startswith")
+# A DistributedDataParallel on the CPU takes no devices.
+GPU_KEYWORDS = ("device_ids", "output_device")
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -32,33 +34,50 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
-        is_device = bool(node.values) and getattr(node.values[0], "value", None) == "cuda:"
-        return ast.copy_location(ast.Constant(STAND_IN), node) if is_device else node
+        if _starts_with(node.values, "cuda:"):
+            return _constant(STAND_IN, node)
+        return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         # `device.type == "cuda"` asks a question, and gets a true answer.
-        return (
-            node
-            if any(isinstance(side, ast.Constant) for side in (node.left, *node.comparators))
-            and "cuda()" not in ast.unparse(node)
-            else self.generic_visit(node)
-        )
+        has_constant = any(isinstance(side, ast.Constant) for side in (node.left, *node.comparators))
+        if has_constant and "cuda()" not in ast.unparse(node):
+            return node
+        return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         function = node.func
         name = getattr(function, "attr", None) or getattr(function, "id", "")
         if name in TAKE_A_DEVICE_TYPE:
             return node
-        if isinstance(function, ast.Attribute) and name in NO_OPS and ast.unparse(function.value).endswith("cuda"):
-            return ast.copy_location(ast.Constant(NO_OPS[name]), node)
+        if _needs_a_gpu(function):
+            return _constant(NO_OPS[name], node)
+
         self.generic_visit(node)
         if isinstance(function, ast.Attribute) and name == "cuda":
-            function.attr, node.args, node.keywords = "to", [ast.copy_location(ast.Constant(STAND_IN), node)], []
-        elif name == "device" and node.args and getattr(node.args[0], "value", None) == STAND_IN:
-            node.args, node.keywords = node.args[:1], []
-        # A DistributedDataParallel on the CPU takes no devices.
-        node.keywords = [found for found in node.keywords if found.arg not in ("device_ids", "output_device")]
+            function.attr = "to"
+            node.args = [_constant(STAND_IN, node)]
+            node.keywords = []
+        elif name == "device" and _starts_with(node.args, STAND_IN):
+            # The stand-in has an index, and `torch.device` refuses a second.
+            node.args = node.args[:1]
+            node.keywords = []
+        node.keywords = [keyword for keyword in node.keywords if keyword.arg not in GPU_KEYWORDS]
         return node
+
+
+def _needs_a_gpu(function: ast.expr) -> bool:
+    if not isinstance(function, ast.Attribute):
+        return False
+    return function.attr in NO_OPS and ast.unparse(function.value).endswith("cuda")
+
+
+def _starts_with(nodes: list[ast.expr], text: str) -> bool:
+    return bool(nodes) and getattr(nodes[0], "value", None) == text
+
+
+def _constant(value: str | None, replaced: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.Constant(value), replaced)
 
 
 def rewrite(tree: ast.Module, path: str) -> ast.Module:
@@ -83,7 +102,8 @@ class CudaOnCpu(TorchFunctionMode):
 
 def _on_cpu(device: Any) -> Any:
     is_cuda = isinstance(device, (str, torch.device)) and str(device).startswith("cuda")
-    return STAND_IN if is_cuda or type(device) is int else device
+    is_gpu_number = type(device) is int
+    return STAND_IN if is_cuda or is_gpu_number else device
 
 
 def install(patches: Patches) -> None:

@@ -7,11 +7,20 @@ import os
 import struct
 import sys
 
-CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
-PATH_BENEATH, ASK_VERSION, SET_NO_NEW_PRIVILEGES = 1, 1, 38
-# Writing to a file, and removing or making any kind of entry.
-WRITES = 1 << 1 | 0b111111111 << 4
-MOVE, TRUNCATE = 1 << 13, 1 << 14  # since versions 2 and 3
+# System calls, for which libc has no functions.
+CREATE_RULESET = 444
+ADD_RULE = 445
+RESTRICT_SELF = 446
+
+# From linux/landlock.h.
+PATH_BENEATH = 1
+ASK_VERSION = 1
+WRITE_FILE = 1 << 1
+CHANGE_ENTRIES = 0b111111111 << 4  # removing or making any kind of entry
+MOVE = 1 << 13  # since version 2
+TRUNCATE = 1 << 14  # since version 3
+
+SET_NO_NEW_PRIVILEGES = 38  # from linux/prctl.h
 
 
 def confine(writable: list[str]) -> bool:
@@ -23,12 +32,17 @@ def confine(writable: list[str]) -> bool:
     # Version 1 refuses every move between folders, even in scratch space.
     if version < 2:
         return False
-    rights = WRITES | MOVE | (TRUNCATE if version >= 3 else 0)
+    rights = WRITE_FILE | CHANGE_ENTRIES | MOVE
+    if version >= 3:
+        rights |= TRUNCATE
+
     ruleset = libc.syscall(CREATE_RULESET, struct.pack("=Q", rights), ctypes.c_size_t(8), 0)
     for folder in filter(os.path.isdir, writable):
         handle = os.open(folder, os.O_PATH)
         libc.syscall(ADD_RULE, ruleset, PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
         os.close(handle)
+
+    # An unprivileged process may restrict itself only once it can gain no privileges.
     libc.prctl(SET_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     confined = libc.syscall(RESTRICT_SELF, ruleset, 0) == 0
     os.close(ruleset)

@@ -18,11 +18,14 @@ from ..patches import Patches
 from ..protocol import Plan
 
 Transform = Callable[[ast.Module, str], ast.Module]
+EXTRA_RECURSION = 10_000
 
 
 class Overlay:
     def __init__(self, plan: Plan, transforms: list[Transform]) -> None:
-        self.texts, self.files, self.transforms = plan["overlay"], set(plan["files"]), transforms
+        self.texts = plan["overlay"]
+        self.files = set(plan["files"])
+        self.transforms = transforms
         self.lacking = {path for path, contents in plan["layered"].items() if contents is None}
         self.added = {path for path in self.texts if not os.path.exists(path)}
         self.after_import: dict[str, Callable[[Any], None]] = {}
@@ -36,50 +39,71 @@ class Overlay:
         if path in self.texts:
             text = self.texts[path]
             # TorchScript and `inspect` read source through linecache, which keeps an entry that has no time.
-            linecache.cache[filename] = (len(text), None, io.StringIO(text, newline=None).readlines(), filename)
+            lines = io.StringIO(text, newline=None).readlines()
+            linecache.cache[filename] = (len(text), None, lines, filename)
         else:
             with open(path, "rb") as stream:
                 text = decode_source(stream.read())
         tree = ast.parse(text, filename)
+
         # A long sum is a deep tree, which Python compiles from text but not, within its usual limit, from a tree.
         limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(limit + 10_000)
+        sys.setrecursionlimit(limit + EXTRA_RECURSION)
         try:
-            for transform in self.transforms if path in self.files else ():
-                tree = transform(tree, path)
+            if path in self.files:
+                for transform in self.transforms:
+                    tree = transform(tree, path)
             return compile(tree, filename, "exec", dont_inherit=True)
         finally:
             sys.setrecursionlimit(limit)
 
     def install(self, patches: Patches) -> None:
-        # multiprocessing loads the main script of a spawned process through runpy.
-        get_code, code_from_file = SourceFileLoader.get_code, vars(runpy)["_get_code_from_file"]
+        if self.added or self.lacking:
+            self._patch_finding(patches)
+        self._patch_modules(patches)
+        self._patch_scripts(patches)
+
+    def _patch_finding(self, patches: Patches) -> None:
+        find_on_disk = FileFinder.find_spec
+
+        def find_spec(finder: Any, fullname: str, target: Any = None) -> ModuleSpec | None:
+            spec = self._added_module(finder.path, fullname) or find_on_disk(finder, fullname, target)
+            if spec and spec.origin and os.path.realpath(spec.origin) in self.lacking:
+                return None
+            return spec
+
+        patches.replace(FileFinder, "find_spec", find_spec)
+        sys.path_hooks.append(self._finder_of_added_folder)
+        patches.on_undo(sys.path_hooks.remove, self._finder_of_added_folder)
+
+    def _patch_modules(self, patches: Patches) -> None:
+        get_code = SourceFileLoader.get_code
+        exec_module = SourceFileLoader.exec_module
 
         def load_module(loader: SourceFileLoader, fullname: str) -> Any:
             filename = loader.get_filename(fullname)
             return self.compile(filename) if self.covers(filename) else get_code(loader, fullname)
-
-        def load_script(*args: Any) -> Any:
-            if not self.covers(args[-1]):
-                return code_from_file(*args)
-            return (self.compile(args[-1]), args[-1]) if len(args) == 2 else self.compile(args[-1])
 
         def run_module(loader: SourceFileLoader, module: types.ModuleType) -> None:
             exec_module(loader, module)
             if module.__name__ in self.after_import:
                 self.after_import[module.__name__](module)
 
-        def find_spec(finder: Any, fullname: str, target: Any = None) -> ModuleSpec | None:
-            spec = self._added_module(finder.path, fullname) or find_on_disk(finder, fullname, target)
-            return None if spec and spec.origin and os.path.realpath(spec.origin) in self.lacking else spec
-
-        exec_module, find_on_disk = SourceFileLoader.exec_module, FileFinder.find_spec
-        if self.added or self.lacking:
-            patches.replace(FileFinder, "find_spec", find_spec)
-            sys.path_hooks.append(self._finder_of_added_folder)
-            patches.on_undo(sys.path_hooks.remove, self._finder_of_added_folder)
         patches.replace(SourceFileLoader, "exec_module", run_module)
         patches.replace(SourceFileLoader, "get_code", load_module)
+
+    def _patch_scripts(self, patches: Patches) -> None:
+        """multiprocessing loads the main script of a spawned process through runpy."""
+        code_from_file = vars(runpy)["_get_code_from_file"]
+
+        def load_script(*args: Any) -> Any:
+            filename = args[-1]
+            if not self.covers(filename):
+                return code_from_file(*args)
+            code = self.compile(filename)
+            # Older Pythons pass the run's name too, and expect the file's name back.
+            return (code, filename) if len(args) == 2 else code
+
         patches.replace(runpy, "_get_code_from_file", load_script)
 
     def _added_module(self, folder: str, fullname: str) -> ModuleSpec | None:

@@ -22,6 +22,7 @@ from .overlay import Overlay
 from .scratch import Scratch
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+PATH_TYPES = (str, bytes, os.PathLike)
 # For each audited event: which of its arguments are written to.
 AUDITED = {
     "os.remove": (0,),
@@ -51,14 +52,18 @@ def redirect_writes(patches: Patches, plan: Plan, overlay: Overlay) -> Scratch:
 
 def _audit(patches: Patches, scratch: Scratch) -> None:
     """Python cannot remove an audit hook, so undoing it only switches it off."""
-    guarded = [scratch]
+    is_on = True
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if guarded and (event == "open" or event in AUDITED):
+        if is_on and (event == "open" or event in AUDITED):
             _refuse_writes(scratch, event, args)
 
+    def switch_off() -> None:
+        nonlocal is_on
+        is_on = False
+
     sys.addaudithook(hook)
-    patches.on_undo(guarded.clear)
+    patches.on_undo(switch_off)
 
 
 def _replace(patches: Patches, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -79,10 +84,12 @@ def _replace(patches: Patches, owner: Any, name: str, replacement: Callable[...,
 def _map_argument(
     patches: Patches, owner: Any, name: str, index: int, keyword: str, mapping: Callable[[Any], Any]
 ) -> None:
+    """Passes a path through `mapping`, whether it is given by position or by keyword."""
+
     def mapped(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if len(args) > index and isinstance(args[index], (str, bytes, os.PathLike)):
+        if len(args) > index and isinstance(args[index], PATH_TYPES):
             args = (*args[:index], mapping(args[index]), *args[index + 1 :])
-        elif isinstance(kwargs.get(keyword), (str, bytes, os.PathLike)):
+        elif isinstance(kwargs.get(keyword), PATH_TYPES):
             kwargs[keyword] = mapping(kwargs[keyword])
         return real(*args, **kwargs)
 
@@ -93,18 +100,17 @@ def _redirect_opening(patches: Patches, scratch: Scratch) -> None:
     def open_file(real: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener"):
             return real(file, mode, *args, **kwargs)
-        writes = any(letter in mode for letter in "wax+")
-        return real(
-            scratch.for_writing(file, keep="w" not in mode) if writes else scratch.for_reading(file),
-            mode,
-            *args,
-            **kwargs,
-        )
+        if any(letter in mode for letter in "wax+"):
+            place = scratch.for_writing(file, keep="w" not in mode)
+        else:
+            place = scratch.for_reading(file)
+        return real(place, mode, *args, **kwargs)
 
     def open_descriptor(real: Callable[..., Any], path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-        place = (
-            scratch.for_writing(path, keep=not flags & os.O_TRUNC) if flags & WRITE_FLAGS else scratch.for_reading(path)
-        )
+        if flags & WRITE_FLAGS:
+            place = scratch.for_writing(path, keep=not flags & os.O_TRUNC)
+        else:
+            place = scratch.for_reading(path)
         return real(place, flags, *args, **kwargs)
 
     _replace(patches, builtins, "open", open_file)
@@ -117,28 +123,38 @@ def _redirect_entries(patches: Patches, scratch: Scratch) -> None:
         return scratch.absolute(path, follow=False)
 
     def delete_tree(real: Callable[..., Any], path: Any, ignore_errors: bool = False, *_: Any, **__: Any) -> None:
-        with contextlib.suppress(*([OSError] if ignore_errors else [])):
+        try:
             scratch.delete_tree(name(path))
+        except OSError:
+            if not ignore_errors:
+                raise
+
+    def delete(real: Callable[..., Any], path: Any, **_: Any) -> None:
+        scratch.delete(name(path), folder=real.__name__ == "rmdir")
+
+    def move(_: Callable[..., Any], src: Any, dst: Any, **__: Any) -> None:
+        scratch.move(name(src), name(dst))
 
     def stat(real: Callable[..., Any], path: Any, **options: Any) -> Any:
         return real(scratch.for_reading(path, options.get("follow_symlinks", True)), **options)
 
     new_entry = functools.partial(scratch.for_writing, keep=False, follow=False)
     changed_entry = functools.partial(scratch.for_writing, keep=True)
+    link_itself = functools.partial(scratch.for_reading, follow=False)
+
     for function in ("remove", "unlink", "rmdir"):
-        _replace(
-            patches, os, function, lambda real, path, **_: scratch.delete(name(path), folder=real.__name__ == "rmdir")
-        )
+        _replace(patches, os, function, delete)
     for function in ("rename", "replace"):
-        _replace(patches, os, function, lambda _, src, dst, **__: scratch.move(name(src), name(dst)))
+        _replace(patches, os, function, move)
     for function in ("chmod", "chown", "utime", "truncate", "setxattr"):
         _map_argument(patches, os, function, 0, "path", changed_entry)
     for function in ("access", "chdir", "listxattr", "getxattr"):
         _map_argument(patches, os, function, 0, "path", scratch.for_reading)
     for function in ("lstat", "readlink"):
-        _map_argument(patches, os, function, 0, "path", functools.partial(scratch.for_reading, follow=False))
+        _map_argument(patches, os, function, 0, "path", link_itself)
     _map_argument(patches, os, "mkdir", 0, "path", new_entry)
     _map_argument(patches, os, "symlink", 1, "dst", new_entry)
+    # A write through a hard link in scratch space would reach the real file.
     _replace(patches, os, "link", lambda _, src, dst, **__: shutil.copyfile(src, dst))
     _replace(patches, os, "stat", stat)
     _replace(patches, os, "getcwd", lambda real: scratch.as_seen(real()))
@@ -149,7 +165,8 @@ class _Entry:
     """Stands in for `os.DirEntry`, which cannot be built."""
 
     def __init__(self, folder: Any, name: str) -> None:
-        self.name, self.path = name, os.path.join(os.fsdecode(folder), name)
+        self.name = name
+        self.path = os.path.join(os.fsdecode(folder), name)
 
     def __fspath__(self) -> str:
         return self.path
@@ -171,6 +188,8 @@ class _Entry:
 
 
 class _Listing(contextlib.AbstractContextManager):
+    """Stands in for what `os.scandir` returns."""
+
     def __init__(self, entries: list[_Entry]) -> None:
         self.entries = iter(entries)
 
@@ -189,21 +208,19 @@ class _Listing(contextlib.AbstractContextManager):
 
 def _redirect_listing(patches: Patches, scratch: Scratch) -> None:
     def is_layered(path: Any) -> bool:
-        return (
-            not isinstance(path, (int, bytes))
-            and not scratch.is_unused()
-            and scratch.is_layered(scratch.absolute(path))
-        )
+        if isinstance(path, (int, bytes)) or scratch.is_unused():
+            return False
+        return scratch.is_layered(scratch.absolute(path))
 
     def list_names(real: Callable[..., Any], path: Any = ".") -> Any:
-        return scratch.names_in(scratch.absolute(path)) if is_layered(path) else real(scratch.for_reading(path))
+        if is_layered(path):
+            return scratch.names_in(scratch.absolute(path))
+        return real(scratch.for_reading(path))
 
     def scan(real: Callable[..., Any], path: Any = ".") -> Any:
-        return (
-            _Listing([_Entry(path, name) for name in os.listdir(path)])
-            if is_layered(path)
-            else real(scratch.for_reading(path))
-        )
+        if is_layered(path):
+            return _Listing([_Entry(path, name) for name in os.listdir(path)])
+        return real(scratch.for_reading(path))
 
     _replace(patches, os, "listdir", list_names)
     _replace(patches, os, "scandir", scan)
@@ -228,23 +245,36 @@ def _redirect_native_writers(patches: Patches, scratch: Scratch, overlay: Overla
         _map_argument(patches, module, "safe_open", 0, "filename", scratch.for_reading)
 
     def database(path: Any) -> Any:
-        return (
-            path
-            if os.fsdecode(path) in ("", ":memory:") or os.fsdecode(path).startswith("file:")
-            else scratch.for_writing(path, keep=True)
-        )
+        name = os.fsdecode(path)
+        # To SQLite these are no paths: a temporary database, one in memory, and a URI.
+        if name in ("", ":memory:") or name.startswith("file:"):
+            return path
+        return scratch.for_writing(path, keep=True)
+
+    def sqlite(module: Any) -> None:
+        _map_argument(patches, module, "connect", 0, "database", database)
 
     overlay.after_import["safetensors"] = safetensors
     for name in ("sqlite3", "sqlite3.dbapi2"):
-        overlay.after_import[name] = lambda module: _map_argument(patches, module, "connect", 0, "database", database)
+        overlay.after_import[name] = sqlite
         if name in sys.modules:
-            overlay.after_import[name](sys.modules[name])
+            sqlite(sys.modules[name])
 
 
 def _refuse_writes(scratch: Scratch, event: str, args: tuple[Any, ...]) -> None:
-    if event == "open" and isinstance(args[0], str):
-        scratch.note_opened(args[0])
-    for index in AUDITED.get(event, (0,) if event == "open" and args[2] & WRITE_FLAGS else ()):
-        path = args[index]
-        if not isinstance(path, int) and not scratch.is_writable(os.path.abspath(os.fsdecode(path))):
-            raise PermissionError(errno.EACCES, "safegrad cannot send this write to scratch space", path)
+    if event != "open":
+        for index in AUDITED[event]:
+            _require_writable(scratch, args[index])
+        return
+    path, flags = args[0], args[2]
+    if isinstance(path, str):
+        scratch.note_opened(path)
+    if flags & WRITE_FLAGS:
+        _require_writable(scratch, path)
+
+
+def _require_writable(scratch: Scratch, path: Any) -> None:
+    if isinstance(path, int):  # a file that is open already
+        return
+    if not scratch.is_writable(os.path.abspath(os.fsdecode(path))):
+        raise PermissionError(errno.EACCES, "safegrad cannot send this write to scratch space", path)

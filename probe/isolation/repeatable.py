@@ -16,6 +16,8 @@ import torch
 from .. import torch_api
 from ..patches import Patches
 
+SEEDS_PER_RANK = 1_000_000
+
 
 def make_repeatable(patches: Patches) -> None:
     # Ranks that set no seed draw different numbers, and still do.
@@ -26,6 +28,7 @@ def make_repeatable(patches: Patches) -> None:
         numpy_random: Any = import_module("numpy.random")
         numpy_random.seed(seed)
         patches.replace(numpy_random, "default_rng", _seeded(numpy_random.default_rng, seed))
+
     torch_api.keep_random_streams(patches)
     patches.replace(torch.backends.cudnn, "deterministic", True)
     if os.environ.get("SAFEGRAD_CUDA"):
@@ -35,8 +38,9 @@ def make_repeatable(patches: Patches) -> None:
         torch.use_deterministic_algorithms(True, warn_only=True)
 
 
-def _seeded(make_generator: Callable[..., Any], base: int) -> Callable[..., Any]:
-    seeds = itertools.count(base * 1_000_000)
+def _seeded(make_generator: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """A generator that is given no seed would take one from the operating system."""
+    seeds = itertools.count(rank * SEEDS_PER_RANK)
 
     @functools.wraps(make_generator)
     def seeded(seed: Any = None) -> Any:

@@ -1,4 +1,7 @@
-"""A layer over the file system that takes a run's writes and deletions. It lives on disk, so processes share it."""
+"""A layer over the file system that takes a run's writes and deletions. It lives on disk, so processes share it.
+
+What is written to `/a/b` goes to `<upper>/a/b`. A real file that is deleted stays, and is hidden by a *tombstone*.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from typing import Any
 _stat, _lstat, _mkdir, _listdir, _open = os.stat, os.lstat, os.mkdir, os.listdir, os.open
 _remove, _rmdir, _rename = os.remove, os.rmdir, os.replace
 _readlink, _getcwd, _symlink = os.readlink, os.getcwd, os.symlink
-MOST_LINKS = 40
+MOST_LINKS = 40  # in one path, as on Linux
 
 
 def _mode(path: str) -> int:
@@ -28,9 +31,14 @@ def _error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
+def _last_part_first(path: str) -> list[str]:
+    return path.split(os.sep)[::-1]
+
+
 class Scratch:
     def __init__(self, folder: str, writable: list[str]) -> None:
-        self.upper, self.deleted = os.path.join(folder, "files"), os.path.join(folder, "deleted")
+        self.upper = os.path.join(folder, "files")
+        self.deleted = os.path.join(folder, "deleted")
         self.writable = tuple(path.rstrip(os.sep) + os.sep for path in writable)
         self.layered: set[str] = set()
         self.opened: set[str] = set()  # of those
@@ -59,29 +67,38 @@ class Scratch:
 
     def as_seen(self, path: str) -> str:
         """The name that the program knows a place by."""
-        return path[len(self.upper) :] or os.sep if (path + os.sep).startswith(self.upper + os.sep) else path
+        if not (path + os.sep).startswith(self.upper + os.sep):
+            return path
+        return path[len(self.upper) :] or os.sep
 
     def absolute(self, path: Any, follow: bool = True) -> str:
         """Without links, so that one file has one name. The last part is resolved only with `follow`."""
         name = os.fsdecode(path)
         if not name:
             raise _error(errno.ENOENT, name)
-        pending = self.as_seen(name if os.path.isabs(name) else os.path.join(_getcwd(), name)).split(os.sep)[::-1]
-        resolved, links = os.sep, 0
+        whole = name if os.path.isabs(name) else os.path.join(_getcwd(), name)
+
+        pending = _last_part_first(self.as_seen(whole))
+        resolved = os.sep
+        links = 0
         while pending:
             part = pending.pop()
             if part == "..":
                 resolved = os.path.dirname(resolved)
             elif part not in ("", "."):
                 resolved = os.path.join(resolved, part)
-            # Links under /proc and /dev, such as /dev/stdout, lead to no path.
-            if (pending or follow) and not self.is_writable(resolved) and stat.S_ISLNK(_mode(self.current(resolved))):
+            if (pending or follow) and self._is_link_to_follow(resolved):
                 links += 1
                 if links > MOST_LINKS:
                     raise _error(errno.ELOOP, name)
                 target = os.path.join(os.path.dirname(resolved), _readlink(self.current(resolved)))
-                pending, resolved = pending + target.split(os.sep)[::-1], os.sep
+                pending += _last_part_first(target)
+                resolved = os.sep
         return resolved
+
+    def _is_link_to_follow(self, path: str) -> bool:
+        # Links under /proc and /dev, such as /dev/stdout, lead to no path.
+        return not self.is_writable(path) and stat.S_ISLNK(_mode(self.current(path)))
 
     def _tombstone(self, path: str) -> str:
         return os.path.join(self.deleted, hashlib.sha256(os.fsencode(path)).hexdigest())
@@ -100,7 +117,9 @@ class Scratch:
         mode = _mode(self.upper + path)
         if stat.S_ISDIR(mode) and stat.S_ISDIR(_mode(path)) and not self._is_deleted(path):
             return path
-        return self.upper + path if mode or self._is_deleted(path) else path
+        if mode or self._is_deleted(path):
+            return self.upper + path
+        return path
 
     def for_reading(self, path: Any, follow: bool = True) -> Any:
         if isinstance(path, int) or self.is_unused():
@@ -108,7 +127,9 @@ class Scratch:
         name = self.absolute(path, follow)
         found = self.current(name)
         # An untouched file keeps the name that it was given, unless that name leads through scratch space.
-        return path if found == name and not _getcwd().startswith(self.upper) and _mode(os.fsdecode(path)) else found
+        if found != name or _getcwd().startswith(self.upper):
+            return found
+        return path if _mode(os.fsdecode(path)) else found
 
     def for_writing(self, path: Any, keep: bool, follow: bool = True) -> Any:
         """`keep` says that what the file holds matters, as when it is appended to."""
@@ -121,7 +142,8 @@ class Scratch:
         if not stat.S_ISDIR(_mode(self.current(parent))):
             raise _error(errno.ENOENT, os.fsdecode(path))
         self._make_folders(self.upper + parent)
-        if self.current(name) == name and _mode(name) and not _mode(self.upper + name):
+        is_on_disk = self.current(name) == name and _mode(name)
+        if is_on_disk and not _mode(self.upper + name):
             self._copy_up(name, keep)
         return self.upper + name
 
@@ -140,7 +162,7 @@ class Scratch:
         elif stat.S_ISLNK(mode):
             _symlink(_readlink(path), self.upper + path)
         else:
-            copy = _open(self.upper + path, os.O_WRONLY | os.O_CREAT, stat.S_IMODE(mode) | 0o200)
+            copy = _open(self.upper + path, os.O_WRONLY | os.O_CREAT, stat.S_IMODE(mode) | stat.S_IWUSR)
             original = _open(path if keep else os.devnull, os.O_RDONLY)
             with os.fdopen(original, "rb") as source, os.fdopen(copy, "wb") as target:
                 shutil.copyfileobj(source, target)
@@ -158,13 +180,17 @@ class Scratch:
 
     def delete(self, path: str, folder: bool) -> None:
         mode = _mode(self.current(path))
-        if not mode or stat.S_ISDIR(mode) != folder:
-            raise _error(errno.ENOENT if not mode else errno.ENOTDIR if folder else errno.EISDIR, path)
+        if not mode:
+            raise _error(errno.ENOENT, path)
+        if stat.S_ISDIR(mode) != folder:
+            raise _error(errno.ENOTDIR if folder else errno.EISDIR, path)
         if folder and self.names_in(path):
             raise _error(errno.ENOTEMPTY, path)
+
         own = path if self.is_writable(path) else self.upper + path
         if _mode(own):
-            (_rmdir if folder else _remove)(own)
+            remove = _rmdir if folder else _remove
+            remove(own)
         if own != path and _mode(path):
             self._make_folders(self.deleted)
             self._make_folders(self.upper + os.path.dirname(path))
@@ -172,8 +198,9 @@ class Scratch:
 
     def delete_tree(self, path: str) -> None:
         is_folder = stat.S_ISDIR(_mode(self.current(path)))
-        for name in self.names_in(path) if is_folder else ():
-            self.delete_tree(os.path.join(path, name))
+        if is_folder:
+            for name in self.names_in(path):
+                self.delete_tree(os.path.join(path, name))
         self.delete(path, is_folder)
 
     def move(self, source: str, target: str) -> None:
@@ -187,8 +214,8 @@ class Scratch:
             for name in self.names_in(source):
                 self.move(os.path.join(source, name), os.path.join(target, name))
         else:
-            _rename(
-                self.for_writing(source, keep=True, follow=False), self.for_writing(target, keep=False, follow=False)
-            )
+            old = self.for_writing(source, keep=True, follow=False)
+            new = self.for_writing(target, keep=False, follow=False)
+            _rename(old, new)
         if _mode(self.current(source)):
             self.delete(source, stat.S_ISDIR(mode))

@@ -24,15 +24,18 @@ class Graph:
         self.leaves += [root for root in roots if root.grad_fn is None]
 
     def _walk(self) -> list[Node]:
-        order, pending = [], [(root, False) for root in self.roots]
+        """Without recursion: a graph can be deeper than Python's stack."""
+        order = []
+        pending = [(root, False) for root in self.roots]
         while pending:
             node, finished = pending.pop()
             if finished:
                 order.append(node)
             elif node not in self.children:
-                self.children[node] = tuple([child for child, _ in node.next_functions if child is not None])
+                children = [child for child, _ in node.next_functions if child is not None]
+                self.children[node] = tuple(children)
                 pending.append((node, True))
-                pending.extend((child, False) for child in self.children[node])
+                pending.extend((child, False) for child in children)
         return order
 
     def without(self, cut: Collection[Node]) -> Graph:
@@ -49,14 +52,21 @@ class Graph:
         return rest
 
     def _keep_paths_to(self, inputs: Sequence[torch.Tensor]) -> None:
+        """A backward that is given inputs runs only the nodes that lead to them."""
         leaves = {id(tensor) for tensor in inputs}
         ends = {tensor.grad_fn for tensor in inputs}
         kept: dict[Node, Sequence[Node]] = {}
         for node in self.nodes:
             children = self.children[node]
-            if id(node.variable) in leaves if is_leaf(node) else any(c in kept or c in ends for c in children):
+            if is_leaf(node):
+                is_needed = id(node.variable) in leaves
+            else:
+                is_needed = any(child in kept or child in ends for child in children)
+            if is_needed:
                 kept[node] = [child for child in children if child in kept]
-        self.children, self.nodes = kept, list(kept)
+
+        self.children = kept
+        self.nodes = list(kept)
         self.roots = [root for root in self.roots if root in kept]
 
 

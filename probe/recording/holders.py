@@ -16,8 +16,10 @@ import torch
 from .. import torch_api
 from ..places import is_users, user_frames
 
-MOST_OBJECTS = 20_000
-MOST_ITEMS = 256
+MOST_OBJECTS = 20_000  # searched from one frame
+MOST_ITEMS = 256  # in a container that is searched
+# A name that is no attribute.
+VARIABLE = re.compile(r"(?<![.\w])\w+")
 INDEXED_MODULES = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList)
 KEYED_MODULES = (torch.nn.ModuleDict, torch.nn.ParameterDict)
 
@@ -29,16 +31,22 @@ def routes(frame: FrameType) -> Iterator[Route]:
     """The routes from a frame's variables to tensors, shortest first."""
     used = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
     variables = {**used, **frame.f_locals}
-    queue: deque[Route] = deque(((name, value),) for name, value in variables.items() if name.isidentifier())
+    queue: deque[Route] = deque()
+    for name, value in variables.items():
+        if name.isidentifier():
+            queue.append(((name, value),))
+
     seen: set[int] = set()
     while queue and len(seen) < MOST_OBJECTS:
         route = queue.popleft()
         expression, value = route[-1]
+        # `isinstance` would read `__class__`, which can run the program's code.
         if issubclass(type(value), torch.Tensor):
             yield route
         elif id(value) not in seen and not expression.startswith("__"):
             seen.add(id(value))
-            queue.extend((*route, (expression + suffix, member)) for suffix, member in _members(value))
+            for suffix, member in _members(value):
+                queue.append((*route, (expression + suffix, member)))
 
 
 def names_on_this_line(tensor: torch.Tensor) -> list[str]:
@@ -48,19 +56,24 @@ def names_on_this_line(tensor: torch.Tensor) -> list[str]:
         return []
     code = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
     variables = {**frame.f_globals, **frame.f_locals}
-    return [name for name in dict.fromkeys(re.findall(r"(?<![.\w])\w+", code)) if variables.get(name) is tensor]
+    mentioned = dict.fromkeys(VARIABLE.findall(code))
+    return [name for name in mentioned if variables.get(name) is tensor]
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
+    """What a value holds, each with the subscript or attribute that names it."""
     kind = type(value)
     if issubclass(kind, torch.nn.Module):
-        return [(_suffix(value, name), member) for name, member in torch_api.module_members(value).items()]
+        members = torch_api.module_members(value)
+        return [(_suffix(value, name), member) for name, member in members.items()]
     if issubclass(kind, (list, tuple, deque)) and len(value) <= MOST_ITEMS:
         return [(f"[{index}]", member) for index, member in enumerate(value)]
     if issubclass(kind, dict) and len(value) <= MOST_ITEMS:
-        return [(f"[{key!r}]", member) for key, member in dict.items(value) if isinstance(key, (str, int))]
+        items = dict.items(value)  # a subclass's own method could do anything
+        return [(f"[{key!r}]", member) for key, member in items if isinstance(key, (str, int))]
     if _is_users_class(kind) or kind.__name__ == "SimpleNamespace":
-        return [(f".{name}", member) for name, member in getattr(value, "__dict__", {}).items()]
+        attributes = getattr(value, "__dict__", {})
+        return [(f".{name}", member) for name, member in attributes.items()]
     return []
 
 
@@ -71,16 +84,16 @@ def _suffix(module: torch.nn.Module, name: str) -> str:
 
 
 def _is_users_class(kind: type) -> bool:
-    return is_users(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<built-in>")
+    module = sys.modules.get(kind.__module__)
+    return is_users(getattr(module, "__file__", None) or "<built-in>")
 
 
 def detaching_calls(route: Route) -> list[str]:
     """Calls of the methods, on objects along a route, whose names say that they detach."""
-    return [
-        f"{expression}.{name}()"
-        for expression, value in route[:-1]
-        for kind in type(value).__mro__
-        if _is_users_class(kind)
-        for name, member in vars(kind).items()
-        if "detach" in name and inspect.isfunction(member)
-    ]
+    calls = []
+    for expression, value in route[:-1]:
+        for kind in filter(_is_users_class, type(value).__mro__):
+            for name, member in vars(kind).items():
+                if "detach" in name and inspect.isfunction(member):
+                    calls.append(f"{expression}.{name}()")
+    return calls

@@ -20,13 +20,16 @@ RANK_MARGIN = 2  # iterations; ranks that exchange gradients are never further a
 
 class IterationCounter:
     def __init__(self, plan: Plan, record: Record, at_horizon: Callable[[], None]) -> None:
-        self.plan, self.record, self.at_horizon = plan, record, at_horizon
-        self.started: float | None = None
+        self.plan = plan
+        self.record = record
+        self.at_horizon = at_horizon
+        self.started: float | None = None  # the time of the first backward
         self.stepped: set[Hashable] = set()  # in this iteration; empty before a new one
-        self.has_optimizer = self.has_stepped = False
+        self.has_optimizer = False
+        self.has_stepped = False
         self.idle_backwards = 0  # since the last optimizer step
         self.uncounted = 0  # backward passes for updates by hand that began no iteration
-        self.due_since: int | None = None
+        self.due_since: int | None = None  # the iteration at which the plan's steps and seconds were both had
 
     @property
     def iterations(self) -> int:
@@ -42,7 +45,8 @@ class IterationCounter:
         self.stepped.clear()
 
     def before_step(self, optimizer: int, own_steps: int) -> None:
-        self.has_stepped, self.idle_backwards = True, 0
+        self.has_stepped = True
+        self.idle_backwards = 0
         self._advance(optimizer, own_steps)
 
     def before_backward(self, accumulates: bool, is_by_hand: bool) -> None:
@@ -75,14 +79,16 @@ class IterationCounter:
         return self._is_due_on_every_rank(has_had_enough)
 
     def _has_had_enough(self, own_steps: int) -> bool:
-        loud = (fault["iteration"] for fault in self.record["faults"] if not fault["facts"].get("silent"))
-        if self.iterations < max(loud, default=0) + STEPS_PAST_FAULT:
+        loud = (fault for fault in self.record["faults"] if not fault["facts"].get("silent"))
+        last_fault = max((fault["iteration"] for fault in loud), default=0)
+        if self.iterations < last_fault + STEPS_PAST_FAULT:
             return False
         if self.plan["is_tentative"] and self.record["objections"]:
             return self.iterations >= DEFAULT_STEPS
         elapsed = 0.0 if self.started is None else time.monotonic() - self.started
         if self.iterations < self.plan["steps"] or elapsed < self.plan["seconds"]:
             return False
+
         # A phase that has just begun gets its own steps, unless every optimizer is that short-lived.
         self.due_since = self.due_since or self.iterations
         wanted = min(self.plan["steps"], DEFAULT_STEPS)

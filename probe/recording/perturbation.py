@@ -10,13 +10,17 @@ from ..protocol import Plan, Record, Slope
 
 class Perturbation:
     def __init__(self, plan: Plan, record: Record) -> None:
-        self.jitter, self.nudge, self.record = plan["jitter"], plan["nudge"], record
-        self.is_frozen = "undo-steps" in plan["aids"]
+        self.jitter = plan["jitter"]
+        self.nudge = plan["nudge"]
+        self.record = record
+        self.undoes_steps = "undo-steps" in plan["aids"]
+        # A generator of its own leaves the program's random stream alone.
         self.generator = torch.Generator(device="cpu").manual_seed(0)
         self.directions: dict[torch.Tensor, torch.Tensor] = {}
         self.before: list[torch.Tensor] = []  # the weights before the step under way
         self.losses: list[float | None] = []  # since the last step of any optimizer
-        self.is_nudged, self.is_alone = False, True
+        self.is_nudged = False
+        self.is_alone = True  # whether no optimizer has stepped since the nudge
 
     def adopt(self, optimizer: int, parameters: list[torch.Tensor]) -> None:
         """Takes the parameters of a new group."""
@@ -25,32 +29,44 @@ class Perturbation:
             return
         with torch_api.unobserved():
             for parameter in parameters:
-                if parameter in self.directions or not parameter.is_floating_point() or torch_api.is_lazy(parameter):
-                    continue
-                direction = torch.randn(parameter.shape, generator=self.generator, device="cpu").to(parameter)
-                self.directions[parameter] = direction
-                if self.jitter:
-                    parameter.data.mul_(1 + direction.sign() * torch.finfo(parameter.dtype).eps)
-                elif self.nudge and self.nudge["step"] == 1:
-                    self._move(parameter, self.nudge["size"])
+                if parameter not in self.directions and _can_move(parameter):
+                    self._adopt(parameter)
+
+    def _adopt(self, parameter: torch.Tensor) -> None:
+        drawn = torch.randn(parameter.shape, generator=self.generator, device="cpu")
+        direction = drawn.to(parameter)
+        self.directions[parameter] = direction
+        if self.jitter:
+            parameter.data.mul_(1 + direction.sign() * torch.finfo(parameter.dtype).eps)
+        elif self.nudge and self.nudge["step"] == 1:
+            # Any later nudge follows the step before it.
+            self._move(parameter, self.nudge["size"])
 
     def before_step(self, optimizer: int, step: int, parameters: list[torch.Tensor]) -> None:
-        if self.is_frozen:
+        if self.undoes_steps:
             self.before = [parameter.detach().clone() for parameter in parameters]
         self.measure(optimizer, step, parameters)
 
     def measure(self, optimizer: int, step: int, parameters: list[torch.Tensor]) -> None:
-        if self.nudge and (optimizer, step) == (self.nudge["optimizer"], self.nudge["step"]):
-            moved = [p for p in parameters if p in self.directions and p.grad is not None]
-            gradient = sum(float((p.grad * self.directions[p]).sum()) for p in moved)  # pyright: ignore
-            self.record["slope"] = Slope(losses=self.losses, gradient=gradient, is_alone=self.is_alone)
+        if not self._is_nudged_step(optimizer, step):
+            return
+        slopes = []
+        for parameter in parameters:
+            if parameter in self.directions and parameter.grad is not None:
+                slopes.append(float((parameter.grad * self.directions[parameter]).sum()))
+        self.record["slope"] = Slope(losses=self.losses, gradient=sum(slopes), is_alone=self.is_alone)
+
+    def _is_nudged_step(self, optimizer: int, step: int) -> bool:
+        if not self.nudge:
+            return False
+        return optimizer == self.nudge["optimizer"] and step == self.nudge["step"]
 
     def after_step(self, optimizer: int, step: int, parameters: list[torch.Tensor]) -> None:
         self.losses = []
         self.is_alone = self.is_alone and not self.is_nudged
         for parameter, weights in zip(parameters, self.before):
             parameter.data.copy_(weights)
-        if self.nudge and (optimizer, step + 1) == (self.nudge["optimizer"], self.nudge["step"]):
+        if self.nudge and self._is_nudged_step(optimizer, step + 1):
             for parameter in self.directions:
                 self._move(parameter, self.nudge["size"])
 
@@ -58,3 +74,7 @@ class Perturbation:
         self.is_nudged = True
         if parameter.requires_grad:
             parameter.data.add_(self.directions[parameter], alpha=size)
+
+
+def _can_move(parameter: torch.Tensor) -> bool:
+    return parameter.is_floating_point() and not torch_api.is_lazy(parameter)

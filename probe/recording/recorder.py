@@ -19,7 +19,7 @@ from .graph import Graph
 from .iterations import IterationCounter
 from .perturbation import Perturbation
 from .sketch import describe, sketch
-from .state import State, settings_of
+from .state import State, parameters_of, settings_of
 
 RunBackward = Callable[[Any, bool], Any]
 MOST_WAITING = 1024  # backward passes whose gradients no optimizer has consumed yet
@@ -37,22 +37,28 @@ class Listener(Protocol):
 
 class Recorder:
     def __init__(self, plan: Plan, record: Record, at_horizon: Callable[[], None]) -> None:
-        self.record, self.at_horizon = record, at_horizon
-        self.creates_graphs, self.intended = "create-graph" in plan["aids"], plan["intended"]
+        self.record = record
+        self.at_horizon = at_horizon
+        self.creates_graphs = "create-graph" in plan["aids"]
+        self.intended = plan["intended"]
         self.listener: Listener | None = None
         self.counter = IterationCounter(plan, record, at_horizon)
         self.perturbation = Perturbation(plan, record)
+
+        # Optimizers go by number, in the order in which they were built. Tensors go by id.
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.step_counts: list[int] = []
         self.settings: dict[int, dict[str, float]] = {}  # each optimizer's, at its last step
         self.owners: dict[int, int] = {}  # each parameter's optimizer
         self.state = State(self.owners)
         self.names: dict[int, str] = {}
-        self.unconsumed: list[tuple[Backward, set[int]]] = []
+
+        self.unconsumed: list[tuple[Backward, set[int]]] = []  # each with its leaves
         self.left_by_hand: dict[int, Tensor] = {}  # the leaves of the last backward that no optimizer was to consume
-        self.consumed: list[Tensor] = []
+        self.consumed: list[Tensor] = []  # by the step under way
         self.is_skipping = False
         self.ignored: set[int] = set()  # leaves whose gradients mean nothing
+        # The leaves of the backward under way, with those of the backward passes inside it.
         self.nested_leaves: list[torch.Tensor] | None = None
 
     def install(self, patches: Patches) -> None:
@@ -73,26 +79,32 @@ class Recorder:
     @property
     def iteration(self) -> int:
         """The one under way, from 1. It may be one too high where optimizers take turns."""
-        is_counted = self.nested_leaves is not None and not self.step_counts
-        return self.counter.iterations + (not is_counted)
+        # Without an optimizer, a backward counts its iteration as it begins.
+        if self.nested_leaves is not None and not self.step_counts:
+            return self.counter.iterations
+        return self.counter.iterations + 1
 
     @property
     def step(self) -> int:
         """As the user counts: a backward belongs to the next step of the optimizer that holds its leaves."""
-        owners = {self.owners[id(leaf)] for leaf in self.nested_leaves or () if id(leaf) in self.owners}
+        leaves = self.nested_leaves or ()
+        owners = {self.owners[id(leaf)] for leaf in leaves if id(leaf) in self.owners}
         return min((self.step_counts[owner] + 1 for owner in owners), default=self.iteration)
 
     def name(self, tensor: torch.Tensor) -> str:
+        """The shortest expression for a tensor. One search names every tensor that it meets."""
         if id(tensor) not in self.names:
             for frame in list(places.user_frames())[: places.DEPTH]:
                 for route in holders.routes(frame):
-                    self.names.setdefault(id(route[-1][1]), route[-1][0])
+                    expression, held = route[-1]
+                    self.names.setdefault(id(held), expression)
         return self.names.setdefault(id(tensor), f"a tensor of shape {list(tensor.shape)}")
 
     def _number(self, optimizer: Any) -> int:
         if optimizer not in self.optimizers:
-            self.optimizers[optimizer] = len(self.step_counts)
-            self.state.optimizers.append((len(self.step_counts), optimizer))
+            number = len(self.step_counts)
+            self.optimizers[optimizer] = number
+            self.state.optimizers.append((number, optimizer))
             self.step_counts.append(0)
             self.counter.note_optimizer()
         return self.optimizers[optimizer]
@@ -107,17 +119,20 @@ class Recorder:
             # Reentrant checkpointing runs a backward inside the backward.
             self.nested_leaves += graph.leaves
             return run(roots, retain)
+
         leaves = graph.leaves
         is_by_hand = not any(id(leaf) in self.owners for leaf in leaves)
         self.counter.before_backward(accumulates, is_by_hand)
         with torch_api.unobserved():
             continues = accumulates and is_by_hand and self._continues(leaves)
+
         with self._outermost(leaves):
             iteration = self.iteration
             if self.listener is None or torch_api.in_transform():
                 result = run(roots, retain)
             else:
                 result = self.listener.backward(run, roots, retain, graph, accumulates)
+
         with torch_api.unobserved():
             event = Backward(
                 iteration=iteration,
@@ -127,15 +142,20 @@ class Recorder:
                 loss=_scalar(tensors),
                 leaves=[],
             )
-            pairs = [(leaf, leaf.grad) for leaf in leaves] if accumulates else list(zip(inputs, result))
-            self._note_backward(event, pairs, is_by_hand)
+            if accumulates:
+                self._note_backward(event, [(leaf, leaf.grad) for leaf in leaves], is_by_hand)
+            else:
+                self._note_backward(event, list(zip(inputs, result)), is_by_hand)
         return result
 
     def _continues(self, leaves: list[torch.Tensor]) -> bool:
         """Whether the leaves that the last backward reached too have been left alone since, with their gradients."""
-        shared = [(leaf, self.left_by_hand[id(leaf)]) for leaf in leaves if id(leaf) in self.left_by_hand]
-        for leaf, earlier in shared:
-            if leaf.grad is None or sketch(leaf.grad) != earlier["grad"] or sketch(leaf) != earlier["value"]:
+        shared = [leaf for leaf in leaves if id(leaf) in self.left_by_hand]
+        for leaf in shared:
+            earlier = self.left_by_hand[id(leaf)]
+            if leaf.grad is None or sketch(leaf.grad) != earlier["grad"]:
+                return False
+            if sketch(leaf) != earlier["value"]:
                 return False
         return bool(shared)
 
@@ -146,52 +166,64 @@ class Recorder:
             yield
         except RuntimeError as error:
             # Noted here, because the program or its launcher may swallow the exception.
-            failure, here = describe_failure(error, self.step, self.iteration), places.here()
+            failure = describe_failure(error, self.step, self.iteration)
+            here = places.here()
             if failure["kind"] != OTHER and places.key(here) not in self.intended:
-                self.record["caught"].setdefault(places.key(here), {**failure, "stack": places.resolve(here)})
+                failure["stack"] = places.resolve(here)
+                self.record["caught"].setdefault(places.key(here), failure)
             raise
         finally:
             self.nested_leaves = None
 
     def _note_backward(self, event: Backward, pairs: list[Any], is_by_hand: bool) -> None:
-        pairs = [
-            (leaf, grad) for leaf, grad in pairs if isinstance(leaf, torch.Tensor) and id(leaf) not in self.ignored
-        ]
+        """`pairs` has each leaf with its gradient."""
+        pairs = [(leaf, grad) for leaf, grad in pairs if self._is_recorded(leaf)]
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.record["process"] = f"rank {torch.distributed.get_rank()}"
         self._note_devices([leaf for leaf, _ in pairs])
-        name = self.name if event["accumulates"] else lambda _: "a result of autograd.grad"
-        event["leaves"] = [describe(name(leaf), leaf, grad) for leaf, grad in pairs]
+
+        for leaf, grad in pairs:
+            name = self.name(leaf) if event["accumulates"] else "a result of autograd.grad"
+            event["leaves"].append(describe(name, leaf, grad))
         self.record["backwards"].append(event)
         self.state.keep_alive()
+
         if event["accumulates"]:
             identities = [id(leaf) for leaf, _ in pairs]
             self.left_by_hand = dict(zip(identities, event["leaves"])) if is_by_hand else {}
             self.unconsumed.append((event, set(identities)))
             self.perturbation.losses.append(event["loss"])
 
+    def _is_recorded(self, leaf: Any) -> bool:
+        return isinstance(leaf, torch.Tensor) and id(leaf) not in self.ignored
+
     def _note_devices(self, tensors: list[torch.Tensor]) -> None:
-        self.record["devices"] = sorted({*self.record["devices"], *(tensor.device.type for tensor in tensors)})
+        devices = {tensor.device.type for tensor in tensors}
+        self.record["devices"] = sorted(devices.union(self.record["devices"]))
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         number = self._number(optimizer)
         with torch_api.unobserved():
             self.is_skipping = torch_api.skips_step(optimizer)
             if not self.is_skipping:
-                self.counter.before_step(number, self.step_counts[number])
+                count = self.step_counts[number]
+                self.counter.before_step(number, count)
                 self.consumed = _gradients(optimizer)
-                self.perturbation.before_step(number, self.step_counts[number] + 1, parameters_of(optimizer))
+                self.perturbation.before_step(number, count + 1, parameters_of(optimizer))
             if self.listener and not _has_closure(args, kwargs):
                 self.listener.before_step()
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         with torch_api.unobserved():
-            step = None if self.is_skipping else self._note_step(optimizer, _has_closure(args, kwargs))
+            step = None
+            if not self.is_skipping:
+                step = self._note_step(optimizer, _has_closure(args, kwargs))
             if self.listener:
                 self.listener.after_step(parameters_of(optimizer), step)
 
     def _note_step(self, optimizer: Any, has_closure: bool) -> Step:
-        number, parameters = self._number(optimizer), parameters_of(optimizer)
+        number = self._number(optimizer)
+        parameters = parameters_of(optimizer)
         self.step_counts[number] += 1
         count = self.step_counts[number]
         if has_closure:
@@ -199,18 +231,18 @@ class Recorder:
             self.consumed = _gradients(optimizer)
             self.perturbation.measure(number, count, parameters)
         if self.record["slope"]:
+            # A nudged run exists only to measure that.
             self.at_horizon()
         self.perturbation.after_step(number, count, parameters)
+
         weights = [describe(self.name(parameter), parameter, None) for parameter in parameters]
         for weight, before in zip(weights, self.consumed):
             weight["grad"] = before["grad"]
-        earlier = self.settings.get(number, {})
-        self.settings[number] = settings_of(optimizer)
         step = Step(
             step=count,
             iteration=self.counter.iterations,
             optimizer=number,
-            settings={name: value for name, value in self.settings[number].items() if earlier.get(name) != value},
+            settings=self._changed_settings(number, optimizer),
             parameters=weights,
             state=self.state.at_step(self.counter.iterations),
         )
@@ -219,10 +251,17 @@ class Recorder:
         self._mark_consumed({id(parameter) for parameter in parameters})
         return step
 
+    def _changed_settings(self, number: int, optimizer: Any) -> dict[str, float]:
+        earlier = self.settings.get(number, {})
+        settings = settings_of(optimizer)
+        self.settings[number] = settings
+        return {name: value for name, value in settings.items() if earlier.get(name) != value}
+
     def _mark_consumed(self, parameters: set[int]) -> None:
         for event, leaves in self.unconsumed:
             if leaves & parameters:
-                event["consumed"], event["leaves"] = True, []
+                event["consumed"] = True
+                event["leaves"] = []  # the step has recorded them
         # One that has waited this long is not an optimizer's, and a long run must not look at it at every step.
         waiting = [(event, leaves) for event, leaves in self.unconsumed if not event["consumed"]]
         self.unconsumed = waiting[-MOST_WAITING:]
@@ -236,12 +275,9 @@ class Recorder:
         self.record["state_names"] = sorted(self.state.names)
 
 
-def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _gradients(optimizer: Any) -> list[Tensor]:
-    return [describe("", parameter, parameter.grad, with_value=False) for parameter in parameters_of(optimizer)]
+    parameters = parameters_of(optimizer)
+    return [describe("", parameter, parameter.grad, with_value=False) for parameter in parameters]
 
 
 def _scalar(roots: list[torch.Tensor]) -> float | None:
@@ -250,4 +286,5 @@ def _scalar(roots: list[torch.Tensor]) -> float | None:
 
 
 def _has_closure(args: Any, kwargs: Any) -> bool:
+    """The first of a step hook's `args` is the optimizer."""
     return any(callable(argument) for argument in (*args[1:], *kwargs.values()))

@@ -11,15 +11,18 @@ from .. import torch_api
 from ..protocol import Sketch, Tensor
 
 PROJECTIONS = 8
+# A longer tensor is folded into rows of this width, so that the random directions stay small.
 WIDTH = 2048
-CHUNK = 512 * WIDTH
+ROWS_PER_CHUNK = 512  # how many are converted to float64 at once
+CHUNK = ROWS_PER_CHUNK * WIDTH
 
 
 @lru_cache(maxsize=256)
 def _directions(seed: int, length: int, device: torch.device) -> torch.Tensor:
     # A generator of its own leaves the program's random stream alone.
     generator = torch.Generator(device="cpu").manual_seed(seed)
-    return torch.randn(length, PROJECTIONS, generator=generator, dtype=torch.float64, device="cpu").to(device)
+    drawn = torch.randn(length, PROJECTIONS, generator=generator, dtype=torch.float64, device="cpu")
+    return drawn.to(device)
 
 
 def sketch(tensor: torch.Tensor) -> Sketch:
@@ -27,20 +30,31 @@ def sketch(tensor: torch.Tensor) -> Sketch:
     with torch_api.unobserved(), torch_api.outside_transforms(), torch.no_grad():
         flat = _flat(tensor)
         across = _directions(0, WIDTH, flat.device)
-        if len(flat) <= WIDTH:
-            flat = flat.double()
-            return [flat.norm().item(), *(flat @ across[: len(flat)] / math.sqrt(PROJECTIONS)).tolist()]
-        squares, total = 0.0, across.new_zeros(PROJECTIONS)
-        for index, chunk in enumerate(flat.split(CHUNK), 1):
-            rows = torch.nn.functional.pad(chunk.double(), (0, -len(chunk) % WIDTH)).view(-1, WIDTH)
-            squares += rows.norm().item() ** 2
-            total += (rows @ across * _directions(index, CHUNK // WIDTH, flat.device)[: len(rows)].sign()).sum(0)
-        return [math.sqrt(squares), *(total / math.sqrt(PROJECTIONS)).tolist()]
+        if len(flat) > WIDTH:
+            return _sketch_in_rows(flat, across)
+        flat = flat.double()
+        projections = flat @ across[: len(flat)] / math.sqrt(PROJECTIONS)
+        return [flat.norm().item(), *projections.tolist()]
+
+
+def _sketch_in_rows(flat: torch.Tensor, across: torch.Tensor) -> Sketch:
+    """All rows share their directions. Each gets random signs, or two rows could swap unnoticed."""
+    squares = 0.0
+    total = across.new_zeros(PROJECTIONS)
+    for seed, chunk in enumerate(flat.split(CHUNK), 1):
+        padding = -len(chunk) % WIDTH
+        rows = torch.nn.functional.pad(chunk.double(), (0, padding)).view(-1, WIDTH)
+        signs = _directions(seed, ROWS_PER_CHUNK, flat.device)[: len(rows)].sign()
+        squares += rows.norm().item() ** 2
+        total += (rows @ across * signs).sum(0)
+    projections = total / math.sqrt(PROJECTIONS)
+    return [math.sqrt(squares), *projections.tolist()]
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     tensor = torch_api.unwrapped(tensor).detach()
-    tensor = getattr(tensor, "to_local", lambda: tensor)()
+    if to_local := getattr(tensor, "to_local", None):  # a DTensor: this process's shard
+        tensor = to_local()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.layout != torch.strided:

@@ -56,7 +56,9 @@ class State:
         return self._of_modules(with_weights=True) + list(self._of_optimizers())
 
     def _of_modules(self, with_weights: bool) -> list[Tensor]:
-        found = [describe(f"buffer {name}", buffer, None) for name, buffer in self._members(torch_api.own_buffers)]
+        found = []
+        for name, buffer in self._members(torch_api.own_buffers):
+            found.append(describe(f"buffer {name}", buffer, None))
         if with_weights:
             for name, weight in self._members(torch_api.own_parameters):
                 if id(weight) not in self.owned:
@@ -64,10 +66,10 @@ class State:
         self.names.update(tensor["name"] for tensor in found)
         return found
 
-    def _members(self, of: Callable[[torch.nn.Module], dict[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+    def _members(self, members_of: Callable[[torch.nn.Module], dict[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
         for label, module in list(self.modules.items()):
-            for name, member in of(module).items():
-                if isinstance(member, torch.Tensor) and torch_api.has_values(member):
+            for name, member in members_of(module).items():
+                if _is_readable(member):
                     yield f"{name} of {label}", member
 
     def _of_optimizers(self) -> Iterator[Tensor]:
@@ -75,14 +77,21 @@ class State:
             label = f"of optimizer {number + 1}"
             for name, value in settings_of(optimizer).items():
                 yield _number(f"{name} {label}", value)
-            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            for index, parameter in enumerate(parameters):
+            for index, parameter in enumerate(parameters_of(optimizer)):
                 for name, value in optimizer.state.get(parameter, {}).items():
-                    if isinstance(value, torch.Tensor) and torch_api.has_values(value):
+                    if _is_readable(value):
                         # It is made of gradients, and shares their rounding errors: see `pairing`.
                         yield describe(f"state `{name}` {label}: parameter {index + 1}", value, None)
         for number, scheduler in enumerate(self.schedulers, 1):
             yield _number(f"step count of scheduler {number}", getattr(scheduler, "last_epoch", 0))
+
+
+def _is_readable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and torch_api.has_values(value)
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def settings_of(optimizer: Any) -> dict[str, float]:
@@ -96,9 +105,16 @@ def settings_of(optimizer: Any) -> dict[str, float]:
             name = "learning rate" if key == "lr" else f"setting `{key}`"
             values = setting if isinstance(setting, tuple) else (setting,)
             for position, value in enumerate(values):
-                if isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.numel() == 1):
-                    settings[name + (f"[{position}]" if position else "") + of_group] = float(value)
+                if _is_number(value):
+                    subscript = f"[{position}]" if position else ""
+                    settings[name + subscript + of_group] = float(value)
     return settings
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return isinstance(value, (int, float))
 
 
 def _number(name: str, value: float) -> Tensor:

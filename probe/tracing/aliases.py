@@ -27,22 +27,33 @@ class Aliases(Observer):
     def read(self, place: Place, tensors: list[torch.Tensor]) -> None:
         """Takes an expression's first value in each iteration."""
         moment = self.faults.moment()
-        if (place, moment) not in self.sampled:
-            self.sampled.add((place, moment))
-            line = linecache.getline(place[0], place[1])
-            expression = line.encode()[place[2] : place[4] if place[3] == place[1] else None].decode(errors="replace")
-            for index, tensor in enumerate(tensors):
-                self._sample(f"`{expression.strip()}` in `{line.strip()}`\n{moment} {place[2]} {index}", tensor)
+        if (place, moment) in self.sampled:
+            return
+        self.sampled.add((place, moment))
+
+        path, number, column, end_number, end_column = place
+        line = linecache.getline(path, number)
+        end = end_column if end_number == number else None
+        # Columns count bytes.
+        expression = line.encode()[column:end].decode(errors="replace")
+        label = f"`{expression.strip()}` in `{line.strip()}`"
+        for index, tensor in enumerate(tensors):
+            self._sample(f"{label}\n{moment} {column} {index}", tensor)
 
     def after_backward(self, backward: BackwardCall) -> None:
         """Takes the tensors that outlive an iteration, such as a moving average in a dictionary."""
-        routes = (route[-1] for frame in places.user_frames() for route in holders.routes(frame))
-        earlier, self.held = self.held, dict(routes)
+        earlier = self.held
+        self.held = {}
+        for frame in places.user_frames():
+            self.held.update(route[-1] for route in holders.routes(frame))
+
         for expression, tensor in self.held.items():
             is_lasting = earlier.get(expression) is tensor
             self._sample(f"`{expression}`\n{self.faults.moment()}", tensor, is_lasting)
 
-    def _sample(self, name: str, tensor: torch.Tensor, counts: bool = True) -> None:
-        if not torch_api.in_transform() and torch_api.has_values(tensor):
-            is_written = counts and bool(self.history.storage(tensor).writes)
-            self.faults.record["samples"].setdefault(name, Sample(value=sketch(tensor), is_written=is_written))
+    def _sample(self, name: str, tensor: torch.Tensor, writes_count: bool = True) -> None:
+        if torch_api.in_transform() or not torch_api.has_values(tensor):
+            return
+        is_written = writes_count and bool(self.history.storage(tensor).writes)
+        sample = Sample(value=sketch(tensor), is_written=is_written)
+        self.faults.record["samples"].setdefault(name, sample)

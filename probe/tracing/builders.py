@@ -42,8 +42,10 @@ class Builders(Observer):
         """Looks for a module with `inplace` set, between this operation and the user's code."""
         frame = sys._getframe(1)
         while frame is not None and not places.is_users(frame.f_code.co_filename):
-            if frame.f_code.co_name == "forward" and getattr(frame.f_locals.get("self"), "inplace", False):
-                return self._builder_of(frame.f_locals["self"])
+            if frame.f_code.co_name == "forward":
+                module: Any = frame.f_locals.get("self")
+                if getattr(module, "inplace", False):
+                    return self._builder_of(module)
             frame = frame.f_back
         return ()
 

@@ -10,7 +10,7 @@ from .. import places, torch_api
 from ..observer import Call, Observer, Trace
 
 PRODUCTS = frozenset(("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"))
-WEIGHT = 0.5
+WEIGHT = 0.5  # in place of zero
 
 
 class Dormant(Observer):
@@ -25,6 +25,7 @@ class Dormant(Observer):
             return
         if frames in self.active and not self.gives_weight:
             return
+
         dormant = self.faults.record["dormant"]
         place = places.describe(frames)
         if any(map(_is_zero, call.args)):
@@ -32,6 +33,7 @@ class Dormant(Observer):
             if self.gives_weight:
                 call.args = tuple(map(_weighted, call.args))
             return
+
         self.active.add(frames)
         was_dormant = place in dormant and dormant[place] is None
         if was_dormant and self.faults.record["iterations"]:
@@ -43,7 +45,8 @@ def _weighted(factor: Any) -> Any:
 
 
 def _is_zero(factor: Any) -> bool:
-    if isinstance(factor, torch.Tensor):
-        is_constant = factor.numel() == 1 and not factor.requires_grad and not torch_api.in_transform()
-        return is_constant and torch_api.has_values(factor) and not factor.item()
-    return isinstance(factor, (int, float)) and factor == 0
+    if not isinstance(factor, torch.Tensor):
+        return isinstance(factor, (int, float)) and factor == 0
+    if factor.numel() != 1 or factor.requires_grad or torch_api.in_transform():
+        return False
+    return torch_api.has_values(factor) and not factor.item()

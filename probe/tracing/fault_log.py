@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal
 
 from ..places import Frames, resolve
 from ..protocol import Fact, Fault, Kind, Objection, Role, Site, SiteRole
 from ..recording.recorder import Recorder
 
-MOST_OBJECTIONS = 32
+MOST_OBJECTIONS = 32  # of one kind and one rival
 
 
 class FaultLog:
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.record = recorder, recorder.record
+        self.recorder = recorder
+        self.record = recorder.record
         self.known: dict[Hashable, Fault] = {}
 
     def moment(self) -> int:
@@ -39,6 +40,7 @@ class FaultLog:
                 facts=facts or {},
             )
             self.record["faults"].append(self.known[kind, key])
+
         fault = self.known[kind, key]
         for role, new in (sites or {}).items():
             extend(fault, role, new)
@@ -46,24 +48,34 @@ class FaultLog:
 
     def doubt(self, reason: str, rival: str, constant: str | None = None) -> None:
         """Says that another reading is plausible too."""
-        self._object(Objection(kind="rival", reason=reason, rival=rival, stack=[], constant=constant))
+        self._object("rival", reason, rival, constant=constant)
 
     def misaccount(self, reason: str, rival: str | None = None, backward: Frames = ()) -> None:
         """Says that this reading loses a gradient, counts it twice or gives it to the wrong optimizer."""
-        self._object(Objection(kind="accounting", reason=reason, rival=rival, stack=resolve(backward), constant=None))
+        self._object("accounting", reason, rival, backward)
 
     def give_up(self, reason: str) -> None:
         """Says that the probe cannot follow this reading."""
-        self._object(Objection(kind="unrunnable", reason=reason, rival=None, stack=[], constant=None))
+        self._object("unrunnable", reason)
 
-    def _object(self, objection: Objection) -> None:
+    def _object(
+        self,
+        kind: Literal["rival", "accounting", "unrunnable"],
+        reason: str,
+        rival: str | None = None,
+        backward: Frames = (),
+        constant: str | None = None,
+    ) -> None:
+        stack = resolve(backward)
+        objection = Objection(kind=kind, reason=reason, rival=rival, stack=stack, constant=constant)
         known = self.record["objections"]
-        alike = [other for other in known if (other["kind"], other["rival"]) == (objection["kind"], objection["rival"])]
+        alike = [other for other in known if other["kind"] == kind and other["rival"] == rival]
         if objection not in alike and len(alike) < MOST_OBJECTIONS:
             known.append(objection)
 
 
 def extend(fault: Fault, role: SiteRole, sites: list[Site]) -> None:
+    """Adds the sites at places that the fault does not yet have in this role."""
     known = fault["sites"].setdefault(role, [])
     for site in sites:
         if all(site["place"] != other["place"] for other in known):

@@ -17,8 +17,8 @@ from ..protocol import Kind, Place, Site
 from ..recording.graph import is_leaf
 from ..torch_api import Node
 
-MOST_EVENTS = 200_000
-# A graph can have millions of nodes.
+MOST_EVENTS = 200_000  # in one list; past it, the older half is dropped
+# A graph can have millions of nodes. Dataclasses have slots only since Python 3.10.
 COMPACT: dict[str, Any] = {"slots": True} if sys.version_info >= (3, 10) else {}
 # While the argument named is true, these update the running statistics that they save, and never read them back.
 SELF_UPDATING = {"batch_norm": "training", "instance_norm": "use_input_stats"}
@@ -28,6 +28,7 @@ _ALIVE = object()
 
 
 def tick() -> int:
+    """Advances the clock that orders all reads, operations, backward passes and steps."""
     return next(_ticks)
 
 
@@ -70,9 +71,10 @@ class Mark:
     output: int | None = None  # which result of the operation, unless the node is internal to it
     reads: list[Read] = field(default_factory=list)
     visit: Operation | None = None  # the first backward that ran it
-    freed: Operation | None = None
+    freed: Operation | None = None  # the first that would have freed its saved tensors
     outdated: Operation | None = None  # the step that changed a weight behind it
     cut_at: int | None = None  # the first moment at which it was cut
+    # The expressions that named its tensor at a backward: where, their text, and calls that may detach it.
     holders: tuple[tuple[Place, str, list[str]], ...] = ()
 
 
@@ -83,6 +85,7 @@ class History:
 
     def storage(self, tensor: torch.Tensor) -> Storage:
         address = torch_api.address(tensor)
+        # Tensors without a storage all have the address 0, and must not share a past.
         if address not in self.storages or not address:
             self.storages[address] = Storage()
         return self.storages[address]
@@ -92,7 +95,12 @@ class History:
         return self.last_run.get(operation.frames, 0) > event.clock
 
     def pass_on_weights(self, operation: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        clocks = [clock for tensor in inputs if (clock := self.storage(tensor).weighted_at) is not None]
+        """Sets `Storage.weighted_at` for the results."""
+        clocks = []
+        for tensor in inputs:
+            clock = self.storage(tensor).weighted_at
+            if clock is not None:
+                clocks.append(clock)
         for result in results:
             if result.grad_fn is not None or (clocks and not result.requires_grad):
                 self.storage(result).weighted_at = min(clocks, default=operation.clock)
@@ -129,7 +137,8 @@ def mark_behind(tensor: torch.Tensor) -> Mark | None:
 def node_of(tensor: torch.Tensor) -> Node | None:
     try:
         return tensor.grad_fn
-    except RuntimeError:  # A view that autograd has disowned. The program hears of that only if it uses the view.
+    except RuntimeError:
+        # A view that autograd has disowned. The program hears of that only if it uses the view.
         return None
 
 
@@ -144,11 +153,15 @@ def first_after(events: list[Any], clock: int) -> int:
     low, high = 0, len(events)
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if events[middle].clock > clock else (middle + 1, high)
+        if events[middle].clock > clock:
+            high = middle
+        else:
+            low = middle + 1
     return low
 
 
 def between(events: list[Any], start: int, end: int, most: int = 64) -> list[Any]:
+    """After `start`, up to and including `end`. Earliest first."""
     first = first_after(events, start)
     return events[first : min(first_after(events, end), first + most)]
 
@@ -168,16 +181,20 @@ def sites(reads: Iterable[Read]) -> list[Site]:
 
 def extent(tensor: torch.Tensor) -> tuple[int, int]:
     """Enough to tell two slices of one storage apart, and the same for a tensor and its transpose."""
-    return (int(tensor.storage_offset()), tensor.numel()) if torch_api.address(tensor) else (0, 0)
+    if not torch_api.address(tensor):
+        return (0, 0)
+    return (int(tensor.storage_offset()), tensor.numel())
 
 
 def tensors_in(values: Any, depth: int = 2) -> list[torch.Tensor]:
     if isinstance(values, torch.Tensor):
         return [values]
+    tensors = []
     if depth and isinstance(values, (list, tuple)):
-        nested = (value for value in values if isinstance(value, (torch.Tensor, list, tuple)))
-        return [tensor for value in nested for tensor in tensors_in(value, depth - 1)]
-    return []
+        for value in values:
+            if isinstance(value, (torch.Tensor, list, tuple)):
+                tensors += tensors_in(value, depth - 1)
+    return tensors
 
 
 def results_of(result: Any, args: Any) -> list[torch.Tensor]:
@@ -186,10 +203,12 @@ def results_of(result: Any, args: Any) -> list[torch.Tensor]:
 
 
 def map_tensors(function: Any, value: Any, kind: type = torch.Tensor) -> Any:
+    """Rebuilds only the plain containers, since a subclass may have another constructor."""
     if isinstance(value, kind):
         return function(value)
     if type(value) in (list, tuple):
         return type(value)(map_tensors(function, member, kind) for member in value)
     if type(value) in (dict, OrderedDict):
-        return type(value)((key, map_tensors(function, member, kind)) for key, member in value.items())
+        items = ((key, map_tensors(function, member, kind)) for key, member in value.items())
+        return type(value)(items)
     return value

@@ -7,25 +7,35 @@ from typing import Any
 
 from ..protocol import conditional_parts
 
-TAP, RAN = "__safegrad_tap__", "__safegrad_ran__"
+# Two builtins, which `taps` provides.
+TAP = "__safegrad_tap__"
+RAN = "__safegrad_ran__"
 TAPPED = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp)
 UNTOUCHED_FIELDS = ("annotation", "returns", "pattern", "type_params")
 
 
 def instrument(tree: ast.Module, path: str) -> ast.Module:
-    # Children before parents, without recursion: a long sum is a deep tree.
-    order: list[ast.AST] = [tree]
-    for node in order:
-        for _, value in _fields(node):
-            order += [child for child in (value if isinstance(value, list) else [value]) if isinstance(child, ast.AST)]
-    for node in reversed(order):
+    for node in _children_first(tree):
         conditional = conditional_parts(node)
         for field, value in _fields(node):
             if isinstance(value, list):
-                setattr(node, field, [new for child in value for new in _rewritten(child, path, conditional)])
+                children = []
+                for child in value:
+                    children += _rewritten(child, path, conditional)
+                setattr(node, field, children)
             elif field != "func" and isinstance(value, ast.expr):
                 setattr(node, field, _rewritten(value, path, conditional)[0])
     return tree
+
+
+def _children_first(tree: ast.Module) -> list[ast.AST]:
+    """Without recursion: a long sum is a deep tree."""
+    order: list[ast.AST] = [tree]
+    for node in order:
+        for _, value in _fields(node):
+            members = value if isinstance(value, list) else [value]
+            order += [member for member in members if isinstance(member, ast.AST)]
+    return order[::-1]
 
 
 def _rewritten(node: Any, path: str, conditional: list[ast.expr]) -> list[Any]:
@@ -43,7 +53,8 @@ def _rewritten(node: Any, path: str, conditional: list[ast.expr]) -> list[Any]:
 def _call(function: str, node: Any, path: str, *arguments: ast.expr) -> ast.expr:
     """The place comes last, so that the instruction after an operation names it: see `places`."""
     place: Any = (path, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
-    name, constant = (ast.copy_location(part, node) for part in (ast.Name(function, ast.Load()), ast.Constant(place)))
+    name = ast.copy_location(ast.Name(function, ast.Load()), node)
+    constant = ast.copy_location(ast.Constant(place), node)
     return ast.copy_location(ast.Call(name, [*arguments, constant], []), node)
 
 
@@ -52,6 +63,7 @@ def _fields(node: ast.AST) -> list[tuple[str, Any]]:
 
 
 def _must_come_first(statement: ast.stmt) -> bool:
+    """A `__future__` import, or what may be a docstring."""
     if isinstance(statement, ast.ImportFrom):
         return statement.module == "__future__"
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

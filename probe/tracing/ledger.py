@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 
@@ -16,7 +17,7 @@ from ..protocol import Reach, Step
 from .fault_log import FaultLog
 from .history import Mark, Operation
 
-MOST_PENDING = 256
+MOST_PENDING = 256  # contributions to one leaf
 
 
 @dataclass(eq=False)
@@ -25,30 +26,34 @@ class Contribution:
 
     backward: Operation
     leaves: int
-    faulty: bool = False
+    faulty: bool = False  # whether it met a spent or a stale graph
     # Leaves, and what to call with the name of the first of them that is consumed.
     objections: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
     loss: Mark | None = None  # if it started from one scalar
     repeats: list[Contribution] = field(default_factory=list)  # earlier ones whose loss is a part of this one's
     is_inspected: bool = False  # whether the program read the gradient that it left on an input
-    consumed: int = 0
+    consumed: int = 0  # those of its leaves
     idle_step: Operation | None = None  # a step that followed it, and had no gradient to take
-    first_step: Operation | None = None
+    first_step: Operation | None = None  # the one that it is taken to be meant for
 
 
 class Ledger:
     def __init__(self, faults: FaultLog, name: Callable[[torch.Tensor], str]) -> None:
-        self.faults, self.name = faults, name
+        self.faults = faults
+        self.name = name
+        # A leaf goes by its index in this list, which also keeps its id from being reused.
         self.leaves: list[torch.Tensor] = []
-        self.indices: dict[int, int] = {}
+        self.indices: dict[int, int] = {}  # by id
         self.by_address: dict[int, torch.Tensor] = {}
-        self.pending: dict[int, list[Contribution]] = {}
+
+        self.pending: dict[int, list[Contribution]] = {}  # what each leaf's `.grad` holds
         self.contributions: list[Contribution] = []
         self.returned: set[int] = set()  # leaves whose gradients `autograd.grad` has returned since their last step
         self.last_steps: dict[int, Operation] = {}
         self.behind_faults = 0  # leaves that a new fault has reached, and that no optimizer has stepped since
 
     def bit(self, leaf: torch.Tensor) -> int:
+        """The mask of this leaf alone. A new leaf is entered."""
         if id(leaf) not in self.indices:
             self.indices[id(leaf)] = len(self.leaves)
             self.leaves.append(leaf)
@@ -88,19 +93,23 @@ class Ledger:
         self.returned.update(_indices(contribution.leaves))
 
     def waiting(self) -> set[Contribution]:
-        return {contribution for contributions in self.pending.values() for contribution in contributions}
+        return set(chain.from_iterable(self.pending.values()))
 
     def discard(self, leaves: Iterable[torch.Tensor]) -> None:
         for leaf in leaves:
             self.pending.pop(self.indices.get(id(leaf), -1), None)
 
     def discard_gradient(self, grad: torch.Tensor) -> None:
-        self.discard([self.leaves[index] for index in self.pending if self.leaves[index].grad is grad])
+        leaves = [self.leaves[index] for index in self.pending]
+        self.discard(leaf for leaf in leaves if leaf.grad is grad)
 
     def note_inspection(self, leaf: torch.Tensor) -> None:
-        if not isinstance(leaf, torch.nn.Parameter):
-            for contribution in self.pending.get(self.indices.get(id(leaf), -1), [])[-1:]:
-                contribution.is_inspected = True
+        """The program has read this leaf's `.grad`. Only an input's says what the last backward was for."""
+        if isinstance(leaf, torch.nn.Parameter):
+            return
+        pending = self.pending.get(self.indices.get(id(leaf), -1))
+        if pending:
+            pending[-1].is_inspected = True
 
     def awaiting_update(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The leaf with gradients in hand that shares this tensor's storage: a write to it is a step by hand."""
@@ -109,13 +118,20 @@ class Ledger:
         return leaf if index in self.pending or index in self.returned else None
 
     def note_reach(self, parameters: list[torch.Tensor], step: Step) -> None:
-        bits = [self.bit(parameter) if parameter.grad is not None else 0 for parameter in parameters]
-        reached = [index for index, bit in enumerate(bits) if bit & self.behind_faults]
+        """Records which of a step's parameters lie behind a new fault."""
+        with_gradient = 0
+        reached = []
+        for position, parameter in enumerate(parameters):
+            if parameter.grad is None:
+                continue
+            bit = self.bit(parameter)
+            with_gradient |= bit
+            if bit & self.behind_faults:
+                reached.append(position)
         if reached:
-            self.faults.record["reaches"].append(
-                Reach(optimizer=step["optimizer"], step=step["step"], parameters=reached)
-            )
-            self.behind_faults &= ~sum(set(bits))
+            reach = Reach(optimizer=step["optimizer"], step=step["step"], parameters=reached)
+            self.faults.record["reaches"].append(reach)
+            self.behind_faults &= ~with_gradient
 
     def name_of_first(self, leaves: int) -> str:
         return self.name(self.leaves[next(_indices(leaves))])
@@ -124,69 +140,94 @@ class Ledger:
         if by_optimizer and self.contributions and all(leaf.grad is None for leaf in leaves):
             self.contributions[-1].idle_step = step
         for leaf in leaves:
-            index = self.bit(leaf).bit_length() - 1
-            contributions = self.pending.pop(index, [])
-            if (contributions or leaf.grad is not None) if by_optimizer else (contributions or index in self.returned):
-                self.last_steps[index] = step
-            self.returned.discard(index)
-            self._check_for_repeat(contributions)
-            for contribution in contributions:
-                contribution.first_step = contribution.first_step or step
-                self.consume(contribution, 1 << index)
-            if by_optimizer:
-                self._check_for_leak(leaf, contributions, step)
-                self._check_for_inspection(contributions)
+            self._step_leaf(leaf, step, by_optimizer)
+
+    def _step_leaf(self, leaf: torch.Tensor, step: Operation, by_optimizer: bool) -> None:
+        index = self.bit(leaf).bit_length() - 1
+        contributions = self.pending.pop(index, [])
+        if contributions or self._has_other_gradient(index, by_optimizer):
+            self.last_steps[index] = step
+        self.returned.discard(index)
+
+        self._check_for_repeat(contributions)
+        for contribution in contributions:
+            contribution.first_step = contribution.first_step or step
+            self.consume(contribution, 1 << index)
+        if by_optimizer:
+            self._check_for_leak(leaf, contributions, step)
+            self._check_for_inspection(contributions)
+
+    def _has_other_gradient(self, index: int, by_optimizer: bool) -> bool:
+        """Whether a step has a gradient for a leaf to which no backward is pending."""
+        if by_optimizer:
+            return self.leaves[index].grad is not None
+        return index in self.returned
 
     def consume(self, contribution: Contribution, leaves: int) -> None:
         contribution.consumed |= leaves
-        for entry in [entry for entry in contribution.objections if entry[0] & leaves]:
-            contribution.objections.remove(entry)
-            doubted, raise_objection = entry
-            raise_objection(self.name_of_first(doubted & leaves))
+        for objection in list(contribution.objections):
+            doubted, raise_objection = objection
+            if doubted & leaves:
+                contribution.objections.remove(objection)
+                raise_objection(self.name_of_first(doubted & leaves))
 
     def _check_for_leak(self, leaf: torch.Tensor, contributions: list[Contribution], step: Operation) -> None:
-        foreign = [contribution.backward for contribution in contributions if contribution.first_step is not step]
-        if foreign and len(foreign) < len(contributions) and any(contribution.faulty for contribution in contributions):
-            source = places.describe(foreign[0].frames)
-            reason = f"the backward at {source} belongs to another optimizer, yet its gradient leaks into "
-            self.faults.misaccount(f"{reason}`{self.name(leaf)}`", "restrict", foreign[0].frames)
+        foreign = [each.backward for each in contributions if each.first_step is not step]
+        if _is_part_of_a_faulty_sum(foreign, contributions):
+            source = f"the backward at {places.describe(foreign[0].frames)}"
+            reason = f"{source} belongs to another optimizer, yet its gradient leaks into"
+            self.faults.misaccount(f"{reason} `{self.name(leaf)}`", "restrict", foreign[0].frames)
 
     def _check_for_inspection(self, contributions: list[Contribution]) -> None:
-        inspected = [contribution.backward for contribution in contributions if contribution.is_inspected]
-        if (
-            inspected
-            and len(inspected) < len(contributions)
-            and any(contribution.faulty for contribution in contributions)
-        ):
-            source = places.describe(inspected[0].frames)
-            reason = f"the backward at {source} may be meant only for its input's gradient, yet it trains the weights"
+        inspected = [each.backward for each in contributions if each.is_inspected]
+        if _is_part_of_a_faulty_sum(inspected, contributions):
+            source = f"the backward at {places.describe(inspected[0].frames)}"
+            reason = f"{source} may be meant only for its input's gradient, yet it trains the weights"
             self.faults.doubt(reason, "restrict")
 
     def _check_for_repeat(self, contributions: list[Contribution]) -> None:
         for contribution in contributions:
-            for earlier in (earlier.backward for earlier in contribution.repeats if earlier in contributions):
-                first, second = places.describe(earlier.frames), places.describe(contribution.backward.frames)
+            for earlier in contribution.repeats:
+                if earlier not in contributions:
+                    continue
+                first = places.describe(earlier.backward.frames)
+                second = places.describe(contribution.backward.frames)
                 reason = f"the loss of the backward at {first} would be counted again by that at {second}"
-                self.faults.misaccount(reason, "once", earlier.frames)
+                self.faults.misaccount(reason, "once", earlier.backward.frames)
 
     def finish(self, stopped: bool) -> None:
         """Gradients that no step consumed are what the program was after, unless it was stopped before the step."""
-        used = {contribution.backward.frames for contribution in self.contributions if contribution.first_step}
-        unused = {contribution.backward.frames for contribution in self.contributions} - used
-        self.faults.record["unused"] = sorted(set(map(places.key, unused)) - set(map(places.key, used)))
+        self.faults.record["unused"] = self._unused_backwards()
+        step_may_follow = stopped and bool(self.last_steps)
         for contribution in self.contributions:
-            if contribution.faulty and contribution.idle_step and not contribution.consumed:
-                step, backward = (
-                    places.describe(each.frames) for each in (contribution.idle_step, contribution.backward)
-                )
-                self.faults.misaccount(
-                    f"the step at {step} gets no gradient, so the backward at {backward} may have the wrong loss"
-                )
-            if not contribution.consumed and not (stopped and self.last_steps):
+            if contribution.consumed:
+                continue
+            if contribution.faulty and contribution.idle_step:
+                self._report_idle_step(contribution.idle_step, contribution.backward)
+            if not step_may_follow:
                 self.consume(contribution, contribution.leaves)
+
+    def _unused_backwards(self) -> list[str]:
+        """Two call paths can have one key, which is then used if either is."""
+        used = {each.backward.frames for each in self.contributions if each.first_step}
+        unused = {each.backward.frames for each in self.contributions} - used
+        return sorted(set(map(places.key, unused)) - set(map(places.key, used)))
+
+    def _report_idle_step(self, step: Operation, backward: Operation) -> None:
+        idle = f"the step at {places.describe(step.frames)} gets no gradient"
+        source = f"the backward at {places.describe(backward.frames)}"
+        self.faults.misaccount(f"{idle}, so {source} may have the wrong loss")
+
+
+def _is_part_of_a_faulty_sum(backwards: list[Operation], contributions: list[Contribution]) -> bool:
+    """Whether these are some, but not all, of what a leaf has summed. A sum that torch accepts is taken as meant."""
+    if not 0 < len(backwards) < len(contributions):
+        return False
+    return any(contribution.faulty for contribution in contributions)
 
 
 def _indices(mask: int) -> Iterator[int]:
+    """The positions of the bits that are set, lowest first."""
     while mask:
         lowest = mask & -mask
         yield lowest.bit_length() - 1

@@ -12,7 +12,7 @@ from ..patches import Patches
 from .history import map_tensors
 
 HALF_EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16)}
-TF32_EPSILON = 2.0**-10
+TF32_EPSILON = 2.0**-10  # TF32 keeps ten bits of the mantissa
 
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
 NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
@@ -26,7 +26,8 @@ class Precision(Observer):
                 self._note(HALF_EPSILONS[result.dtype])
 
     def finish(self) -> None:
-        if "cuda" in self.faults.record["devices"] and torch_api.may_use_tf32() and "float64" not in self.aids:
+        used_cuda = "cuda" in self.faults.record["devices"]
+        if used_cuda and torch_api.may_use_tf32() and "float64" not in self.aids:
             self._note(TF32_EPSILON)
 
     def _note(self, epsilon: float) -> None:
@@ -50,9 +51,13 @@ class Widening(Observer):
 
     def on_call(self, call: Call) -> None:
         # A copy of a tensor that is written to, or only viewed, would not share its memory.
-        kept = int(_works_on_first_argument(getattr(call.function, "__name__", "")))
-        args = (*call.args[:kept], *map(_argument, call.args[kept:]))
-        kwargs = {key: value if key == "out" else _argument(value) for key, value in call.kwargs.items()}
+        if _works_on_first_argument(getattr(call.function, "__name__", "")):
+            args = (*call.args[:1], *map(_argument, call.args[1:]))
+        else:
+            args = tuple(map(_argument, call.args))
+        kwargs = {}
+        for key, value in call.kwargs.items():
+            kwargs[key] = value if key == "out" else _argument(value)
         call.set_arguments(args, kwargs)
         if call.function in NARROWING:
             call.function = torch.Tensor.double

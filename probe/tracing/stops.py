@@ -18,6 +18,7 @@ DETACHING = ("detach", "data")
 LEAVING = ("item", "tolist", "numpy", "__array__", "__float__", "tensor", "as_tensor", "new_tensor")
 # The call path, and for `no_grad` the id of the weight that was used under it.
 Stop = tuple[places.Frames, int]
+NO_WEIGHT = 0
 
 
 class Stops(Observer):
@@ -30,26 +31,30 @@ class Stops(Observer):
         self.exits: set[places.Frames] = set()
 
     def on_call(self, call: Call) -> None:
-        operation, inputs = call.operation, call.inputs
+        operation = call.operation
+        inputs = call.inputs
         has_graph = any(tensor.requires_grad for tensor in inputs)
-        leaves = operation.name in LEAVING and torch.is_grad_enabled()
-        if operation.name == "backward" or (leaves and has_graph):
+        is_exit = operation.name in LEAVING and torch.is_grad_enabled()
+        if operation.name == "backward" or (is_exit and has_graph):
             self.in_losses |= self._behind(inputs)
-        if leaves and (has_graph or self._behind(inputs)):
+        if is_exit and (has_graph or self._behind(inputs)):
             self.exits.add(operation.frames)
 
     def on_operation(self, call: Call) -> None:
-        operation, inputs, results = call.operation, call.inputs, call.results
+        operation = call.operation
         if operation.name.endswith("_") and not torch.is_grad_enabled():
             return
-        stops = self._behind(inputs)
-        for tensor in (tensor for tensor in inputs if tensor.requires_grad):
+        stops = self._behind(call.inputs)
+        for tensor in call.inputs:
+            if not tensor.requires_grad:
+                continue
             if operation.name in DETACHING:
-                stops.add((operation.frames, 0))
+                stops.add((operation.frames, NO_WEIGHT))
             elif not torch.is_grad_enabled():
                 stops.add((operation.frames, id(tensor)))
-        for result in results if stops else ():
-            self.behind[result] = stops
+        if stops:
+            for result in call.results:
+                self.behind[result] = stops
 
     def _behind(self, tensors: list[torch.Tensor]) -> set[Stop]:
         return set().union(*(self.behind.get(tensor) or () for tensor in tensors))
@@ -58,5 +63,6 @@ class Stops(Observer):
         record = self.faults.record
         # One forward pass under `no_grad` is one stop, however many weights it uses.
         uses = Counter(weight for _, weight in self.in_losses)
-        record["stops"] = uses.pop(0, 0) + max(uses.values(), default=0)
+        detaches = uses.pop(NO_WEIGHT, 0)
+        record["stops"] = detaches + max(uses.values(), default=0)
         record["exits"] = Counter(map(places.line_text, self.exits))

@@ -16,7 +16,9 @@ from .aliases import Aliases
 from .history import Operation, Read, append, extent, mark_of, node_of, tick
 from .instrument import RAN, TAP
 
+# A container that is larger, or nested deeper, is not looked into.
 MOST_MEMBERS = 64
+MOST_NESTED = 3
 CONTAINERS = (list, tuple, dict, deque)
 
 
@@ -32,9 +34,12 @@ class Taps(Observer):
         patches.replace(builtins, RAN, self.note_ran)
 
     def note_ran(self, place: Place) -> None:
-        if place not in self.outside_constructors:
-            is_constructing = any(frame.f_code.co_name == "__init__" for frame in places.user_frames())
-            (self.in_constructors if is_constructing else self.outside_constructors).add(place)
+        if place in self.outside_constructors:
+            return
+        if any(frame.f_code.co_name == "__init__" for frame in places.user_frames()):
+            self.in_constructors.add(place)
+        else:
+            self.outside_constructors.add(place)
 
     def finish(self) -> None:
         record = self.faults.record
@@ -42,6 +47,7 @@ class Taps(Observer):
         record["constructing"] = list(self.in_constructors - self.outside_constructors)
 
     def tap(self, value: Any, place: Place) -> Any:
+        """Runs for every expression. `isinstance` would read `__class__`, which can run the program's code."""
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             with torch_api.unobserved():
@@ -53,7 +59,7 @@ class Taps(Observer):
                         self.aliases.read(place, [value])
         elif issubclass(kind, CONTAINERS):
             found: list[torch.Tensor] = []
-            layout = _layout(value, found, 3)
+            layout = _layout(value, found, MOST_NESTED)
             with torch_api.unobserved():
                 for tensor in found:
                     self._file_under_node(tensor, Read(tick(), place, layout))
@@ -63,14 +69,18 @@ class Taps(Observer):
 
     def _file_under_node(self, tensor: torch.Tensor, read: Read) -> None:
         node = node_of(tensor)
-        if node is not None:
+        if node is None:
+            return
+        mark = mark_of(node)
+        if mark is None:
             # Custom Functions make their nodes unseen.
-            mark = mark_of(node) or self.history.mark(node, Operation("apply", places.here(), read.clock))
-            if mark is not None:
-                append(mark.reads, read)
+            mark = self.history.mark(node, Operation("apply", places.here(), read.clock))
+        if mark is not None:
+            append(mark.reads, read)
 
 
 def _layout(value: Any, found: list[torch.Tensor], depth: int) -> Any:
+    """How a value holds tensors, as `Site.layout` says it. The tensors are added to `found`."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         found.append(value)

@@ -1,0 +1,62 @@
+"""Notes, at each backward, which of the program's variables hold which graph nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...probe import places
+from ...probe.protocol import Place
+from ...probe.recording import holders
+from ...probe.recording.graph import Graph
+from ...probe.torch_api import Node
+from ...probe.tracing.history import mark_behind, node_of
+from .staleness import Staleness
+
+MOST_HOLDERS = 16  # of one node
+
+
+def note_holders() -> None:
+    """In case a tensor turns out stale."""
+    for place, route in _live_routes():
+        expression, tensor = route[-1]
+        mark = mark_behind(tensor)
+        if mark is not None and len(mark.holders) < MOST_HOLDERS:
+            mark.holders += ((place, expression, holders.detaching_calls(route)),)
+
+
+def feeders(found: Staleness, stale: Node) -> list[tuple[Place, str]]:
+    """State behind a stale value that is computed from its own past. Left attached, its graph grows at every step."""
+    earlier = _held_behind(found, stale)
+    if not earlier:
+        return []
+    feeding = []
+    for place, route in _live_routes():
+        expression, tensor = route[-1]
+        old_node = earlier.get((place, expression))
+        is_renewed = old_node not in (None, node_of(tensor))
+        if is_renewed and old_node in Graph([tensor]).children:
+            feeding.append((place, expression))
+    return feeding
+
+
+def _held_behind(found: Staleness, stale: Node) -> dict[tuple[Place, str], Node]:
+    """The nodes behind a stale one, by the expressions that held them at an earlier backward."""
+    behind = {stale}
+    for node in reversed(found.graph.nodes):
+        if node in behind:
+            behind.update(found.graph.children[node])
+    behind -= {child for _, child in found.frontier()}
+
+    held = {}
+    for node in behind:
+        if node in found.marks:
+            for place, expression, _ in found.marks[node].holders:
+                held[place, expression] = node
+    return held
+
+
+def _live_routes() -> Iterator[tuple[Place, holders.Route]]:
+    """How the code around this backward could name each tensor."""
+    for frame, place in zip(places.user_frames(), places.resolve(places.here())):
+        for route in holders.routes(frame):
+            yield place, route
