@@ -16,7 +16,8 @@ from ..observer import BackwardCall, Call, Observer, Trace
 from ..patches import Patches
 from ..protocol import Plan, Step
 from ..recording.graph import Graph
-from ..recording.recorder import Recorder, RunBackward, parameters_of
+from ..recording.recorder import Recorder, RunBackward
+from ..recording.state import parameters_of
 from .aliases import Aliases
 from .builders import Builders
 from .dormant import Dormant

@@ -229,3 +229,14 @@ def test_a_missing_gradient_differs_from_any_but_zero():
     assert difference(present, missing).text.endswith("is zero or missing, where the reference's has norm 0.5")
     assert difference(missing, present).text.endswith("has norm 0.5, where the reference's is zero")
     assert difference(run_of((1.0, 0.0)), missing) is None
+
+
+def test_a_gradient_that_the_jitter_makes_infinite_excuses_no_difference():
+    reference = run_of((1.0, 1.0, 1.0))
+    noise = measure_noise(reference, run_of((math.inf, 1.0, 1.0)), TRAINING)
+    assert "`w0` differs" in difference(reference, run_of((99.0, 1.0, 1.0)), noise=noise).text
+
+
+@pytest.mark.parametrize(("code", "name"), [(-9, "SIGKILL"), (-35, "signal 35")])
+def test_a_run_that_was_killed_names_the_signal(code, name):
+    assert Run({}, code=code).problem == f"was killed by {name}"

@@ -1,7 +1,9 @@
 """The probe starts, calls each observer's hooks, and stops without a trace."""
 
 import copy
+import functools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
@@ -22,6 +24,17 @@ def plan(*aids, **changes):
     off = dict.fromkeys(("is_tentative", "cuda_on_cpu", "jitter"), False)
     fields = dict(folder="", scratch="", overlay={}, layered={}, steps=50, seconds=0, nudge=None, **empty, **off)
     return Plan(**{**fields, "aids": list(aids), **changes})
+
+
+def on_a_fresh_stack(test):
+    """The probe searches its callers' variables for tensors, and pytest's are vast."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(test, **fixtures).result()
+
+    return run
 
 
 def train(steps=2):
@@ -78,6 +91,7 @@ def changed(before):
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
+@on_a_fresh_stack
 def test_torch_and_the_standard_library_are_as_before_once_the_probe_stops(tmp_path):
     import torch._inductor.config  # noqa: F401
 
@@ -99,6 +113,7 @@ def test_torch_and_the_standard_library_are_as_before_once_the_probe_stops(tmp_p
         overwrite()
 
 
+@on_a_fresh_stack
 def test_a_session_can_start_again_and_uses_the_real_files(tmp_path):
     for _ in range(2):
         session = Session(plan("snapshot"), at_horizon=pytest.fail)
@@ -112,6 +127,7 @@ def test_a_session_can_start_again_and_uses_the_real_files(tmp_path):
         Path(tmp_path / "weights.pt").unlink()
 
 
+@on_a_fresh_stack
 def test_the_host_decides_what_happens_at_the_horizon():
     reached = []
     session = Session(plan(steps=3), at_horizon=lambda: reached.append(session.record["iterations"]))
@@ -123,6 +139,7 @@ def test_the_host_decides_what_happens_at_the_horizon():
     assert (reached, len(record["steps"])) == ([3, 4], 5)
 
 
+@on_a_fresh_stack
 def test_an_observer_needs_nothing_but_its_hooks():
     events = []
 

@@ -89,7 +89,9 @@ def measure_noise(run: Run, jittered: Run, scope: Scope) -> Noise:
     if not jittered.succeeded or any(isinstance(entry, Divergence) for entry in lined_up):
         # Nothing is known of the noise beyond the last iteration that was measured.
         noisy.append(max(ratios, default=0) + 1)
-    return Noise({pair.key: pair.distance for pair in pairs}, min(noisy, default=math.inf))
+    # A tensor that the jitter made infinite has no measured noise, and an infinite allowance would excuse anything.
+    distances = {pair.key: pair.distance for pair in pairs if math.isfinite(pair.distance)}
+    return Noise(distances, min(noisy, default=math.inf))
 
 
 def is_identical(reference: Run, run: Run, scope: Scope = TRAINING) -> bool:

@@ -49,7 +49,7 @@ class NothingElseChanged(Obligation):
 
 
 def _compilations(before: Run, after: Run) -> Iterator[tuple[Compilation, Compilation]]:
-    for process in before.records.keys() & after.records.keys():
+    for process in sorted(before.records.keys() & after.records.keys()):
         yield before.records[process]["compilation"], after.records[process]["compilation"]
 
 

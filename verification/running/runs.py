@@ -111,7 +111,7 @@ class Run:
         if self.failure:
             return f"fails{_where(self.failure)} with {self.failure['message']}"
         if self.code < 0:
-            return f"was killed by {signal.Signals(-self.code).name}"
+            return f"was killed by {_signal_name(-self.code)}"
         lines = self.output.strip().splitlines()
         if not lines:
             return f"exits with status {self.code}"
@@ -221,6 +221,12 @@ def first_failed(*runs: Run) -> Run | None:
 def is_silent(fault: Fault) -> bool:
     """Whether torch raises nothing for it."""
     return bool(fault["facts"].get("silent"))
+
+
+def _signal_name(number: int) -> str:
+    """Real-time signals have no names."""
+    names = {known.value: known.name for known in signal.Signals}
+    return names.get(number, f"signal {number}")
 
 
 def is_loud(fault: Fault) -> bool:
