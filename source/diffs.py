@@ -25,50 +25,71 @@ class Hunk:
         """One for each line, where each was changed in place."""
         if len(self.old) != len(self.new):
             return [self]
-        return [Hunk(self.path, range(a, a + 1), range(b, b + 1)) for a, b in zip(self.old, self.new, strict=True)]
+        pairs = zip(self.old, self.new, strict=True)
+        return [Hunk(self.path, range(old, old + 1), range(new, new + 1)) for old, new in pairs]
 
 
 def hunks(old: Sources, new: Sources) -> Iterator[Hunk]:
     for file in changed_files(old, new):
-        before, after = _bare(old[file.path].lines if file.path in old else []), _bare(file.lines)
-        # The matcher takes quadratic time over repeated lines, so it is spared the two ends that are the same.
-        head = _common_start(before, after)
-        tail = _common_start(before[head:][::-1], after[head:][::-1])
-        middles = (lines[head : len(lines) - tail] for lines in (before, after))
-        for tag, *ends in difflib.SequenceMatcher(None, *middles, autojunk=False).get_opcodes():
-            if tag != "equal":
-                start, end, new_start, new_end = (head + index + 1 for index in ends)
-                yield Hunk(file.path, range(start, end), range(new_start, new_end))
+        before = _without_line_ends(old[file.path]) if file.path in old else []
+        yield from _file_hunks(file.path, before, _without_line_ends(file))
+
+
+def _file_hunks(path: Path, before: list[str], after: list[str]) -> Iterator[Hunk]:
+    # The matcher takes quadratic time over repeated lines,
+    # so it is spared the two ends that are the same.
+    head = _common_start(before, after)
+    tail = _common_start(before[head:][::-1], after[head:][::-1])
+    old_middle = before[head : len(before) - tail]
+    new_middle = after[head : len(after) - tail]
+    matcher = difflib.SequenceMatcher(None, old_middle, new_middle, autojunk=False)
+
+    first_line = head + 1
+    for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        if tag != "equal":
+            old_lines = range(first_line + old_start, first_line + old_end)
+            new_lines = range(first_line + new_start, first_line + new_end)
+            yield Hunk(path, old_lines, new_lines)
 
 
 def _common_start(first: list[str], second: list[str]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
 
 
-def _bare(lines: list[str]) -> list[str]:
-    return [line.rstrip("\r\n") for line in lines]
+def _without_line_ends(file: SourceFile) -> list[str]:
+    return [line.rstrip("\r\n") for line in file.lines]
 
 
 def patch_size(old: Sources, new: Sources) -> int:
-    found = list(hunks(old, new))
-    return max(sum(len(hunk.old) for hunk in found), sum(len(hunk.new) for hunk in found))
+    removed = added = 0
+    for hunk in hunks(old, new):
+        removed += len(hunk.old)
+        added += len(hunk.new)
+    return max(removed, added)
 
 
 def undo(hunk: Hunk, old: Sources, new: Sources) -> Edit:
     """The edit to the new file that takes a hunk back."""
     before, after = old[hunk.path], new[hunk.path]
-    start, end = after.line_starts[hunk.new.start - 1], after.line_starts[hunk.new.stop - 1]
+    start = after.line_starts[hunk.new.start - 1]
+    end = after.line_starts[hunk.new.stop - 1]
     old_start = before.line_starts[hunk.old.start - 1]
+    old_end = before.line_starts[hunk.old.stop - 1]
+
     if hunk.new.start > 1 and end == len(after.text):
-        # Without a final newline, adding or removing the last line changes the end of the line above it.
-        kept = len(after.lines[hunk.new.start - 2].rstrip("\r\n"))
-        start, old_start = after.line_starts[hunk.new.start - 2] + kept, before.line_starts[hunk.old.start - 2] + kept
-    return Edit(hunk.path, start, end, before.text[old_start : before.line_starts[hunk.old.stop - 1]])
+        # Without a final newline, adding or removing the last line
+        # changes the end of the line above it.
+        line_above = after.lines[hunk.new.start - 2].rstrip("\r\n")
+        start = after.line_starts[hunk.new.start - 2] + len(line_above)
+        old_start = before.line_starts[hunk.old.start - 2] + len(line_above)
+    return Edit(hunk.path, start, end, before.text[old_start:old_end])
 
 
 def span_before(span: Span, old: Sources, new: Sources) -> Span:
-    """Where a place in the new sources was in the old ones. In a changed line, only the line is known."""
+    """Where a place in the new sources was in the old ones. In a changed line, it has no columns."""
     shift = 0
     for hunk in hunks(old, new):
         if hunk.path != span.path or span.end_line < hunk.new.start:
@@ -81,19 +102,36 @@ def span_before(span: Span, old: Sources, new: Sources) -> Span:
 
 
 def unified_diff(old: Sources, new: Sources, base: Path) -> bytes:
-    """A diff in each file's own encoding and line ends, which `git apply` takes when run in `base`."""
+    """A diff in each file's own encoding and line ends, for `git apply` to take in `base`."""
     return b"".join(_file_diff(old[file.path], file, base) for file in changed_files(old, new))
 
 
 def _file_diff(old: SourceFile, new: SourceFile, base: Path) -> bytes:
     name = os.fsencode(Path(os.path.relpath(new.path, base)).as_posix())
-    before, after = (io.BytesIO(file.encode()).readlines() for file in (old, new))
-    lines = difflib.diff_bytes(difflib.unified_diff, before, after, _header(b"a/" + name), _header(b"b/" + name))
-    return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+    headers = _header(b"a/" + name), _header(b"b/" + name)
+    lines = difflib.diff_bytes(difflib.unified_diff, _git_lines(old), _git_lines(new), *headers)
+    return b"".join(map(_terminated, lines))
+
+
+def _git_lines(file: SourceFile) -> list[bytes]:
+    """Unlike Python, git does not end a line at a lone carriage return."""
+    return io.BytesIO(file.encode()).readlines()
+
+
+def _terminated(line: bytes) -> bytes:
+    if line.endswith(b"\n"):
+        return line
+    return line + b"\n\\ No newline at end of file\n"
 
 
 def _header(name: bytes) -> bytes:
     if QUOTED_BY_GIT.search(name):
-        return b'"%s"' % QUOTED_BY_GIT.sub(lambda match: b"\\%03o" % match[0][0], name)
-    # A tab ends a name that has spaces in it.
-    return name + b"\t" * (b" " in name)
+        return b'"%s"' % QUOTED_BY_GIT.sub(_octal_escape, name)
+    if b" " in name:
+        # A tab ends a name that has spaces in it.
+        return name + b"\t"
+    return name
+
+
+def _octal_escape(match: re.Match[bytes]) -> bytes:
+    return b"\\%03o" % ord(match[0])

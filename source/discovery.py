@@ -15,21 +15,32 @@ Exclusion = tuple[Path, Sequence[str]]
 
 
 def decode(path: Path, data: bytes) -> SourceFile:
-    return (Notebook if path.suffix == ".ipynb" else SourceFile).decode(path, data)
+    if path.suffix == ".ipynb":
+        return Notebook.decode(path, data)
+    return SourceFile.decode(path, data)
 
 
 def read(path: Path) -> SourceFile:
+    most_bytes = MOST_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MOST_CODE_BYTES
     try:
-        refuse_if_large(path, path.stat().st_size, MOST_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MOST_CODE_BYTES)
+        refuse_if_large(path, path.stat().st_size, most_bytes)
         return decode(path, path.read_bytes())
     except OSError as error:
         raise InputError(f"{shown(path)}: cannot be read: {error.strerror}") from None
 
 
 def read_all(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple[Sources, list[str]]:
-    """The files by real path, unparsed, and a message for each that cannot be read. A named file is never excluded."""
-    files, problems = {}, []
-    for path in dict.fromkeys([found for given in paths for found in _files(given, exclusion, problems)]):
+    """The files by real path, unparsed, and a message for each that cannot be read.
+
+    A named file is never excluded.
+    """
+    problems: list[str] = []
+    found: list[Path] = []
+    for given in paths:
+        found += _files(given, exclusion, problems)
+
+    files = {}
+    for path in dict.fromkeys(found):
         try:
             files[path] = read(path)
         except InputError as error:
@@ -39,7 +50,8 @@ def read_all(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple
 
 def load(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple[Sources, list[str]]:
     """As `read_all`, but a file that does not parse is a problem too."""
-    (files, problems), sources = read_all(paths, exclusion), {}
+    files, problems = read_all(paths, exclusion)
+    sources = {}
     for path, file in files.items():
         try:
             _ = file.tree
@@ -53,7 +65,8 @@ def _files(path: Path, exclusion: Exclusion | None, problems: list[str]) -> Iter
     if not os.path.exists(path):
         raise InputError(f"{path}: no such file or folder")
     if path.is_dir():
-        # Imported late, with pathspec: checking one file has no use for it, and has to start quickly.
+        # Imported late, with pathspec: checking one file has no use for it,
+        # and has to start quickly.
         from .walk import files_in
 
         return files_in(path.resolve(), exclusion, problems)

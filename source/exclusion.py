@@ -20,7 +20,9 @@ class Patterns(NamedTuple):
 
 def excluded(base: Path, patterns: Sequence[str]) -> list[Patterns]:
     """The patterns are those of .gitignore, or paths as a shell completes them."""
-    anchored = (re.sub(rf"^(\.|{re.escape(str(base))})/", "/", pattern) for pattern in patterns)
+    # A shell's `./data` and `/base/data` are both `/data` in a .gitignore.
+    base_prefix = rf"^(\.|{re.escape(str(base))})/"
+    anchored = (re.sub(base_prefix, "/", pattern) for pattern in patterns)
     try:
         return [Patterns(base, GitIgnoreSpec.from_lines(anchored))]
     except ValueError as error:
@@ -37,17 +39,36 @@ def ignored_in(folder: Path) -> list[Patterns]:
 
 
 def ignored_above(root: Path) -> list[Patterns]:
-    """From the folders between the repository's top and `root`. A folder that the user names is always wanted."""
-    repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-    folders = (folder for folder in reversed(root.parents) if folder.is_relative_to(repository))
-    return [found for folder in folders for found in ignored_in(folder) if not matches([found], root, is_folder=True)]
+    """From the folders between the repository's top and `root`."""
+    repository = _repository_of(root)
+    ignored = []
+    for folder in reversed(root.parents):
+        if not folder.is_relative_to(repository):
+            continue
+        for patterns in ignored_in(folder):
+            # A folder that the user names is always wanted.
+            if not matches([patterns], root, is_folder=True):
+                ignored.append(patterns)
+    return ignored
+
+
+def _repository_of(root: Path) -> Path:
+    for folder in (root, *root.parents):
+        if (folder / ".git").exists():
+            return folder
+    return root
 
 
 def matches(patterns: Iterable[Patterns], path: Path, is_folder: bool) -> bool:
-    """The last pattern that matches decides, so that a `!` in a folder overrules the folders above it."""
-    names = ((path.relative_to(base) if path.is_relative_to(base) else path, spec) for base, spec in patterns)
-    decisions = [spec.check_file(f"{name}{'/' * is_folder}").include for name, spec in names]
-    return next((decision for decision in reversed(decisions) if decision is not None), False)
+    """The last pattern that matches decides, so a `!` in a folder overrules the folders above."""
+    slash = "/" if is_folder else ""
+    is_matched = False
+    for base, spec in patterns:
+        name = path.relative_to(base) if path.is_relative_to(base) else path
+        decision = spec.check_file(f"{name}{slash}").include
+        if decision is not None:
+            is_matched = decision
+    return is_matched
 
 
 def _spec(path: Path) -> GitIgnoreSpec:

@@ -3,33 +3,57 @@
 import json
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 DECODER = json.JSONDecoder()
 TOKEN_START = re.compile(r"[^\s,:]")
+LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
-def items(text: str, start: int) -> Iterator[tuple[int, int]]:
-    """Where each item of the array or object at `start` begins and ends. An object's keys are items too."""
+class Extent(NamedTuple):
+    """Where a value is written: from the character at `start` up to the one at `end`."""
+
+    start: int
+    end: int
+
+
+def top(text: str) -> Extent:
+    """The value that is the whole text."""
+    return Extent(len(text) - len(text.lstrip()), len(text.rstrip()))
+
+
+def items(text: str, start: int) -> Iterator[Extent]:
+    """Each item of the array or object at `start`. An object's keys are items too."""
     end = start + 1
     while (token := TOKEN_START.search(text, end)) and token[0] not in "]}":
-        end = DECODER.raw_decode(text, token.start())[1]
-        yield token.start(), end
+        _, end = DECODER.raw_decode(text, token.start())
+        yield Extent(token.start(), end)
 
 
-def member(text: str, start: int, key: str) -> tuple[int, int]:
-    """Where the first object from `start` has the key's value. Of two with one key, the last counts."""
-    found = items(text, text.index("{", start))
-    return {json.loads(text[first:last]): value for (first, last), value in zip(found, found, strict=True)}[key]
+def member(text: str, start: int, key: str) -> Extent:
+    """The key's value in the first object from `start`. Of two with one key, the last counts."""
+    found = list(items(text, text.index("{", start)))
+    values = {}
+    for name, value in zip(found[::2], found[1::2], strict=True):
+        values[json.loads(text[name.start : name.end])] = value
+    return values[key]
 
 
-def respelled(old: str, lines: str, ensure_ascii: bool) -> str:
-    """The JSON for a text that takes the place of `old`, a string or an array of lines, and is laid out like it."""
-    spans = list(items(old, 0)) if old.startswith("[") else []
-    if not spans:
-        return json.dumps(lines, ensure_ascii=ensure_ascii)
-    spellings = {json.loads(old[first:last]): old[first:last] for first, last in spans}
-    opening, closing = old[: spans[0][0]], old[spans[-1][1] :]
-    separator = old[spans[0][1] : spans[1][0]] if len(spans) > 1 else "," + opening[1:]
-    split = re.findall(r"[^\n]*\n|[^\n]+", lines)
-    spelled = (spellings.get(line) or json.dumps(line, ensure_ascii=ensure_ascii) for line in split)
+def respelled(old: str, text: str, ensure_ascii: bool) -> str:
+    """The JSON for `text`, laid out like `old`, which is a string or an array of lines."""
+    old_lines = list(items(old, 0)) if old.startswith("[") else []
+    if not old_lines:
+        return json.dumps(text, ensure_ascii=ensure_ascii)
+
+    opening = old[: old_lines[0].start]
+    closing = old[old_lines[-1].end :]
+    separator = "," + opening.removeprefix("[")
+    if len(old_lines) > 1:
+        separator = old[old_lines[0].end : old_lines[1].start]
+
+    # JSON can escape a character in several ways, and a line that stays keeps its own.
+    spellings = {json.loads(old[start:end]): old[start:end] for start, end in old_lines}
+    spelled = []
+    for line in LINE.findall(text):
+        spelled.append(spellings.get(line) or json.dumps(line, ensure_ascii=ensure_ascii))
     return opening + separator.join(spelled) + closing

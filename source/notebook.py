@@ -1,16 +1,18 @@
-"""A Jupyter notebook as one program. Edits to that program change only their own lines of the JSON."""
+"""A Jupyter notebook as one program. Edits to it change only their own lines of the JSON."""
 
 import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from . import ipython, jsontext
 from .errors import InputError
 from .text import SourceFile, refuse_if_large, shown
 
-# The line below a heading, mostly blank, keeps it from being taken for a comment on the cell's first statement.
+# The line below a heading, mostly blank, keeps it from being taken for a comment
+# on the cell's first statement.
 HEADING = "# safegrad: cell {}\n"
 HEADINGS = re.compile(rf"^# safegrad: cell (\d+)\n(?:{ipython.OPENER})?\n", re.MULTILINE)
 IS_CODE = {"code": True, "markdown": False, "raw": False}
@@ -41,47 +43,67 @@ class Notebook(SourceFile):
     def cells(self) -> dict[int, str]:
         """The source of each code cell, by its place among all cells, from 1."""
         _, *pieces = HEADINGS.split(self.text)
-        return {
-            int(number): ipython.restored(text.removesuffix("\n"))
-            for number, text in zip(pieces[::2], pieces[1::2], strict=True)
-        }
+        cells = {}
+        for number, text in zip(pieces[::2], pieces[1::2], strict=True):
+            cells[int(number)] = ipython.restored(text.removesuffix("\n"))
+        return cells
 
     @cached_property
     def _headings(self) -> list[tuple[int, int]]:
         """The line and number of each cell's heading."""
-        found = ((line, HEADINGS.match(text + "\n")) for line, text in enumerate(self.lines, 1))
-        return [(line, int(match[1])) for line, match in found if match]
+        headings = []
+        for line, text in enumerate(self.lines, 1):
+            # The pattern also wants the line below the heading.
+            if match := HEADINGS.match(text + "\n"):
+                headings.append((line, int(match[1])))
+        return headings
 
     def cell_and_line(self, line: int) -> tuple[int | None, int]:
-        start, cell = next((heading for heading in reversed(self._headings) if heading[0] <= line), (0, None))
-        return cell, max(line - start - 1, 1)
+        for heading_line, cell in reversed(self._headings):
+            if heading_line <= line:
+                return cell, max(line - heading_line - 1, 1)
+        return None, max(line - 1, 1)
 
     def parses(self) -> bool:
-        """An edit that reaches across cells can give a program that no notebook holds, and so cannot be written."""
+        """An edit across cells can give a program that no notebook holds, and none can store."""
         try:
-            saved = _program(self.path, self.cells)
+            reloaded = _program(self.path, self.cells)
         except InputError:
             return False
-        is_whole = list(self.cells) == list(_code_cells(self.stored))
-        return is_whole and _filled_lines(saved) == _filled_lines(self.text) and super().parses()
+        if list(self.cells) != list(_code_cells(self.stored)):
+            return False
+        return _filled_lines(reloaded) == _filled_lines(self.text) and super().parses()
 
     def encode(self) -> bytes:
         stored = self.stored
-        cells = list(jsontext.items(stored, jsontext.member(stored, 0, "cells")[0]))
-        for number, source in reversed(_code_cells(stored).items()):
-            if self.cells[number] != source:
-                first, last = jsontext.member(stored, cells[number - 1][0], "source")
-                spelled = jsontext.respelled(stored[first:last], self.cells[number], self.stored.isascii())
-                stored = stored[:first] + spelled + stored[last:]
+        cell_array = jsontext.member(stored, 0, "cells")
+        cells = list(jsontext.items(stored, cell_array.start))
+        # From the last cell up, so that the places of the cells above stay true.
+        for number, old_source in reversed(_code_cells(stored).items()):
+            source = self.cells[number]
+            if source != old_source:
+                start, end = jsontext.member(stored, cells[number - 1].start, "source")
+                spelled = jsontext.respelled(stored[start:end], source, self.stored.isascii())
+                stored = stored[:start] + spelled + stored[end:]
         return stored.encode(self.encoding)
 
 
 def _code_cells(stored: str) -> dict[int, str]:
     document = json.loads(stored)
-    metadata = document.get("metadata", {})
-    language = metadata.get("kernelspec", {}).get("language") or metadata.get("language_info", {}).get("name")
-    cells = enumerate(document["cells"] if (language or "python").lower().startswith("python") else [], 1)
-    return {number: "".join(cell["source"]) for number, cell in cells if IS_CODE[cell["cell_type"]]}
+    if not _is_python(document.get("metadata", {})):
+        return {}
+    sources = {}
+    for number, cell in enumerate(document["cells"], 1):
+        if IS_CODE[cell["cell_type"]]:
+            sources[number] = "".join(cell["source"])
+    return sources
+
+
+def _is_python(metadata: dict[str, Any]) -> bool:
+    language = metadata.get("kernelspec", {}).get("language")
+    if not language:
+        language = metadata.get("language_info", {}).get("name")
+    return not language or language.lower().startswith("python")
 
 
 def _program(path: Path, cells: dict[int, str]) -> str:
@@ -90,7 +112,7 @@ def _program(path: Path, cells: dict[int, str]) -> str:
         try:
             pieces += [HEADING.format(number), ipython.hidden(source), "\n"]
         except SyntaxError as error:
-            line = (error.lineno or 2) - 1
+            line = (error.lineno or 2) - 1  # without the line that `hidden` adds
             raise InputError(f"{shown(path)}:cell {number}:{line}: syntax error: {error.msg}") from None
     return "".join(pieces)
 

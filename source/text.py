@@ -19,7 +19,10 @@ MOST_CODE_BYTES = 5_000_000
 
 @dataclass(frozen=True, order=True)
 class Span:
-    """A place as `ast` counts it: lines from 1, columns in UTF-8 bytes from 0, or -1 when only the line is known."""
+    """A place as `ast` counts it: lines from 1, and columns in UTF-8 bytes from 0.
+
+    The columns are -1 when only the line is known.
+    """
 
     path: Path
     line: int
@@ -32,8 +35,9 @@ class Span:
             return False
         if other.column < 0:
             return self.line <= other.line <= self.end_line
-        starts_inside = (self.line, self.column) <= (other.line, other.column)
-        return starts_inside and (other.end_line, other.end_column) <= (self.end_line, self.end_column)
+        if (other.line, other.column) < (self.line, self.column):
+            return False
+        return (other.end_line, other.end_column) <= (self.end_line, self.end_column)
 
 
 @dataclass(frozen=True, order=True)
@@ -89,7 +93,9 @@ class SourceFile:
         if not line:
             return shown(self.path)
         cell, line = self.cell_and_line(line)
-        return f"{shown(self.path)}:{f'cell {cell}:' if cell else ''}{line}"
+        if cell:
+            return f"{shown(self.path)}:cell {cell}:{line}"
+        return f"{shown(self.path)}:{line}"
 
     def cell_and_line(self, line: int) -> tuple[int | None, int]:
         """Where the user sees a line of the text: only a notebook has cells."""
@@ -97,13 +103,15 @@ class SourceFile:
 
     def parses(self) -> bool:
         try:
-            return self.tree is not None
+            _ = self.tree
         except InputError:
             return False
+        return True
 
     def character(self, line: int, column: int) -> int:
         """The index in its line of the character at a byte column."""
-        return len(self.lines[line - 1].encode()[: max(column, 0)].decode(errors="ignore"))
+        bytes_before = self.lines[line - 1].encode()[: max(column, 0)]
+        return len(bytes_before.decode(errors="ignore"))
 
     def offset(self, line: int, column: int) -> int:
         return self.line_starts[line - 1] + self.character(line, column)
@@ -111,10 +119,13 @@ class SourceFile:
     def segment(self, span: Span) -> str:
         if span.column < 0:
             return self.lines[span.line - 1].strip()
-        return self.text[self.offset(span.line, span.column) : self.offset(span.end_line, span.end_column)]
+        start = self.offset(span.line, span.column)
+        end = self.offset(span.end_line, span.end_column)
+        return self.text[start:end]
 
     def edited(self, edits: Iterable[Edit]) -> "SourceFile":
-        pieces, position = [], 0
+        pieces = []
+        position = 0
         for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
             if edit.start < position:
                 raise ValueError(f"overlapping edits in {self.path}")
@@ -143,9 +154,15 @@ def refuse_if_large(path: Path, size: int, most: int = MOST_CODE_BYTES) -> None:
 
 
 def apply_edits(sources: Sources, edits: Iterable[Edit]) -> Sources:
-    edits = list(dict.fromkeys(edits))
-    paths = {edit.path for edit in edits}
-    return {**sources, **{path: sources[path].edited(e for e in edits if e.path == path) for path in paths}}
+    """An edit that is given twice is made once. Raises ValueError if edits overlap."""
+    by_path: dict[Path, list[Edit]] = {}
+    for edit in dict.fromkeys(edits):
+        by_path.setdefault(edit.path, []).append(edit)
+
+    patched = dict(sources)
+    for path, file_edits in by_path.items():
+        patched[path] = sources[path].edited(file_edits)
+    return patched
 
 
 def changed_files(old: Sources, new: Sources) -> list[SourceFile]:

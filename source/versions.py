@@ -9,7 +9,7 @@ from .walk import files_in
 
 
 def other_files(old: Path, new: Path, exclude: Sequence[str], problems: list[str]) -> dict[Path, Path | None]:
-    """For each file that differs, by its place under `old`: the one under `new`, or None if that lacks it."""
+    """For each file that differs, by its place under `old`: the one under `new`, if any."""
 
     def listed(root: Path) -> set[Path]:
         files = files_in(root, (root, exclude), problems, suffixes=None)
@@ -18,8 +18,9 @@ def other_files(old: Path, new: Path, exclude: Sequence[str], problems: list[str
     before, after = listed(old), listed(new)
     differing: dict[Path, Path | None] = {}
     for name in sorted(before | after):
-        if not (new / name).is_file():
-            differing[old / name] = None
-        elif not (old / name).is_file() or not filecmp.cmp(old / name, new / name, shallow=False):
-            differing[old / name] = new / name
+        old_file, new_file = old / name, new / name
+        if not new_file.is_file():
+            differing[old_file] = None
+        elif not old_file.is_file() or not filecmp.cmp(old_file, new_file, shallow=False):
+            differing[old_file] = new_file
     return differing

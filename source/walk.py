@@ -17,7 +17,10 @@ def files_in(
     problems: list[str],
     suffixes: Sequence[str] | None = SUFFIXES,
 ) -> Iterator[Path]:
-    """By real path. Without `suffixes`, all files. Each folder that cannot be listed is added to `problems`."""
+    """By real path. Without `suffixes`, all files.
+
+    Each folder that cannot be listed is added to `problems`.
+    """
     unwanted = excluded(*exclusion) if exclusion else []
 
     def walk(folder: Path, ignored: list[Patterns]) -> Iterator[Path]:
@@ -27,15 +30,30 @@ def files_in(
         except OSError as error:
             problems.append(f"{shown(folder)}: cannot be read: {error.strerror}")
             return
-        for path in (folder / name for name in names if not name.startswith(".")):
+
+        for name in names:
+            if name.startswith("."):
+                continue
+            path = folder / name
             is_folder = os.path.isdir(path)
-            has_suffix = suffixes is None or path.suffix in suffixes
-            is_wanted = not _is_skipped(path) if is_folder else has_suffix and os.path.isfile(path)
-            if is_wanted and not matches(unwanted, path, is_folder) and not matches(ignored, path, is_folder):
-                yield from walk(path, ignored) if is_folder else [path.resolve()]
+            if not _is_wanted(path, is_folder, suffixes):
+                continue
+            if matches(unwanted, path, is_folder) or matches(ignored, path, is_folder):
+                continue
+            if is_folder:
+                yield from walk(path, ignored)
+            else:
+                yield path.resolve()
 
     # A link that leaves the folder leads to a file that the user did not ask to have edited.
     return (path for path in walk(root, ignored_above(root)) if path.is_relative_to(root))
+
+
+def _is_wanted(path: Path, is_folder: bool, suffixes: Sequence[str] | None) -> bool:
+    if is_folder:
+        return not _is_skipped(path)
+    has_suffix = suffixes is None or path.suffix in suffixes
+    return has_suffix and os.path.isfile(path)
 
 
 def _is_skipped(folder: Path) -> bool:

@@ -32,35 +32,43 @@ def _obstacle(old: SourceFile, new: SourceFile) -> str | None:
         return "changed while safegrad ran"
     if stored != old.encode():
         return f"has characters that {old.encoding} would store differently"
-    return None if os.access(old.path, os.W_OK) else "is read-only"
+    if not os.access(old.path, os.W_OK):
+        return "is read-only"
+    return None
 
 
 def replace_files(contents: Mapping[Path, bytes]) -> None:
-    """Stages both versions of every file first, so that even on a full disk each rename can be taken back."""
+    """Stages both versions of every file first, so that a full disk cannot prevent a rollback."""
     with contextlib.ExitStack() as staging:
-        versions = [
-            (path, _staged(path, path.read_bytes(), staging), _staged(path, data, staging))
-            for path, data in contents.items()
-        ]
+        versions = []
+        for path, data in contents.items():
+            old = _staged(path, path.read_bytes(), staging)
+            new = _staged(path, data, staging)
+            versions.append((path, old, new))
+
         try:
             for path, _, new in versions:
                 os.replace(new, path)
         except BaseException:
             for path, old, new in versions:
-                if not new.exists():
+                was_replaced = not new.exists()
+                if was_replaced:
                     os.replace(old, path)
             raise
 
 
 def _staged(beside: Path, data: bytes, staging: contextlib.ExitStack) -> Path:
+    """A temporary file in the same folder, since a rename cannot cross file systems."""
     handle, name = tempfile.mkstemp(dir=beside.parent, prefix=".safegrad-")
     staging.callback(Path(name).unlink, missing_ok=True)
     with os.fdopen(handle, "wb") as stream:
         stream.write(data)
         stream.flush()
         os.fsync(handle)
+
     status = beside.stat()
-    # Run as root, as in a container, safegrad must not take a file from its owner. Others may not give one away.
+    # Run as root, as in a container, safegrad must not take a file from its owner.
+    # Others may not give one away.
     with contextlib.suppress(PermissionError):
         os.chown(name, status.st_uid, status.st_gid)
     shutil.copymode(beside, name)

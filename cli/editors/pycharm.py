@@ -15,7 +15,8 @@ CONFIGURATIONS = {
     "safegrad-fix.run.xml": ("safegrad: fix and verify this file", "fix $FilePath$"),
 }
 
-# A module is named after the folder of each clone. With none given, PyCharm takes the project's first.
+# A module is named after the folder of each clone.
+# With none given, PyCharm takes the project's first.
 TEMPLATE = """\
 <component name="ProjectRunConfigurationManager">
   <configuration default="false" name="{name}" type="PythonConfigurationType" factoryName="Python">
@@ -39,16 +40,11 @@ TEMPLATE = """\
 
 
 def init(folder: Path) -> list[Path]:
-    """Writes each configuration whose file and name are both unused, and returns the files written."""
+    """Writes each configuration whose file and name are both unused, and returns those files."""
     if not folder.is_dir():
         raise InputError(f"{shown(folder)}: no such folder")
     stored = folder / ".run"
-    names = {name for path in sorted(stored.glob("*.run.xml")) for name in _names(path)}
-    missing = {
-        stored / file: TEMPLATE.format(name=name, parameters=parameters)
-        for file, (name, parameters) in CONFIGURATIONS.items()
-        if name not in names and not (stored / file).exists()
-    }
+    missing = _missing_configurations(stored)
     for path, text in missing.items():
         try:
             stored.mkdir(exist_ok=True)
@@ -58,14 +54,29 @@ def init(folder: Path) -> list[Path]:
     return list(missing)
 
 
+def _missing_configurations(stored: Path) -> dict[Path, str]:
+    used_names: set[str | None] = set()
+    for path in sorted(stored.glob("*.run.xml")):
+        used_names.update(_names(path))
+
+    missing = {}
+    for file, (name, parameters) in CONFIGURATIONS.items():
+        if name not in used_names and not (stored / file).exists():
+            missing[stored / file] = TEMPLATE.format(name=name, parameters=parameters)
+    return missing
+
+
 def _names(path: Path) -> list[str | None]:
     try:
-        return [configuration.get("name") for configuration in ElementTree.parse(path).iter("configuration")]
+        configurations = ElementTree.parse(path).iter("configuration")
+        return [configuration.get("name") for configuration in configurations]
     except OSError as error:
         raise InputError(f"{shown(path)}: cannot be read: {error.strerror}") from None
     except ElementTree.ParseError as error:
-        line, reason = error.position[0], ErrorString(error.code)
+        line, _ = error.position
+        reason = ErrorString(error.code)
     except (LookupError, ValueError) as error:
         # The first line declares an encoding that the parser lacks.
-        line, reason = 1, str(error)
+        line = 1
+        reason = str(error)
     raise InputError(f"{shown(path)}:{line}: not valid XML: {reason}; nothing was written")

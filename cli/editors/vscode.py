@@ -50,13 +50,16 @@ def init(folder: Path) -> list[Path]:
     path = folder / ".vscode" / "tasks.json"
     text = _read(path)
     settings = _parse(path, text)
+
     labels = [task.get("label") for task in settings.get("tasks", []) if isinstance(task, dict)]
     missing = [task for task in TASKS if task["label"] not in labels]
     if not missing:
         return []
-    for key, value in (("version", VERSION), ("tasks", [])):
-        if key not in settings:
-            text = jsonc.add_member(text, key, value)
+
+    if "version" not in settings:
+        text = jsonc.add_member(text, "version", VERSION)
+    if "tasks" not in settings:
+        text = jsonc.add_member(text, "tasks", [])
     _write(path, jsonc.extend_array(text, "tasks", missing))
     return [path]
 
@@ -69,7 +72,8 @@ def _read(path: Path) -> str:
     except OSError as error:
         raise InputError(f"{shown(path)}: cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise _refusal(path, error.object.count(b"\n", 0, error.start) + 1, "not UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise _refusal(path, line, "not UTF-8") from None
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:
@@ -82,7 +86,8 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
     if not isinstance(settings.get("tasks", []), list):
         raise _refusal(path, jsonc.line_of(text, "tasks"), '"tasks" is not an array')
     if settings.get("version", VERSION) != VERSION:
-        raise _refusal(path, jsonc.line_of(text, "version"), f'the tasks need "version": "{VERSION}"')
+        line = jsonc.line_of(text, "version")
+        raise _refusal(path, line, f'the tasks need "version": "{VERSION}"')
     return settings
 
 

@@ -56,12 +56,17 @@ def only_adds(old, new):
 def run_task(task, project, file, runner=None):
     """The exit code, and the problems that the task's matcher reads from its output."""
     assert task["args"][:2] == ["-m", "safegrad"]
-    done = cli(*(argument.replace("${file}", str(file)) for argument in task["args"][2:]), cwd=project, runner=runner)
+    arguments = [argument.replace("${file}", str(file)) for argument in task["args"][2:]]
+    done = cli(*arguments, cwd=project, runner=runner)
     assert done.returncode in (0, 1), done.stderr
+
     pattern = task["problemMatcher"]["pattern"]
-    matches = (re.search(pattern["regexp"], line) for line in (done.stdout + done.stderr).splitlines())
     fields = ("file", "line", "column", "code", "message")
-    return done.returncode, [{field: match[pattern[field]] for field in fields} for match in matches if match]
+    problems = []
+    for line in (done.stdout + done.stderr).splitlines():
+        if match := re.search(pattern["regexp"], line):
+            problems.append({field: match[pattern[field]] for field in fields})
+    return done.returncode, problems
 
 
 def assert_points_at_the_fault(problems, file):
@@ -125,7 +130,8 @@ def test_a_file_where_the_folder_belongs_is_reported(editor, project):
     ],
 )
 def test_existing_settings_and_comments_survive(project, text):
-    new, old_settings = after_init(project, text), jsonc.loads(text)
+    new = after_init(project, text)
+    old_settings = jsonc.loads(text)
     tasks = [*old_settings.get("tasks", []), *vscode.TASKS]
     assert jsonc.loads(new) == {"version": "2.0.0", **old_settings, "tasks": tasks}
     assert only_adds(text, new)

@@ -16,11 +16,12 @@ from safegrad.source.text import Edit, SourceFile, Span, apply_edits
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 PATH = Path("/project/a.py")
 ENDS = st.sampled_from(["\n", "\r\n", "\r"])
-TEXTS = st.lists(st.sampled_from(["a", "b", "é", " ", "\t", "\f", "\n", "\r\n", "\r", "-- ", "\\"]), max_size=20).map(
-    "".join
-)
+PIECES = st.sampled_from(["a", "b", "é", " ", "\t", "\f", "\n", "\r\n", "\r", "-- ", "\\"])
+TEXTS = st.lists(PIECES, max_size=20).map("".join)
 CODINGS = st.sampled_from([("", "utf-8"), ("", "utf-8-sig"), ("# coding: latin-1\n", "iso-8859-1")])
 LINES = st.lists(st.sampled_from(["a", "b", "c", "  d"]), max_size=8)
+BEFORE_A_NAME = st.sampled_from(["", "\f", "'é𝓛'; ", "'\u2028\x0b'; "])
+NAMES = st.sampled_from(["x", "größe"])
 
 
 def one(text, encoding="utf-8"):
@@ -30,8 +31,11 @@ def one(text, encoding="utf-8"):
 @st.composite
 def edits_of(draw, text):
     cuts = sorted(draw(st.sets(st.integers(0, len(text)), max_size=6)))
-    spans = zip(cuts[::2], cuts[1::2], strict=False)
-    return [Edit(PATH, start, draw(st.sampled_from([start, end])), draw(TEXTS)) for start, end in spans]
+    edits = []
+    for start, cut in zip(cuts[::2], cuts[1::2], strict=False):
+        end = draw(st.sampled_from([start, cut]))  # an insertion, or a replacement
+        edits.append(Edit(PATH, start, end, draw(TEXTS)))
+    return edits
 
 
 @seeded
@@ -46,7 +50,8 @@ def test_reading_and_writing_keep_every_byte(text, coding):
 @seeded
 @given(TEXTS, st.data())
 def test_edits_in_any_order_change_only_their_own_stretches(text, data):
-    edits, expected = data.draw(edits_of(text)), text
+    edits = data.draw(edits_of(text))
+    expected = text
     for edit in reversed(edits):
         expected = expected[: edit.start] + edit.text + expected[edit.end :]
     assert apply_edits(one(text), data.draw(st.permutations(edits * 2)))[PATH].text == expected
@@ -58,12 +63,7 @@ def test_overlapping_edits_are_refused():
 
 
 @seeded
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["", "\f", "'é𝓛'; ", "'\u2028\x0b'; "]), st.sampled_from(["x", "größe"]), ENDS),
-        min_size=1,
-    )
-)
+@given(st.lists(st.tuples(BEFORE_A_NAME, NAMES, ENDS), min_size=1))
 def test_a_place_from_the_parser_is_the_same_place_in_the_text(lines):
     file = SourceFile(PATH, "".join(map("".join, lines)))
     names = [node for node in ast.walk(file.tree) if isinstance(node, ast.Name)]
@@ -87,9 +87,11 @@ def test_git_applies_every_diff(text, coding, data):
 @given(LINES.filter(bool), LINES.filter(bool), ENDS, st.booleans(), st.data())
 def test_any_hunks_can_be_taken_back_and_the_rest_stay(before, after, end, has_final_newline, data):
     def saved(lines):
-        return one(end.join(lines) + end * has_final_newline)
+        final_newline = end if has_final_newline else ""
+        return one(end.join(lines) + final_newline)
 
-    old, new, expected = saved(before), saved(after), list(after)
+    old, new = saved(before), saved(after)
+    expected = list(after)
     chosen = [hunk for hunk in hunks(old, new) if data.draw(st.booleans())]
     for hunk in reversed(chosen):
         expected[hunk.new.start - 1 : hunk.new.stop - 1] = before[hunk.old.start - 1 : hunk.old.stop - 1]
@@ -115,7 +117,8 @@ def test_a_fix_adds_its_clone_and_nothing_else(coding, indent, has_final_newline
     for line in FAULTY.splitlines()[2:]:
         above = data.draw(st.sampled_from(["", "\n", "\f\n", "# é\r\n"]))
         start = data.draw(st.sampled_from(["", "'ü'; "]))
-        text += above + indent + start + line + data.draw(st.sampled_from(["", " ", ";", "\t# ß"])) + data.draw(ENDS)
+        after = data.draw(st.sampled_from(["", " ", ";", "\t# ß"]))
+        text += above + indent + start + line + after + data.draw(ENDS)
     saved = (text if has_final_newline else text.rstrip("\r\n")).encode(coding[1])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "a.py").write_bytes(saved)
