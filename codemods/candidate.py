@@ -9,7 +9,8 @@ from ..analysis.findings import Site
 from ..analysis.syntax import Syntax, syntax_of
 from ..source.text import Edit, Sources, Span
 
-# How a patch treats an old or a cut graph, which spares trying it against references that it cannot equal.
+# How a patch treats an old or a cut graph, which spares trying it against references
+# that it cannot equal.
 Treatment = Literal["same", "detached", "recomputed", "reconnected", "connected"]
 
 
@@ -37,13 +38,19 @@ class Project:
 
     def expressions(self, sites: Iterable[Site]) -> Iterator[tuple[Syntax, ast.expr, Site]]:
         for site in sites:
-            yield from ((syntax, node, site) for syntax, node in self.find([site.span]) if isinstance(node, ast.expr))
+            for syntax, node in self.find([site.span]):
+                if isinstance(node, ast.expr):
+                    yield syntax, node, site
 
     def calls(self, spans: Iterable[Span], *names: str) -> Iterator[tuple[Syntax, ast.Call]]:
-        """The calls at these places. Where only a line is known, those on it with one of the names."""
+        """The calls at these places. Where only a line is known, those on it with one of the names.
+
+        A name is matched against the end of what is called, so "" stands for any call.
+        """
         for syntax, node in self.find(spans):
             if isinstance(node, ast.Call):
                 yield syntax, node
             elif isinstance(node, ast.stmt):
-                calls = (found for found in ast.walk(node) if isinstance(found, ast.Call))
-                yield from ((syntax, call) for call in calls if ast.unparse(call.func).endswith(names))
+                for inner in ast.walk(node):
+                    if isinstance(inner, ast.Call) and ast.unparse(inner.func).endswith(names):
+                        yield syntax, inner

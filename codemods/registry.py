@@ -1,4 +1,7 @@
-"""Runs the codemods that a finding's rule names. Each has a `propose(finding, project)` that yields candidates."""
+"""Runs the codemods that a finding's rule names.
+
+Each has a `propose(finding, project)` that yields candidates.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -9,15 +12,17 @@ import libcst as cst
 
 from ..analysis.findings import Finding
 from ..faults.registry import SYMPTOMS
-from ..source.text import Sources, apply_edits, changed_files
+from ..source.text import SourceFile, Sources, apply_edits, changed_files
 from .candidate import Candidate, Project
 from .editing.statements import NotApplicable
 
 
 def candidates(finding: Finding, sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
-    """Each distinct patch that parses, with the patched sources, in the order in which to try them."""
-    modules = (import_module(f".{name}", __package__) for name in SYMPTOMS[finding.kind].codemods)
-    found = [each for module in modules for each in _proposed(partial(module.propose, finding, Project(sources)))]
+    """Each distinct patch that parses, with the patched sources, in the order to try them."""
+    found = []
+    for name in SYMPTOMS[finding.kind].codemods:
+        codemod = import_module(f".{name}", __package__)
+        found += _proposed(partial(codemod.propose, finding, Project(sources)))
     return _patches(found, sources)
 
 
@@ -27,6 +32,7 @@ def applied(propose: Callable[[], Iterable[Candidate]], sources: Sources) -> Ite
 
 
 def _proposed(propose: Callable[[], Iterable[Candidate]]) -> list[Candidate]:
+    """A codemod that gives up keeps the candidates that it has yielded until then."""
     found = []
     # libcst recurses over long sums, and may not know the newest syntax.
     with contextlib.suppress(NotApplicable, RecursionError, cst.ParserSyntaxError):
@@ -36,13 +42,13 @@ def _proposed(propose: Callable[[], Iterable[Candidate]]) -> list[Candidate]:
 
 
 def _patches(found: list[Candidate], sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
-    seen: set[object] = {()}
+    seen: set[tuple[SourceFile, ...]] = set()
     for candidate in sorted(found, key=lambda candidate: candidate.rank):
         try:
             patched = apply_edits(sources, candidate.edits)
         except ValueError:  # Its edits overlap.
             continue
         files = tuple(changed_files(sources, patched))
-        if files not in seen and all(file.parses() for file in files):
+        if files and files not in seen and all(file.parses() for file in files):
             seen.add(files)
             yield candidate, patched

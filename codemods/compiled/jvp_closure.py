@@ -1,10 +1,13 @@
 """Rewrites a compiled `jvp` whose function captures weights.
 
-Captured weights get tangents that have no memory, which the compiler then tries to write to or to read.
+Captured weights get tangents that have no memory,
+which the compiler then tries to write to or to read.
 """
 
 import ast
 from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
 
 import libcst as cst
 
@@ -13,147 +16,251 @@ from ...analysis.syntax import Syntax, called_name, dotted, keyword, parameters_
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace, rewrite, set_keyword, with_keyword
-from ..editing.functional import call_functionally, module_of, prepend_arguments, prepend_parameters, weights_of
+from ..editing.functional import (
+    call_functionally,
+    module_calls,
+    module_of,
+    numbered_name,
+    prepend_arguments,
+    prepend_parameters,
+    weights_of,
+)
 from ..editing.statements import NotApplicable, insert_before, module_name
 
 Closure = ast.FunctionDef | ast.Lambda
 NO_REUSE = '"allow_buffer_reuse": False'
 
 
+class _Differentiated(NamedTuple):
+    """The function that jvp gets, at the place where the program names it."""
+
+    function: ast.expr
+    call: ast.Call  # the call that is given the function: jvp's own, or the helper's
+    helper: ast.FunctionDef | None = None  # it passes the function on to jvp
+
+
+class _Relay(NamedTuple):
+    """jvp's function, where it only calls the function that calls the modules."""
+
+    closure: Closure
+    call: ast.Call
+
+
+class _Primal(NamedTuple):
+    """The new variables for one module."""
+
+    weights: str
+    zeros: str  # their tangents
+
+
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, node in project.find(finding.stack("compiled")[:1]):
-        yield from (
-            Candidate("stop Inductor from reusing buffers", (edit,), 10) for edit in _without_reuse(syntax, node)
-        )
+        for edit in _without_reuse(syntax, node):
+            yield Candidate("stop Inductor from reusing buffers", (edit,), 10)
     for syntax, jvp in project.calls(finding.stack("jvp")[:1], "jvp"):
         edits = tuple(_weights_as_primals(finding, project, syntax, jvp))
         yield Candidate("pass the weights to jvp as primals", edits, 20)
 
 
-def _without_reuse(syntax: Syntax, node: ast.AST) -> Iterator[Edit]:
-    if isinstance(node, ast.Name | ast.Attribute):
-        yield rewrite(syntax, node, lambda name: with_keyword(cst.Call(name), "options", f"{{{NO_REUSE}}}"))
-    elif isinstance(node, ast.Call) and not keyword(node, "mode"):
-        backend, options = keyword(node, "backend"), keyword(node, "options")
-        if backend is None or "inductor" in syntax.text(backend):
-            others = f"**{atom(syntax.text(options))}, " if options else ""
-            yield set_keyword(syntax, node, "options", f"{{{others}{NO_REUSE}}}")
+def _without_reuse(syntax: Syntax, compiler: ast.AST) -> Iterator[Edit]:
+    if isinstance(compiler, ast.Name | ast.Attribute):  # a bare `@torch.compile`
+        options = f"{{{NO_REUSE}}}"
+        yield rewrite(syntax, compiler, lambda name: with_keyword(cst.Call(name), "options", options))
+        return
+    # `torch.compile` refuses `options` beside a `mode`.
+    if not isinstance(compiler, ast.Call) or keyword(compiler, "mode"):
+        return
+    backend = keyword(compiler, "backend")
+    if backend is not None and "inductor" not in syntax.text(backend):
+        return
+
+    entries = NO_REUSE
+    if given := keyword(compiler, "options"):
+        entries = f"**{atom(syntax.text(given))}, {NO_REUSE}"
+    yield set_keyword(syntax, compiler, "options", f"{{{entries}}}")
 
 
 def _weights_as_primals(finding: Finding, project: Project, syntax: Syntax, jvp: ast.Call) -> Iterator[Edit]:
     torch, imports = module_name(syntax, "torch")
-    given = [*jvp.args, *filter(None, (keyword(jvp, name) for name in ("func", "primals", "tangents")))]
-    if len(given) != 3:
-        raise NotApplicable("the arguments are unpacked")
-    function, primals, tangents = given
-    function, helper, caller = _through_helper(finding, project, syntax, function) or (function, None, jvp)
-    layouts = {
-        call: site.layout for site in finding.expressions("modules") for _, call in project.calls([site.span], "")
-    }
-    if not layouts or any(call not in syntax.parents for call in layouts):
+    function, primals, tangents = _arguments_of(jvp)
+    through_helper = _through_helper(finding, project, syntax, function)
+    function, caller, helper = through_helper or _Differentiated(function, jvp)
+
+    calls = module_calls(finding, project)
+    if not calls or any(call not in syntax.parents for call in calls):
         raise NotApplicable("the modules are called in another file")
-    modules = {
-        atom(syntax.text(function)) if call in (jvp, caller) else module_of(syntax, call): layouts[call]
-        for call in layouts
-    }
-    suffixes = ["", *(f"_{n}" for n in range(2, len(modules) + 1))]
-    names = [(syntax.unused_name(f"weights{s}"), syntax.unused_name(f"zeros{s}")) for s in suffixes]
-    weights = dict(zip(modules, (name for name, _ in names), strict=True))
+    layouts = {}
+    for call, layout in calls.items():
+        if call in (jvp, caller):  # The function is itself a module.
+            layouts[atom(syntax.text(function))] = layout
+        else:
+            layouts[module_of(syntax, call)] = layout
+
+    added: dict[str, _Primal] = {}
     lines = []
-    for (module, layout), (name, zeros) in zip(modules.items(), names, strict=True):
-        lines.append(f"{name} = {weights_of(module, layout)}")
-        if layout == "buffers":
-            # Counters such as BatchNorm's have no tangent.
-            lines.append(f"{name} = {{key: w for key, w in {name}.items() if w.is_floating_point()}}")
-        lines.append(f"{zeros} = {{key: {torch}.zeros_like(w) for key, w in {name}.items()}}")
+    for number, (module, layout) in enumerate(layouts.items(), 1):
+        primal = _Primal(numbered_name(syntax, "weights", number), numbered_name(syntax, "zeros", number))
+        added[module] = primal
+        lines += _bindings(primal, module, layout, torch)
     yield from imports
     yield insert_before(syntax, syntax.statement(caller), "\n".join(lines))
+
     if helper:
-        passed = [name for pair in names for name in pair]
-        yield prepend_parameters(syntax, helper, passed, skip=int(isinstance(caller.func, ast.Attribute)))
+        passed = list(chain.from_iterable(added.values()))
+        yield prepend_parameters(syntax, helper, passed, isinstance(caller.func, ast.Attribute))
         yield prepend_arguments(syntax, caller, passed)
-    yield _prepend(syntax, primals, [name for name, _ in names])
-    yield _prepend(syntax, tangents, [zeros for _, zeros in names])
-    added, inputs = list(weights.values()), syntax.unused_name("inputs")
-    if jvp in layouts:
-        yield replace(
-            syntax, function, f"lambda w, *{inputs}: {torch}.func.functional_call({syntax.text(function)}, w, {inputs})"
-        )
-        return
-    definition, relay = _definition(syntax, function, list(layouts))
-    is_direct = relay is None and not isinstance(function, ast.Call)
-    is_private = is_direct and (isinstance(definition, ast.Lambda) or len(_mentions(syntax, definition.name)) == 1)
-    for call in layouts:
-        # Other callers of a shared function pass no weights, and so get the module's own.
-        name = weights[module_of(syntax, call)]
-        yield from call_functionally(syntax, call, name if is_private else f"dict({name})", torch)
-    if is_private:
-        yield prepend_parameters(syntax, definition, added, skip=int(isinstance(function, ast.Attribute)))
-        return
-    last = definition.args.defaults[-1] if definition.args.defaults else definition.args.args[-1]
-    yield replace(syntax, last, ", ".join([syntax.text(last), *(f"{name}=()" for name in added)]))
-    keywords = ", ".join(f"{name}={name}" for name in added)
-    if relay:
-        closure, call = relay
-        yield prepend_parameters(syntax, closure, added)
-        yield replace(syntax, call, f"{syntax.text(call)[:-1].rstrip().rstrip(',')}, {keywords})")
+    weights = {module: primal.weights for module, primal in added.items()}
+    yield _prepend(syntax, primals, list(weights.values()))
+    yield _prepend(syntax, tangents, [primal.zeros for primal in added.values()])
+
+    if jvp in calls:
+        inputs = syntax.unused_name("inputs")
+        functional_call = f"{torch}.func.functional_call({syntax.text(function)}, w, {inputs})"
+        yield replace(syntax, function, f"lambda w, *{inputs}: {functional_call}")
     else:
-        wrapper = f"lambda {', '.join(added)}, *{inputs}: {syntax.text(function)}(*{inputs}, {keywords})"
-        yield replace(syntax, function, wrapper)
+        yield from _take_weights(syntax, function, list(calls), weights, torch)
 
 
-def _through_helper(
-    finding: Finding, project: Project, syntax: Syntax, function: ast.expr
-) -> tuple[ast.expr, ast.FunctionDef, ast.Call] | None:
-    """Where jvp gets its function from a helper's only caller: that argument, the helper, and the call."""
+def _arguments_of(jvp: ast.Call) -> list[ast.expr]:
+    """The function, the primals and the tangents."""
+    given = list(jvp.args)
+    for name in ("func", "primals", "tangents"):
+        if argument := keyword(jvp, name):
+            given.append(argument)
+    if len(given) != 3:
+        raise NotApplicable("the arguments are unpacked")
+    return given
+
+
+def _bindings(primal: _Primal, module: str, layout: str, torch: str) -> Iterator[str]:
+    weights, zeros = primal
+    yield f"{weights} = {weights_of(module, layout)}"
+    if layout == "buffers":
+        # Counters such as BatchNorm's have no tangent.
+        yield f"{weights} = {{key: w for key, w in {weights}.items() if w.is_floating_point()}}"
+    yield f"{zeros} = {{key: {torch}.zeros_like(w) for key, w in {weights}.items()}}"
+
+
+def _take_weights(
+    syntax: Syntax, function: ast.expr, calls: list[ast.Call], weights: dict[str, str], torch: str
+) -> Iterator[Edit]:
+    """Makes jvp's function take each module's weights, and call the modules with them."""
+    definition, relay = _definition(syntax, function, calls)
+    is_direct = relay is None and not isinstance(function, ast.Call)
+    is_private = is_direct and _has_one_user(syntax, definition)
+    for call in calls:
+        given = weights[module_of(syntax, call)]
+        if not is_private:
+            # Other callers of a shared function pass no weights, and so get the module's own.
+            given = f"dict({given})"
+        yield from call_functionally(syntax, call, given, torch)
+
+    names = list(weights.values())
+    if is_private:
+        yield prepend_parameters(syntax, definition, names, isinstance(function, ast.Attribute))
+    else:
+        yield _append_optional_parameters(syntax, definition, names)
+        yield from _pass_by_keyword(syntax, function, relay, names)
+
+
+def _has_one_user(syntax: Syntax, definition: Closure) -> bool:
+    return isinstance(definition, ast.Lambda) or len(_mentions(syntax, definition.name)) == 1
+
+
+def _append_optional_parameters(syntax: Syntax, definition: Closure, names: list[str]) -> Edit:
+    last = (definition.args.defaults or definition.args.args)[-1]
+    optional = ", ".join(f"{name}=()" for name in names)
+    return replace(syntax, last, f"{syntax.text(last)}, {optional}")
+
+
+def _pass_by_keyword(syntax: Syntax, function: ast.expr, relay: _Relay | None, names: list[str]) -> Iterator[Edit]:
+    """jvp passes its primals by position, so a relay or a new lambda has to name them."""
+    keywords = ", ".join(f"{name}={name}" for name in names)
+    if relay:
+        unclosed = syntax.text(relay.call)[:-1].rstrip().rstrip(",")
+        yield prepend_parameters(syntax, relay.closure, names)
+        yield replace(syntax, relay.call, f"{unclosed}, {keywords})")
+    else:
+        inputs = syntax.unused_name("inputs")
+        call = f"{syntax.text(function)}(*{inputs}, {keywords})"
+        yield replace(syntax, function, f"lambda {', '.join(names)}, *{inputs}: {call}")
+
+
+def _through_helper(finding: Finding, project: Project, syntax: Syntax, function: ast.expr) -> _Differentiated | None:
+    """For a jvp that stands in a helper, and gets its function from the helper's only caller."""
     helper = syntax.scope(function)
-    if not isinstance(helper, ast.FunctionDef) or dotted(function) not in parameters_of(helper):
+    parameter = dotted(function)
+    if not isinstance(helper, ast.FunctionDef) or parameter not in parameters_of(helper):
         return None
+
     for _, caller in project.calls(finding.stack("jvp")[1:2], helper.name):
-        if _mentions(syntax, helper.name) == [caller.func]:
-            parameters = parameters_of(helper)[isinstance(caller.func, ast.Attribute) :]
-            given = dict(zip(parameters, caller.args, strict=False)).get(dotted(function))
-            if argument := given or keyword(caller, dotted(function)):
-                return argument, helper, caller
+        if _mentions(syntax, helper.name) != [caller.func]:
+            continue
+        parameters = parameters_of(helper)
+        if isinstance(caller.func, ast.Attribute):
+            parameters = parameters[1:]  # without `self`
+        positional = dict(zip(parameters, caller.args, strict=False))
+        if argument := positional.get(parameter) or keyword(caller, parameter):
+            return _Differentiated(argument, caller, helper)
     return None
 
 
-def _definition(
-    syntax: Syntax, function: ast.expr, calls: list[ast.Call]
-) -> tuple[Closure, tuple[Closure, ast.Call] | None]:
-    """The function that calls the modules. If jvp's own function only relays to it: that one, and its call."""
+def _definition(syntax: Syntax, function: ast.expr, calls: list[ast.Call]) -> tuple[Closure, _Relay | None]:
+    """The function that calls the modules, and the relay if that is not jvp's own function."""
+    if isinstance(function, ast.Call) and called_name(function) == "partial" and function.args:
+        function = function.args[0]
 
-    def calls_modules(found: Closure) -> bool:
-        own = set(parameters_of(found)) - {"self"}
-        return all(found in syntax.ancestors(c) and dotted(c.func).partition(".")[0] not in own for c in calls)
-
-    is_partial = isinstance(function, ast.Call) and called_name(function) == "partial" and function.args
-    for closure in _meanings(syntax, function.args[0] if isinstance(function, ast.Call) and is_partial else function):
-        if calls_modules(closure):
+    for closure in _meanings(syntax, function):
+        if _calls_captured_modules(syntax, closure, calls):
             return closure, None
-        for call in (node for node in ast.walk(closure) if isinstance(node, ast.Call)):
-            for found in filter(calls_modules, _meanings(syntax, call.func)):
-                return found, (closure, call)
+        for node in ast.walk(closure):
+            if not isinstance(node, ast.Call):
+                continue
+            for callee in _meanings(syntax, node.func):
+                if _calls_captured_modules(syntax, callee, calls):
+                    return callee, _Relay(closure, node)
     raise NotApplicable("the modules are called further down")
+
+
+def _calls_captured_modules(syntax: Syntax, closure: Closure, calls: list[ast.Call]) -> bool:
+    """Whether it holds all of the calls, and is given none of their modules as an argument."""
+    parameters = set(parameters_of(closure)) - {"self"}
+    for call in calls:
+        root = dotted(call.func).partition(".")[0]
+        if closure not in syntax.ancestors(call) or root in parameters:
+            return False
+    return True
 
 
 def _meanings(syntax: Syntax, function: ast.expr) -> Iterator[Closure]:
     """The functions in this file that an expression may stand for."""
-    name = dotted(function).rpartition(".")[2]
     if isinstance(function, ast.Lambda):
         yield function
-    for node in statements_in(syntax.tree) if name else ():
+    name = dotted(function).rpartition(".")[2]
+    if not name:
+        return
+    for node in statements_in(syntax.tree):
         if isinstance(node, ast.FunctionDef) and node.name == name:
             yield node
-        elif isinstance(node, ast.Assign) and dotted(node.targets[0]) == name and isinstance(node.value, ast.Lambda):
-            yield node.value
+        is_assigned = isinstance(node, ast.Assign) and dotted(node.targets[0]) == name
+        value = getattr(node, "value", None)
+        if is_assigned and isinstance(value, ast.Lambda):
+            yield value
 
 
 def _mentions(syntax: Syntax, name: str) -> list[ast.AST]:
-    return [node for node in ast.walk(syntax.tree) if name in (getattr(node, "id", None), getattr(node, "attr", None))]
+    """The variables and the attributes with this name."""
+    mentions = []
+    for node in ast.walk(syntax.tree):
+        if name in (getattr(node, "id", None), getattr(node, "attr", None)):
+            mentions.append(node)
+    return mentions
 
 
 def _prepend(syntax: Syntax, values: ast.expr, names: list[str]) -> Edit:
+    """Puts names at the start of jvp's primals or tangents."""
     if isinstance(values, ast.Tuple):
-        return replace(syntax, values, f"({', '.join([*names, *map(syntax.text, values.elts)])})")
-    return replace(syntax, values, f"({', '.join(names)}, *{atom(syntax.text(values))})")
+        items = [*names, *map(syntax.text, values.elts)]
+    else:
+        items = [*names, f"*{atom(syntax.text(values))}"]
+    return replace(syntax, values, f"({', '.join(items)})")

@@ -14,22 +14,42 @@ from ...analysis.syntax import Syntax
 from ...source.text import Edit
 
 ATOMS = (cst.Name, cst.Attribute, cst.Subscript, cst.Call, cst.List, cst.Dict, cst.ListComp, cst.DictComp)
-TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+NO_SPACE = cst.SimpleWhitespace("")
+TIGHT_EQUAL = cst.AssignEqual(NO_SPACE, NO_SPACE)
+
+
+def start_of(syntax: Syntax, node: ast.expr | ast.stmt | ast.keyword | ast.arg) -> int:
+    """The offset of a node in its file's text."""
+    return syntax.file.offset(node.lineno, node.col_offset)
+
+
+def end_of(syntax: Syntax, node: ast.expr) -> int:
+    return start_of(syntax, node) + len(syntax.text(node))
+
+
+def insert_at(syntax: Syntax, position: int, text: str) -> Edit:
+    return Edit(syntax.file.path, position, position, text)
 
 
 def replace(syntax: Syntax, node: Any, text: str) -> Edit:
     """The smallest edit that gives a node this text."""
-    start, old = syntax.file.offset(node.lineno, node.col_offset), syntax.text(node)
-    before = len(os.path.commonprefix([old, text]))
-    after = len(os.path.commonprefix([old[before:][::-1], text[before:][::-1]]))
-    return Edit(syntax.file.path, start + before, start + len(old) - after, text[before : len(text) - after])
+    old = syntax.text(node)
+    same_head = len(os.path.commonprefix([old, text]))
+    same_tail = len(os.path.commonprefix([old[same_head:][::-1], text[same_head:][::-1]]))
+
+    start = start_of(syntax, node)
+    end = start + len(old)
+    changed = text[same_head : len(text) - same_tail]
+    return Edit(syntax.file.path, start + same_head, end - same_tail, changed)
 
 
 def rewritten(text: str, change: Callable[[Any], cst.BaseExpression]) -> str:
-    # Brackets let the expression run over several lines, and a list leaves its own parentheses alone.
+    # Brackets let the expression run over several lines,
+    # and a list leaves its own parentheses alone.
     module = cst.parse_module(f"[{text}]")
-    holder: Any = module.body[0].body[0].value  # pyright: ignore
-    expression = holder.elements[0].value if len(holder.elements) == 1 else cst.Tuple(holder.elements)
+    elements = _first_statement(module).value.elements
+    # A tuple without parentheses has become the list's elements.
+    expression = elements[0].value if len(elements) == 1 else cst.Tuple(elements)
     return module.code_for_node(change(expression))
 
 
@@ -39,7 +59,13 @@ def rewrite(syntax: Syntax, node: ast.expr, change: Callable[[Any], cst.BaseExpr
 
 def rewrite_statement(syntax: Syntax, node: ast.stmt, change: Callable[[Any], cst.BaseSmallStatement]) -> Edit:
     module = cst.parse_module(syntax.text(node))
-    return replace(syntax, node, module.code_for_node(change(module.body[0].body[0])))  # pyright: ignore
+    changed = change(_first_statement(module))
+    return replace(syntax, node, module.code_for_node(changed))
+
+
+def _first_statement(module: cst.Module) -> Any:
+    line: Any = module.body[0]
+    return line.body[0]
 
 
 def parenthesized(expression: cst.BaseExpression) -> cst.BaseExpression:
@@ -49,7 +75,7 @@ def parenthesized(expression: cst.BaseExpression) -> cst.BaseExpression:
 
 
 def atom(text: str) -> str:
-    """The expression, in parentheses if an attribute or an operator beside it would bind tighter."""
+    """The expression, in parentheses if an attribute or an operator beside it binds tighter."""
     return rewritten(text, parenthesized)
 
 
@@ -61,20 +87,24 @@ def chained(expression: cst.BaseExpression, *methods: str) -> cst.BaseExpression
 
 def call_on(syntax: Syntax, node: ast.expr, *methods: str) -> Edit:
     """`x` to `x.method()`."""
-    file, parent = syntax.file, syntax.parents[node]
-    start = file.offset(node.lineno, node.col_offset)
-    end = start + len(syntax.text(node))
-    if file.text[start - 1 : start] + file.text[end : end + 1] == "()" and not isinstance(parent, ast.Call):
-        return Edit(file.path, end + 1, end + 1, "".join(f".{method}()" for method in methods))
+    parent = syntax.parents[node]
+    text = syntax.file.text
+    start, end = start_of(syntax, node), end_of(syntax, node)
+    # `ast` leaves a node's parentheses out of its span. Those around an argument may be the call's.
+    is_in_parentheses = text[start - 1 : start] == "(" and text[end : end + 1] == ")"
+    if is_in_parentheses and not isinstance(parent, ast.Call):
+        return insert_at(syntax, end + 1, "".join(f".{method}()" for method in methods))
     return rewrite(syntax, node, lambda expression: chained(expression, *methods))
 
 
 def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
     parsed = cst.parse_expression(value)
-    if any(argument.keyword and argument.keyword.value == name for argument in call.args):
-        return call.with_changes(
-            args=[a.with_changes(value=parsed) if a.keyword and a.keyword.value == name else a for a in call.args]
-        )
+    arguments = list(call.args)
+    for index, argument in enumerate(arguments):
+        if _has_keyword(argument, name):
+            arguments[index] = argument.with_changes(value=parsed)
+    if any(_has_keyword(argument, name) for argument in arguments):
+        return call.with_changes(args=arguments)
     return with_argument(call, cst.Arg(parsed, cst.Name(name), TIGHT_EQUAL))
 
 
@@ -82,20 +112,28 @@ def with_argument(call: cst.Call, new: cst.Arg) -> cst.Call:
     if not call.args:
         return call.with_changes(args=[new])
     *others, last = call.args
-    # The new last argument inherits the trailing comma and the closing line break.
-    new = new.with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
-    last = last.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_arg=cst.SimpleWhitespace(""))
+    new = _ending_like(new, last)
+    last = last.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_arg=NO_SPACE)
     if isinstance(last.value, cst.GeneratorExp):
+        # Only a sole argument may share the call's parentheses.
         last = last.with_changes(value=parenthesized(last.value))
     return call.with_changes(args=[*others, last, new])
 
 
 def without_keyword(call: cst.Call, name: str) -> cst.Call:
-    kept = [argument for argument in call.args if not (argument.keyword and argument.keyword.value == name)]
+    kept = [argument for argument in call.args if not _has_keyword(argument, name)]
     if kept and kept[-1] is not call.args[-1]:
-        last = call.args[-1]
-        kept[-1] = kept[-1].with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
+        kept[-1] = _ending_like(kept[-1], call.args[-1])
     return call.with_changes(args=kept)
+
+
+def _has_keyword(argument: cst.Arg, name: str) -> bool:
+    return argument.keyword is not None and argument.keyword.value == name
+
+
+def _ending_like(argument: cst.Arg, last: cst.Arg) -> cst.Arg:
+    """A new last argument inherits the trailing comma and the closing line break."""
+    return argument.with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
 
 
 def set_keyword(syntax: Syntax, call: ast.Call, name: str, value: str) -> Edit:
@@ -111,8 +149,11 @@ def renamed(text: str, names: dict[str, str]) -> str:
 
     class Renamer(cst.CSTTransformer):
         def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.BaseExpression:
-            return cst.parse_expression(names[updated_node.value]) if updated_node.value in names else updated_node
+            if updated_node.value in names:
+                return cst.parse_expression(names[updated_node.value])
+            return updated_node
 
+        # To libcst an attribute's name and a keyword are `Name` nodes too, so they are put back.
         def leave_Attribute(self, original_node: cst.Attribute, updated_node: cst.Attribute) -> cst.Attribute:
             return updated_node.with_changes(attr=original_node.attr)
 

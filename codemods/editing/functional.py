@@ -2,10 +2,26 @@
 
 import ast
 
+from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax
 from ...source.text import Edit
-from .expressions import atom, replace
+from ..candidate import Project
+from .expressions import atom, end_of, insert_at, replace, start_of
 from .statements import NotApplicable
+
+
+def module_calls(finding: Finding, project: Project) -> dict[ast.Call, str]:
+    """The calls of modules that have weights, each with the layout of those weights."""
+    layouts = {}
+    for site in finding.expressions("modules"):
+        for _, call in project.calls([site.span], ""):
+            layouts[call] = site.layout
+    return layouts
+
+
+def numbered_name(syntax: Syntax, stem: str, number: int) -> str:
+    """An unused name for the first, the second, ... module: `params`, `params_2`, ..."""
+    return syntax.unused_name(stem if number == 1 else f"{stem}_{number}")
 
 
 def weights_of(module: str, layout: str) -> str:
@@ -19,43 +35,53 @@ def module_of(syntax: Syntax, call: ast.Call) -> str:
 
 
 def call_functionally(syntax: Syntax, call: ast.Call, weights: str, torch: str) -> list[Edit]:
-    """`net(x, k=v)` to `functional_call(net, weights, (x,), dict(k=v))`, leaving the arguments open to other edits."""
+    """`net(x, k=v)` to `functional_call(net, weights, (x,), dict(k=v))`.
+
+    The edits leave the arguments alone, so that other edits can change those.
+    """
     if any(isinstance(argument, ast.GeneratorExp) for argument in call.args):
         raise NotApplicable("a generator shares the call's parentheses")
     file = syntax.file
-
-    def start(node: ast.expr | ast.keyword) -> int:
-        return file.offset(node.lineno, node.col_offset)
-
-    end = start(call) + len(syntax.text(call))
-    opening = file.text.index("(", start(call.func) + len(syntax.text(call.func)))
     head = f"{torch}.func.functional_call({syntax.text(call.func)}, {weights}, ("
-    edits = [Edit(file.path, start(call), opening + 1, head)]
+    edits = [Edit(file.path, start_of(syntax, call), _arguments_start(syntax, call), head)]
+
+    closer = end_of(syntax, call) - 1
+    ending = "))"
     if call.keywords:
-        position = start(call.keywords[0])
-        return [*edits, Edit(file.path, position, position, "), dict("), Edit(file.path, end - 1, end, "))")]
-    needs_comma = len(call.args) == 1 and not file.text[: end - 1].rstrip().endswith(",")
-    return [*edits, Edit(file.path, end - 1, end, ",))" if needs_comma else "))")]
+        edits.append(insert_at(syntax, start_of(syntax, call.keywords[0]), "), dict("))
+    elif len(call.args) == 1 and not file.text[:closer].rstrip().endswith(","):
+        ending = ",))"  # a tuple of one
+    return [*edits, Edit(file.path, closer, closer + 1, ending)]
 
 
-def prepend_parameters(syntax: Syntax, function: ast.FunctionDef | ast.Lambda, names: list[str], skip: int = 0) -> Edit:
-    """Adds parameters after the first `skip`."""
-    file, arguments = syntax.file, function.args
-    existing = [*arguments.posonlyargs, *arguments.args]
-    if skip:
-        return replace(syntax, existing[skip - 1], ", ".join([syntax.text(existing[skip - 1]), *names]))
-    start = file.offset(function.lineno, function.col_offset)
-    has_others = existing or arguments.vararg or arguments.kwonlyargs or arguments.kwarg
+def prepend_parameters(
+    syntax: Syntax, function: ast.FunctionDef | ast.Lambda, names: list[str], is_method: bool = False
+) -> Edit:
+    """Adds parameters before all others, but after a method's `self`."""
+    arguments = function.args
+    positional = [*arguments.posonlyargs, *arguments.args]
+    if is_method:
+        receiver = positional[0]
+        return replace(syntax, receiver, ", ".join([syntax.text(receiver), *names]))
+
+    start = start_of(syntax, function)
+    added = ", ".join(names)
+    has_others = positional or arguments.vararg or arguments.kwonlyargs or arguments.kwarg
     if isinstance(function, ast.Lambda):
-        position = start + len("lambda")
-        return Edit(file.path, position, position, " " + ", ".join(names) + ("," if has_others else ""))
-    position = file.text.index("(", start) + 1
-    return Edit(file.path, position, position, ", ".join(names) + (", " if has_others else ""))
+        separator = "," if has_others else ""
+        return insert_at(syntax, start + len("lambda"), f" {added}{separator}")
+    if has_others:
+        added += ", "
+    return insert_at(syntax, syntax.file.text.index("(", start) + 1, added)
 
 
 def prepend_arguments(syntax: Syntax, call: ast.Call, values: list[str]) -> Edit:
-    file = syntax.file
-    position = (
-        file.text.index("(", file.offset(call.func.lineno, call.func.col_offset) + len(syntax.text(call.func))) + 1
-    )
-    return Edit(file.path, position, position, ", ".join(values) + (", " if call.args or call.keywords else ""))
+    added = ", ".join(values)
+    if call.args or call.keywords:
+        added += ", "
+    return insert_at(syntax, _arguments_start(syntax, call), added)
+
+
+def _arguments_start(syntax: Syntax, call: ast.Call) -> int:
+    """The offset just after the call's opening parenthesis."""
+    return syntax.file.text.index("(", end_of(syntax, call.func)) + 1

@@ -1,12 +1,13 @@
-"""Inserts, removes, moves and wraps whole statements, in the file's own indentation and line ends."""
+"""Inserts, removes, moves and wraps whole statements, in the file's indentation and line ends."""
 
 import ast
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...analysis.syntax import Syntax, called_name
 from ...source.text import Edit
+from .expressions import insert_at, start_of
 
 TRAINING_CALLS = {"backward", "step", "zero_grad", "update", "unscale_", "clip_grad_norm_", "clip_grad_value_"}
 
@@ -21,7 +22,8 @@ def newline(syntax: Syntax) -> str:
 
 
 def first_line(statement: ast.stmt) -> int:
-    return min([statement.lineno, *(decorator.lineno for decorator in getattr(statement, "decorator_list", []))])
+    """A definition's `lineno` is that of its `def` or `class`, below its decorators."""
+    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
 
 
 def last_line(statement: ast.stmt) -> int:
@@ -30,48 +32,85 @@ def last_line(statement: ast.stmt) -> int:
 
 def indentation(syntax: Syntax, statement: ast.stmt) -> str:
     line = syntax.file.lines[statement.lineno - 1]
-    return line[: len(line) - len(line.lstrip(" \t\f"))].replace("\f", "")
+    margin = line.removesuffix(line.lstrip(" \t\f"))
+    return margin.replace("\f", "")
 
 
 def indent_unit(syntax: Syntax) -> str:
-    bodies = (getattr(node, "body", None) for node in syntax.tree.body)
-    return next((unit for body in bodies if body and (unit := indentation(syntax, body[0]))), "    ")
+    for statement in syntax.tree.body:
+        body = getattr(statement, "body", None)
+        if body and (unit := indentation(syntax, body[0])):
+            return unit
+    return "    "
 
 
 def owns_its_lines(syntax: Syntax, statement: ast.stmt) -> bool:
-    file, span = syntax.file, syntax.span(statement)
+    """Whether only a semicolon or a comment shares the statement's first and last lines."""
+    file = syntax.file
+    span = syntax.span(statement)
     before = file.lines[span.line - 1][: file.character(span.line, span.column)]
     after = file.lines[span.end_line - 1][file.character(span.end_line, span.end_column) :]
-    return not before.strip() and after.strip().lstrip(";").strip()[:1] in ("", "#")
+    if before.strip():
+        return False
+    rest = after.strip().lstrip(";").strip()
+    return not rest or rest.startswith("#")
 
 
 def indented(text: str, prefix: str) -> str:
-    return "".join(prefix + line if line.strip() else line for line in io.StringIO(text, newline="\n"))
+    lines = io.StringIO(text, newline="\n")
+    return "".join(prefix + line if line.strip() else line for line in lines)
 
 
 def source_of(syntax: Syntax, statements: Sequence[ast.stmt]) -> str:
-    """Adjacent statements with the comments above and between them, starting in the first column."""
+    """Adjacent statements with the comments above and between them, from the first column."""
     if not all(owns_its_lines(syntax, statement) for statement in statements):
         return "".join(syntax.text(statement) + "\n" for statement in statements)
-    strings = (
-        n for statement in statements for n in ast.walk(statement) if isinstance(n, ast.Constant | ast.JoinedStr)
-    )
-    if any(node.lineno != node.end_lineno and syntax.text(node).endswith(('"""', "'''")) for node in strings):
+    if any(_is_multiline_string(syntax, node) for node in nodes_in(statements)):
         raise NotApplicable("indenting would change a string")
-    lines = syntax.file.lines[_comment_start(syntax, statements[0]) - 1 : last_line(statements[-1])]
+
+    first = _comment_start(syntax, statements[0])
+    lines = syntax.file.lines[first - 1 : last_line(statements[-1])]
     prefix = indentation(syntax, statements[0])
     return "".join(line.removeprefix(prefix).rstrip("\r\n") + "\n" for line in lines)
 
 
+def source_of_each(syntax: Syntax, statements: Sequence[ast.stmt]) -> str:
+    """As `source_of`, for statements that need not be adjacent."""
+    return "".join(source_of(syntax, [statement]) for statement in statements)
+
+
+def nodes_in(parts: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    for part in parts:
+        yield from ast.walk(part)
+
+
+def preceding(syntax: Syntax, statement: ast.stmt) -> list[ast.stmt]:
+    """The statements above this one in its block."""
+    block = syntax.block(statement)
+    return block[: block.index(statement)]
+
+
+def _is_multiline_string(syntax: Syntax, node: ast.AST) -> bool:
+    if not isinstance(node, ast.Constant | ast.JoinedStr):
+        return False
+    return node.lineno != node.end_lineno and syntax.text(node).endswith(('"""', "'''"))
+
+
 def _comment_start(syntax: Syntax, statement: ast.stmt) -> int:
-    line, prefix = first_line(statement), indentation(syntax, statement)
+    """The first line of the comments directly above a statement, or else its own."""
+    line = first_line(statement)
+    prefix = indentation(syntax, statement)
+    # A shebang and an encoding declaration count only in a file's first two lines, so those stay.
     while line > 3 and syntax.file.lines[line - 2].startswith(prefix + "#"):
         line -= 1
     return line
 
 
 def _laid_out(syntax: Syntax, beside: ast.stmt, text: str) -> str:
-    text = text.replace("\r\n", "\n").rstrip("\n") + "\n" if not text.endswith("\n\n") else text
+    """Text with a statement's indentation and the file's line ends."""
+    ends_in_blank_line = text.endswith("\n\n")
+    if not ends_in_blank_line:
+        text = text.replace("\r\n", "\n").rstrip("\n") + "\n"
     return indented(text, indentation(syntax, beside)).replace("\n", newline(syntax))
 
 
@@ -85,69 +124,88 @@ def _on_one_line(text: str) -> str:
 def insert_before(syntax: Syntax, statement: ast.stmt, text: str) -> Edit:
     file = syntax.file
     if not owns_its_lines(syntax, statement):
-        position = file.offset(statement.lineno, statement.col_offset)
-        return Edit(file.path, position, position, _on_one_line(text) + "; ")
+        return insert_at(syntax, start_of(syntax, statement), _on_one_line(text) + "; ")
     if file.lines[statement.lineno - 1].lstrip().startswith("elif"):
         raise NotApplicable("nothing can stand before an elif")
     position = file.line_starts[_comment_start(syntax, statement) - 1]
-    return Edit(file.path, position, position, _laid_out(syntax, statement, text))
+    return insert_at(syntax, position, _laid_out(syntax, statement, text))
 
 
 def insert_after(syntax: Syntax, statement: ast.stmt, text: str) -> Edit:
-    file, span = syntax.file, syntax.span(statement)
+    file = syntax.file
+    span = syntax.span(statement)
     if not owns_its_lines(syntax, statement):
         position = file.offset(span.end_line, span.end_column)
-        return Edit(file.path, position, position, "; " + _on_one_line(text))
-    position, text = file.line_starts[span.end_line], _laid_out(syntax, statement, text)
-    if not file.lines[span.end_line - 1].endswith(("\n", "\r")):
+        return insert_at(syntax, position, "; " + _on_one_line(text))
+
+    text = _laid_out(syntax, statement, text)
+    lacks_final_newline = not file.lines[span.end_line - 1].endswith(("\n", "\r"))
+    if lacks_final_newline:
         text = newline(syntax) + text.rstrip("\r\n")
-    return Edit(file.path, position, position, text)
+    return insert_at(syntax, file.line_starts[span.end_line], text)
 
 
 def replace_statements(syntax: Syntax, statements: Sequence[ast.stmt], text: str) -> Edit:
-    """Replaces adjacent statements, with the comments above them, by text that starts in the first column."""
+    """Replaces adjacent statements, and the comments above them, by unindented text."""
     if not all(owns_its_lines(syntax, statement) for statement in statements):
         raise NotApplicable("the statement shares its line")
     if not text and len(statements) == len(syntax.block(statements[0])):
         raise NotApplicable("the block would be empty")
+
     file = syntax.file
-    start, end = (
-        file.line_starts[_comment_start(syntax, statements[0]) - 1],
-        file.line_starts[last_line(statements[-1])],
-    )
-    text = text and _laid_out(syntax, statements[0], text)
-    return Edit(file.path, start, end, text if file.text[end - 1] in "\r\n" else text.rstrip("\r\n"))
+    start = file.line_starts[_comment_start(syntax, statements[0]) - 1]
+    end = file.line_starts[last_line(statements[-1])]
+    if text:
+        text = _laid_out(syntax, statements[0], text)
+    lacks_final_newline = file.text[end - 1] not in "\r\n"
+    if lacks_final_newline:
+        text = text.rstrip("\r\n")
+    return Edit(file.path, start, end, text)
 
 
 def remove(syntax: Syntax, statements: Sequence[ast.stmt]) -> Edit:
     return replace_statements(syntax, statements, "")
 
 
+def move_after(syntax: Syntax, statement: ast.stmt, anchor: ast.stmt) -> tuple[Edit, Edit]:
+    removal = remove(syntax, [statement])
+    return removal, insert_after(syntax, anchor, source_of(syntax, [statement]))
+
+
 def remove_decorator(syntax: Syntax, decorator: ast.expr) -> Edit:
     starts = syntax.file.line_starts
-    return Edit(syntax.file.path, starts[decorator.lineno - 1], starts[decorator.end_lineno or 0], "")
+    start = starts[decorator.lineno - 1]
+    end = starts[decorator.end_lineno or 0]
+    return Edit(syntax.file.path, start, end, "")
 
 
 def wrap(syntax: Syntax, statement: ast.stmt, header: str) -> Edit:
-    return replace_statements(
-        syntax, [statement], f"{header}\n{indented(source_of(syntax, [statement]), indent_unit(syntax))}"
-    )
+    body = indented(source_of(syntax, [statement]), indent_unit(syntax))
+    return replace_statements(syntax, [statement], f"{header}\n{body}")
 
 
 def module_name(syntax: Syntax, module: str) -> tuple[str, tuple[Edit, ...]]:
     """The name under which the file knows a module, and the import to add if it does not."""
-    for node in syntax.tree.body:
-        for alias in node.names if isinstance(node, ast.Import) else ():
-            if alias.name == module or (not alias.asname and alias.name.startswith(module + ".")):
-                return alias.asname or module, ()
     body = syntax.tree.body
+    for node in body:
+        if not isinstance(node, ast.Import):
+            continue
+        for alias in node.names:
+            if alias.name == module:
+                return alias.asname or module, ()
+            # `import torch.nn` binds `torch` too, but `import torch.nn as nn` does not.
+            if alias.name.startswith(module + ".") and not alias.asname:
+                return module, ()
+
     first = next(node for node in body if not _must_come_first(node, body))
     return module, (insert_before(syntax, first, f"import {module}"),)
 
 
 def _must_come_first(node: ast.stmt, body: list[ast.stmt]) -> bool:
-    is_docstring = node is body[0] and isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_docstring or (isinstance(node, ast.ImportFrom) and node.module == "__future__")
+    """True of the docstring, and of `from __future__` imports."""
+    if isinstance(node, ast.Expr):
+        return node is body[0] and isinstance(node.value, ast.Constant)
+    return isinstance(node, ast.ImportFrom) and node.module == "__future__"
 
 
 def is_training_call(statement: ast.stmt) -> bool:

@@ -1,4 +1,4 @@
-"""For a loss that is a constant on some batches: skips the step there, or takes it with a zero gradient."""
+"""For a loss that is a constant on some batches: skips that step, or gives it a zero gradient."""
 
 import ast
 from collections.abc import Iterator
@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, dotted
 from ..candidate import Candidate, Project
+from ..editing.optimizers import optimizer_of, steps_after
 from ..editing.statements import end_of_step, indent_unit, indented, replace_statements, source_of
 
 
 @dataclass(frozen=True)
-class Step:
+class StepOnLoss:
+    """A training step, with one guess at which expression is its loss."""
+
     syntax: Syntax
     statements: list[ast.stmt]  # from the backward to the end of the step
     loss: str
@@ -19,50 +22,69 @@ class Step:
 
     @property
     def binding(self) -> str:
-        return f"{self.loss} = {self.expression}\n" if self.expression else ""
+        """The line that names the loss, if it needs one."""
+        if not self.expression:
+            return ""
+        return f"{self.loss} = {self.expression}\n"
 
     def source_of(self, statements: list[ast.stmt]) -> str:
         text = source_of(self.syntax, statements)
-        return text.replace(self.expression, self.loss, 1) if self.expression else text
+        if not self.expression:
+            return text
+        return text.replace(self.expression, self.loss, 1)
 
 
 def skip(finding: Finding, project: Project) -> Iterator[Candidate]:
     for step in _steps(finding, project):
         skipped = list(step.statements)
         # Gradients are still cleared, in case they are left over from the last step.
-        while len(skipped) > 1 and called_name(getattr(skipped[-1], "value", None)) == "zero_grad":
+        while len(skipped) > 1 and _is_zero_grad(skipped[-1]):
             skipped.pop()
+
         body = indented(step.source_of(skipped), indent_unit(step.syntax))
-        edit = replace_statements(step.syntax, skipped, f"{step.binding}if {step.loss}.requires_grad:\n{body}")
+        guarded = f"{step.binding}if {step.loss}.requires_grad:\n{body}"
+        edit = replace_statements(step.syntax, skipped, guarded)
         yield Candidate("skip the step where the loss is a constant", (edit,), 10)
 
 
 def zero(finding: Finding, project: Project) -> Iterator[Candidate]:
     for step in _steps(finding, project):
-        backward, loss = step.statements[0], step.loss
-        if optimizer := next(_optimizers(step.syntax, backward), None):
-            nothing = f'0 * sum(p.sum() for group in {optimizer}.param_groups for p in group["params"])'
-            guard = f"if not {loss}.requires_grad:\n{indent_unit(step.syntax)}{loss} = {loss} + {nothing}\n"
-            edit = replace_statements(step.syntax, [backward], step.binding + guard + step.source_of([backward]))
-            yield Candidate("give a constant loss a zero gradient", (edit,), 10)
+        syntax, loss = step.syntax, step.loss
+        backward = step.statements[0]
+        optimizer = _next_optimizer(syntax, backward)
+        if optimizer is None:
+            continue
+
+        # A term that depends on every parameter gives each a gradient, which the factor zeroes.
+        total = f'sum(p.sum() for group in {optimizer}.param_groups for p in group["params"])'
+        guard = f"if not {loss}.requires_grad:\n{indent_unit(syntax)}{loss} = {loss} + 0 * {total}\n"
+        text = step.binding + guard + step.source_of([backward])
+        edit = replace_statements(syntax, [backward], text)
+        yield Candidate("give a constant loss a zero gradient", (edit,), 10)
 
 
-def _steps(finding: Finding, project: Project) -> Iterator[Step]:
+def _steps(finding: Finding, project: Project) -> Iterator[StepOnLoss]:
     for syntax, call in project.calls(finding.stack("read"), "backward"):
         if called_name(call) != "backward":
             continue
         backward = syntax.statement(call)
         block = syntax.block(backward)
-        statements = block[block.index(backward) : block.index(end_of_step(syntax, backward)) + 1]
+        last = end_of_step(syntax, backward)
+        statements = block[block.index(backward) : block.index(last) + 1]
+
+        # The root is `x` in both `accelerator.backward(x)` and `x.backward()`.
         root = call.args[0] if call.args else getattr(call.func, "value", call)
         if name := _name_inside(root):
-            yield Step(syntax, statements, name)
+            yield StepOnLoss(syntax, statements, name)
         if not dotted(root) and root.lineno == root.end_lineno:
-            yield Step(syntax, statements, syntax.unused_name("loss"), syntax.text(root))
+            yield StepOnLoss(syntax, statements, syntax.unused_name("loss"), syntax.text(root))
 
 
 def _name_inside(root: ast.expr) -> str:
-    """The loss in `scaler.scale(loss)`, `loss / steps` or `loss.mean()`. A function of several values computes one."""
+    """The loss in `scaler.scale(loss)`, `loss / steps` or `loss.mean()`.
+
+    A function of several values computes a loss, and so has none inside it.
+    """
     if isinstance(root, ast.BinOp):
         return _name_inside(root.left)
     if isinstance(root, ast.Call) and isinstance(root.func, ast.Attribute) and len(root.args) <= 1:
@@ -70,7 +92,12 @@ def _name_inside(root: ast.expr) -> str:
     return dotted(root)
 
 
-def _optimizers(syntax: Syntax, backward: ast.stmt) -> Iterator[str]:
-    for node in (node for statement in syntax.following(backward) for node in ast.walk(statement)):
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "step":
-            yield syntax.text(node.args[0] if node.args else node.func.value)
+def _next_optimizer(syntax: Syntax, backward: ast.stmt) -> str | None:
+    for step in steps_after(syntax, backward):
+        if optimizer := optimizer_of(step):
+            return syntax.text(optimizer)
+    return None
+
+
+def _is_zero_grad(statement: ast.stmt) -> bool:
+    return called_name(getattr(statement, "value", None)) == "zero_grad"

@@ -5,15 +5,20 @@ from collections.abc import Iterator
 
 from ...analysis.findings import Finding
 from ..candidate import Candidate, Project
+from ..editing.detaching import detached
 from ..editing.expressions import atom, replace
 from ..editing.statements import module_name
-from ..graphs.detach_state import detached
+
+MOST_READS = 3
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     reads = list(project.expressions(finding.expressions("reads")))
-    for user_syntax, user in list(project.find(finding.stack("used")))[:1]:
+    users = list(project.find(finding.stack("used")))
+    for syntax, user in users[:1]:
         inside = set(ast.walk(user))
-        for syntax, node, site in [read for read in reads if read[1] in inside][:3]:
-            text = detached(atom(syntax.text(node)), site.layout, module_name(user_syntax, "torch")[0])
-            yield Candidate("detach the tensor as it leaves the graph", (replace(syntax, node, text),), 10)
+        own_reads = [(node, site) for _, node, site in reads if node in inside]
+        for node, site in own_reads[:MOST_READS]:
+            torch, _ = module_name(syntax, "torch")
+            edit = replace(syntax, node, detached(atom(syntax.text(node)), site.layout, torch))
+            yield Candidate("detach the tensor as it leaves the graph", (edit,), 10)

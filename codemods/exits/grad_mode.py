@@ -16,11 +16,17 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         for block in syntax.ancestors(node):
             for decorator in getattr(block, "decorator_list", []):
                 if _is_no_grad(syntax, decorator):
-                    yield Candidate(TITLE, (remove_decorator(syntax, decorator),), 70, "reconnected")
-            if isinstance(block, ast.With) and all(_is_no_grad(syntax, item.context_expr) for item in block.items):
+                    edit = remove_decorator(syntax, decorator)
+                    yield Candidate(TITLE, (edit,), 70, "reconnected")
+            if isinstance(block, ast.With) and _is_only_no_grad(syntax, block):
                 edit = replace_statements(syntax, [block], source_of(syntax, block.body))
                 yield Candidate(TITLE, (edit,), 70, "reconnected")
 
 
+def _is_only_no_grad(syntax: Syntax, block: ast.With) -> bool:
+    return all(_is_no_grad(syntax, item.context_expr) for item in block.items)
+
+
 def _is_no_grad(syntax: Syntax, context: ast.expr) -> bool:
-    return syntax.qualified(getattr(context, "func", context)).endswith((".no_grad", ".inference_mode"))
+    manager = context.func if isinstance(context, ast.Call) else context
+    return syntax.qualified(manager).endswith((".no_grad", ".inference_mode"))

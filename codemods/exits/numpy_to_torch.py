@@ -19,7 +19,8 @@ LEAVING = ("numpy", "cpu", "item")
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    for syntax, node in list(project.find(finding.stack("used")))[:1]:
+    users = list(project.find(finding.stack("used")))
+    for syntax, node in users[:1]:
         torch, imports = module_name(syntax, "torch")
         aliases = {name for name, module in syntax.imports.items() if module == "numpy"}
         edits = list(_translations(syntax, syntax.statement(node), aliases, torch))
@@ -27,45 +28,70 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _translations(syntax: Syntax, first: ast.stmt, aliases: set[str], torch: str) -> Iterator[Edit]:
-    """Of the statement at which the value leaves torch, and of the later ones that use what comes of it."""
+    """Of the statement where the value leaves torch, and of the later ones that use its results."""
     arrays: set[str] = set()
     for statement in statements_in(syntax.scope(first)):
         value = getattr(statement, "value", None)
-        is_derived = statement.lineno > first.lineno and not arrays.isdisjoint(names_read(statement))
-        if (statement is first or is_derived) and not isinstance(statement, ast.Expr) and value is not None:
-            translator = _Translator(aliases, torch, None if statement is first else arrays)
-            yield rewrite(syntax, value, translator.translate)
-            arrays.update(names_bound(statement))
+        if value is None or isinstance(statement, ast.Expr):
+            continue
+        if statement is first:
+            translator = _Translator(aliases, torch, None)
+        elif statement.lineno > first.lineno and arrays.intersection(names_read(statement)):
+            translator = _Translator(aliases, torch, arrays)
+        else:
+            continue
+        yield rewrite(syntax, value, translator.translate)
+        arrays.update(names_bound(statement))
 
 
 class _Translator(cst.CSTTransformer):
     def __init__(self, aliases: set[str], torch: str, arrays: set[str] | None) -> None:
-        self.aliases, self.torch = aliases, torch
+        self.aliases = aliases  # the file's names for numpy
+        self.torch = torch
         self.arrays = arrays  # a call that reads none of these is left alone
 
     def translate(self, expression: cst.BaseExpression) -> cst.BaseExpression:
         return cst.ensure_type(expression.visit(self), cst.BaseExpression)
 
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.BaseExpression:
-        code = cst.Module([]).code_for_node
-        if self.arrays is not None and self.arrays.isdisjoint(names_read(ast.parse(f"({code(original_node)})"))):
+        if not self._reads_an_array(original_node):
             return updated_node
         function, arguments = updated_node.func, updated_node.args
-        head, *path = code(function).split(".")
-        if isinstance(function, cst.Attribute) and path[-1] in LEAVING and not arguments:
+        path = _code(function).split(".")
+        name = path[-1]
+
+        if isinstance(function, cst.Attribute) and name in LEAVING and not arguments:
             return function.value
-        if arguments and [head, *path][-1] in WRAPPERS:
+        if arguments and name in WRAPPERS:
             return parenthesized(arguments[0].value)
-        if head not in self.aliases or "(" in code(function):
+        # In `np.exp(x).sum()`, the outer call is a method of the result and not numpy's function.
+        if path[0] not in self.aliases or "(" in _code(function):
             return updated_node
-        name = ".".join([self.torch, *path[:-1], RENAMED.get(path[-1], path[-1])])
-        call = updated_node.with_changes(func=cst.parse_expression(name), args=list(map(_keyword, arguments)))
+        return self._in_torch(updated_node, path[1:])
+
+    def _reads_an_array(self, call: cst.Call) -> bool:
+        if self.arrays is None:
+            return True
+        # The parentheses let the call run over several lines.
+        tree = ast.parse(f"({_code(call)})")
+        return not self.arrays.isdisjoint(names_read(tree))
+
+    def _in_torch(self, call: cst.Call, path: list[str]) -> cst.Call:
+        """`path` is the function's within numpy, such as ["linalg", "norm"]."""
+        name = path[-1]
+        function = cst.parse_expression(".".join([self.torch, *path[:-1], RENAMED.get(name, name)]))
+        call = call.with_changes(func=function, args=list(map(_with_torch_keyword, call.args)))
         # numpy's default is the biased estimate, and torch's is not.
-        is_biased = path[-1] in ("std", "var") and "correction" not in code(call)
-        return with_keyword(call, "correction", "0") if is_biased else call
+        if name in ("std", "var") and "correction" not in _code(call):
+            return with_keyword(call, "correction", "0")
+        return call
 
 
-def _keyword(argument: cst.Arg) -> cst.Arg:
+def _code(node: cst.CSTNode) -> str:
+    return cst.Module([]).code_for_node(node)
+
+
+def _with_torch_keyword(argument: cst.Arg) -> cst.Arg:
     if argument.keyword and argument.keyword.value in KEYWORDS:
         return argument.with_changes(keyword=cst.Name(KEYWORDS[argument.keyword.value]))
     return argument

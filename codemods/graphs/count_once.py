@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...analysis.syntax import Loop, Syntax
 from ...source.text import Edit, Span
 from ..candidate import Candidate, Project
-from ..editing.statements import insert_after, remove, source_of
+from ..editing.statements import move_after, remove
 
 
 def propose(dropped: list[Span], kept: list[Span], project: Project) -> Iterator[Candidate]:
@@ -17,7 +17,10 @@ def propose(dropped: list[Span], kept: list[Span], project: Project) -> Iterator
         statement = syntax.parents[call]
         if not isinstance(statement, ast.Expr):
             return
-        edits += _after_its_loop(syntax, statement) if call in kept_calls else [remove(syntax, [statement])]
+        if call in kept_calls:
+            edits += _after_its_loop(syntax, statement)
+        else:
+            edits.append(remove(syntax, [statement]))
     if edits:
         yield Candidate("run the backward once", tuple(edits), 10)
 
@@ -27,4 +30,4 @@ def _after_its_loop(syntax: Syntax, backward: ast.stmt) -> list[Edit]:
     loop = syntax.parents[backward]
     if not isinstance(loop, Loop):
         return []
-    return [remove(syntax, [backward]), insert_after(syntax, loop, source_of(syntax, [backward]))]
+    return list(move_after(syntax, backward, loop))

@@ -8,38 +8,60 @@ from ...analysis.syntax import Syntax, called_name
 from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Edit
 from ..candidate import Candidate, Project
+from ..editing.detaching import detached
 from ..editing.expressions import atom, call_on, replace
 from ..editing.statements import module_name
-from .detach_state import detached
 
 MOST_SITES = 4
+RESETTING_CALLS = ("zero_", "fill_", "copy_")
 STORING_CALLS = {"append", "appendleft", "extend", "insert", "add", "put", "push", "copy_"}
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     is_carried = bool(finding.facts.get("carried")) or finding.kind == DEEPCOPY
-    if finding.facts.get("user") in ("zero_", "fill_", "copy_"):
-        for syntax, call in project.calls(finding.stack("used")[:1], "zero_", "fill_", "copy_"):
-            if isinstance(call.func, ast.Attribute):
-                yield Candidate(
-                    "detach the state as it is reset", (call_on(syntax, call.func.value, "detach_"),), 9, "detached"
-                )
-    stores = [found for found in project.expressions(finding.expressions("stores")) if _is_stored(*found[:2])]
-    for syntax, node, site in (stores if is_carried else stores[::-1])[:MOST_SITES]:
-        # Detaching all of a growing list at each step would cost more and more.
-        rank = 9 if called_name(getattr(syntax.statement(node), "value", None)) == "append" else 20
-        yield Candidate(
-            "detach the value as it is stored", _detach(syntax, node, site), rank if is_carried else 16, "detached"
-        )
+    if finding.facts.get("user") in RESETTING_CALLS:
+        yield from _at_reset(finding, project)
+    yield from _at_stores(finding, project, is_carried)
+    if finding.kind != DEEPCOPY:
+        yield from _as_constant(project, finding.expressions("discarded"), 24 if is_carried else 14)
+        yield from _as_constant(project, finding.expressions("reads"), 22)
+
+
+def _at_reset(finding: Finding, project: Project) -> Iterator[Candidate]:
+    for syntax, call in project.calls(finding.stack("used")[:1], *RESETTING_CALLS):
+        if isinstance(call.func, ast.Attribute):
+            edit = call_on(syntax, call.func.value, "detach_")
+            yield Candidate("detach the state as it is reset", (edit,), 9, "detached")
+
+
+def _at_stores(finding: Finding, project: Project, is_carried: bool) -> Iterator[Candidate]:
+    passed_on = project.expressions(finding.expressions("stores"))
+    stores = [(syntax, node, site) for syntax, node, site in passed_on if _is_stored(syntax, node)]
+    if not is_carried:
+        stores.reverse()
+
+    for syntax, node, site in stores[:MOST_SITES]:
+        edits = _detach(syntax, node, site)
+        rank = _store_rank(syntax.statement(node), is_carried)
+        yield Candidate("detach the value as it is stored", edits, rank, "detached")
         if site.layout == "tensor" and not is_carried:
-            yield Candidate(
-                "make the input a leaf", (call_on(syntax, node, "detach", "requires_grad_"),), 45, "detached"
-            )
-    if finding.kind == DEEPCOPY:
-        return
-    for role, rank in (("discarded", 24 if is_carried else 14), ("reads", 22)):
-        for syntax, node, site in list(project.expressions(finding.expressions(role)))[:MOST_SITES]:
-            yield Candidate("detach the value where it is a constant", _detach(syntax, node, site), rank, "detached")
+            edit = call_on(syntax, node, "detach", "requires_grad_")
+            yield Candidate("make the input a leaf", (edit,), 45, "detached")
+
+
+def _store_rank(store: ast.stmt, is_carried: bool) -> int:
+    if not is_carried:
+        return 16
+    # Detaching all of a growing list at each step would cost more and more.
+    if called_name(getattr(store, "value", None)) == "append":
+        return 9
+    return 20
+
+
+def _as_constant(project: Project, sites: tuple[Site, ...], rank: int) -> Iterator[Candidate]:
+    for syntax, node, site in list(project.expressions(sites))[:MOST_SITES]:
+        edits = _detach(syntax, node, site)
+        yield Candidate("detach the value where it is a constant", edits, rank, "detached")
 
 
 def _is_stored(syntax: Syntax, node: ast.expr) -> bool:
@@ -47,7 +69,9 @@ def _is_stored(syntax: Syntax, node: ast.expr) -> bool:
     if isinstance(parent, ast.Tuple | ast.List | ast.Dict | ast.ListComp):
         return _is_stored(syntax, parent)
     if isinstance(parent, ast.Call) and node in parent.args:
-        return called_name(parent) in STORING_CALLS or called_name(parent)[:1].isupper()
+        name = called_name(parent)
+        is_constructor = name[:1].isupper()
+        return is_constructor or name in STORING_CALLS
     return isinstance(parent, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return)
 
 
@@ -56,4 +80,7 @@ def _detach(syntax: Syntax, node: ast.expr, site: Site) -> tuple[Edit, ...]:
         return (call_on(syntax, node, "detach"),)
     torch, imports = module_name(syntax, "torch")
     text = detached(atom(syntax.text(node)), site.layout, torch)
-    return (*(imports if f"{torch}." in text else ()), replace(syntax, node, text))
+    edit = replace(syntax, node, text)
+    if f"{torch}." in text:
+        return (*imports, edit)
+    return (edit,)

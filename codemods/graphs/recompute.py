@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, names_bound
+from ...source.text import Span
 from ..candidate import Candidate, Project
-from ..editing.statements import TRAINING_CALLS, insert_before, remove, source_of
+from ..editing.statements import TRAINING_CALLS, insert_before, nodes_in, preceding, remove, source_of_each
 
 TITLE = "recompute the value at the current weights"
 COMPUTING = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.For | ast.If | ast.With | ast.Expr
@@ -16,31 +17,52 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     spans = [site.span for site in finding.expressions("outdated")]
     for syntax, use in project.find(finding.stack("used")):
         user = syntax.statement(use)
-        earlier = _repeatable_before(syntax, user)
-        outdated = [statement for statement in earlier if any(map(syntax.span(statement).contains, spans))]
-        # A user that reads none of them by name gets them through a function.
-        if needed := _needed(earlier, outdated, user) or [s for s in outdated if not isinstance(s, ast.Expr)]:
-            insertion = insert_before(syntax, user, "".join(source_of(syntax, [statement]) for statement in needed))
-            removals = [remove(syntax, [statement]) for statement in _movable(syntax, needed, user)]
-            yield Candidate(TITLE, (*removals, insertion), 30, "recomputed")
-            yield Candidate(TITLE, (insertion,), 32, "recomputed")
+        repeated = _to_repeat(syntax, user, spans)
+        if not repeated:
+            continue
+        insertion = insert_before(syntax, user, source_of_each(syntax, repeated))
+        removals = [remove(syntax, [statement]) for statement in _movable(syntax, repeated, user)]
+        yield Candidate(TITLE, (*removals, insertion), 30, "recomputed")
+        yield Candidate(TITLE, (insertion,), 32, "recomputed")
+
+
+def _to_repeat(syntax: Syntax, user: ast.stmt, outdated_spans: list[Span]) -> list[ast.stmt]:
+    earlier = _repeatable_before(syntax, user)
+    outdated = []
+    for statement in earlier:
+        if any(map(syntax.span(statement).contains, outdated_spans)):
+            outdated.append(statement)
+
+    if needed := _needed(earlier, outdated, user):
+        return needed
+    # A user that reads none of them by name gets them through a function.
+    return [statement for statement in outdated if not isinstance(statement, ast.Expr)]
 
 
 def _repeatable_before(syntax: Syntax, user: ast.stmt) -> list[ast.stmt]:
-    """The statements that run on the way to the user, in its function. A loop or a branch counts as one."""
-    found: list[ast.stmt] = []
+    """The statements on the way to the user, in its function. A loop or a branch counts as one."""
+    scope = syntax.scope(user)
+    earlier: list[ast.stmt] = []
     for node in (user, *syntax.ancestors(user)):
-        if node is syntax.scope(user):
+        if node is scope:
             break
         if isinstance(node, ast.stmt):
-            block = syntax.block(node)
-            found[:0] = [statement for statement in block[: block.index(node)] if isinstance(statement, COMPUTING)]
-    return [statement for statement in found if TRAINING_CALLS.isdisjoint(map(called_name, ast.walk(statement)))]
+            earlier = preceding(syntax, node) + earlier
+    return list(filter(_is_repeatable, earlier))
 
 
-def _mentions(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
-    found = (n for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, context))
-    return {ast.unparse(n) for n in found}
+def _is_repeatable(statement: ast.stmt) -> bool:
+    called_names = map(called_name, ast.walk(statement))
+    return isinstance(statement, COMPUTING) and TRAINING_CALLS.isdisjoint(called_names)
+
+
+def _mentions(root: ast.AST, context: type[ast.expr_context]) -> set[str]:
+    """The variables and attributes that are loaded, or that are stored."""
+    found = set()
+    for node in ast.walk(root):
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, context):
+            found.add(ast.unparse(node))
+    return found
 
 
 def _updated(statement: ast.stmt) -> set[str]:
@@ -57,31 +79,51 @@ def _updated(statement: ast.stmt) -> set[str]:
 
 
 def _adds_to_its_owner(node: ast.Subscript | ast.Attribute) -> bool:
-    return node.attr in ("append", "extend") if isinstance(node, ast.Attribute) else isinstance(node.ctx, ast.Store)
+    if isinstance(node, ast.Attribute):
+        return node.attr in ("append", "extend")
+    return isinstance(node.ctx, ast.Store)
 
 
 def _needed(earlier: list[ast.stmt], outdated: list[ast.stmt], user: ast.stmt) -> list[ast.stmt]:
-    """The outdated statements that the user depends on, and the first values of what those add to."""
-    wanted, restarted, needed = _mentions(user, ast.Load), set(), []
+    """The outdated statements that the user needs, and the first values of what they add to."""
+    wanted = _mentions(user, ast.Load)
+    restarted: set[str] = set()
+    needed = []
     for statement in reversed(earlier):
-        stored, updated = _mentions(statement, ast.Store), _updated(statement)
-        if (stored | updated) & (wanted if statement in outdated else restarted):
+        stored = _mentions(statement, ast.Store)
+        updated = _updated(statement)
+        sought = wanted if statement in outdated else restarted
+        if sought & (stored | updated):
             needed.insert(0, statement)
-            wanted = wanted - stored | updated | _mentions(statement, ast.Load)
-            restarted = restarted - stored | updated
+            wanted = (wanted - stored) | updated | _mentions(statement, ast.Load)
+            restarted = (restarted - stored) | updated
     return needed
 
 
 def _movable(syntax: Syntax, needed: list[ast.stmt], user: ast.stmt) -> list[ast.stmt]:
-    """Those whose results nothing reads before the new place, or where the new place may not have run."""
-    block, movable = syntax.block(user), []
-    covered = {node for statement in block[block.index(user) :] for node in ast.walk(statement)}
-    reads = [n for n in ast.walk(syntax.scope(user)) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+    """Those whose results are not read before the new place, or where it may not have run."""
+    other_reads = set()
+    for node in ast.walk(syntax.scope(user)):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            other_reads.add(node)
+    other_reads.difference_update(nodes_in([user, *syntax.following(user)]))
+
+    movable = []
     for statement in reversed(needed):
-        covered |= set(ast.walk(statement))
-        own = names_bound(statement.target) if isinstance(statement, ast.For) else []
-        names = {*names_bound(statement), *_updated(statement)} - set(own)
-        if not names or not all(map(str.isidentifier, names)) or any(r.id in names for r in set(reads) - covered):
+        other_reads.difference_update(ast.walk(statement))
+        results = _results(statement)
+        are_variables = all(map(str.isidentifier, results))
+        if not results or not are_variables:
+            break
+        if any(read.id in results for read in other_reads):
             break
         movable.append(statement)
     return movable
+
+
+def _results(statement: ast.stmt) -> set[str]:
+    """What a statement binds or adds to, but for a loop's own variables."""
+    results = {*names_bound(statement), *_updated(statement)}
+    if isinstance(statement, ast.For):
+        results.difference_update(names_bound(statement.target))
+    return results

@@ -1,4 +1,7 @@
-"""Lets two losses of one step share a graph: one backward for their sum, or a graph that the first one keeps."""
+"""Lets two losses of one step share a graph.
+
+Either one backward runs on their sum, or the first backward keeps the graph.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -9,29 +12,41 @@ from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
 from ..editing.statements import replace_statements
 
-NAMES = ("backward", "grad")
+BACKWARD_CALLS = ("backward", "grad")
+SUMMABLE = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.BinOp
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if finding.facts.get("carried") or not finding.facts.get("freed"):
         return
-    for syntax, first in project.calls(finding.stack("spent")[:1], *NAMES):
-        for _, second in project.calls(finding.stack("read")[:1], *NAMES):
-            losses = [_loss(syntax, call) for call in (first, second)] if second in syntax.parents else [None]
-            pair = [syntax.statement(call) for call in (first, second)] if all(losses) else []
-            if pair and syntax.following(pair[0])[:1] == pair[1:]:
-                text = f"({losses[0]} + {losses[1]}).backward()"
-                yield Candidate("sum the losses", (replace_statements(syntax, pair, text),), 18)
-        if called_name(first) in NAMES:
-            yield Candidate(
-                "keep the graph for the second backward", (set_keyword(syntax, first, "retain_graph", "True"),), 50
-            )
+    for syntax, first in project.calls(finding.stack("spent")[:1], *BACKWARD_CALLS):
+        for _, second in project.calls(finding.stack("read")[:1], *BACKWARD_CALLS):
+            if second in syntax.parents:  # It is in the same file.
+                yield from _summed(syntax, first, second)
+        if called_name(first) in BACKWARD_CALLS:
+            edit = set_keyword(syntax, first, "retain_graph", "True")
+            yield Candidate("keep the graph for the second backward", (edit,), 50)
+
+
+def _summed(syntax: Syntax, first: ast.Call, second: ast.Call) -> Iterator[Candidate]:
+    """One backward for two that directly follow each other."""
+    first_loss, second_loss = _loss(syntax, first), _loss(syntax, second)
+    if not first_loss or not second_loss:
+        return
+    upper, lower = syntax.statement(first), syntax.statement(second)
+    if syntax.following(upper)[:1] == [lower]:
+        text = f"({first_loss} + {second_loss}).backward()"
+        yield Candidate("sum the losses", (replace_statements(syntax, [upper, lower], text),), 18)
 
 
 def _loss(syntax: Syntax, call: ast.Call) -> str | None:
     """The loss of a statement that is a bare `loss.backward()`."""
-    if call.args or call.keywords or not isinstance(call.func, ast.Attribute) or call.func.attr != "backward":
+    if call.args or call.keywords or not isinstance(syntax.parents[call], ast.Expr):
         return None
-    is_simple = isinstance(call.func.value, ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.BinOp)
-    is_alone = isinstance(syntax.parents[call], ast.Expr) and "#" not in syntax.file.lines[call.lineno - 1]
-    return syntax.text(call.func.value) if is_simple and is_alone else None
+    if not isinstance(call.func, ast.Attribute) or call.func.attr != "backward":
+        return None
+    # Replacing the line would lose its comment.
+    if "#" in syntax.file.lines[call.lineno - 1]:
+        return None
+    loss = call.func.value
+    return syntax.text(loss) if isinstance(loss, SUMMABLE) else None

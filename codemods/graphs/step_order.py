@@ -1,4 +1,4 @@
-"""Keeps a backward away from weights that another optimizer has changed, or makes that optimizer wait."""
+"""Keeps a backward away from weights that another optimizer has changed, or delays that step."""
 
 import ast
 from collections.abc import Iterator
@@ -8,9 +8,12 @@ from ...analysis.syntax import Syntax, called_name, dotted, keyword, statements_
 from ...source.text import Edit, Span
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
-from ..editing.statements import insert_after, remove, source_of
+from ..editing.optimizers import optimizer_of, steps_after
+from ..editing.statements import move_after
 
 RESTRICT = "restrict the backward to its own parameters"
+WAIT = "step after the second backward"
+WAIT_AND_RESTRICT = "step after the second backward, and restrict that backward"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -18,36 +21,48 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         return
     for syntax, backward in project.calls(finding.stack("read")[:1], "backward"):
         restrictions = list(_restrictions(syntax, backward))
-        yield from (Candidate(RESTRICT, (edit,), 40) for edit in restrictions)
+        for edit in restrictions:
+            yield Candidate(RESTRICT, (edit,), 40)
+
         statement = syntax.statement(backward)
         for step_syntax, node in project.find(finding.stack("stepped")):
             step = step_syntax.statement(node)
             if step_syntax is syntax and statement in syntax.following(step):
-                move = (remove(syntax, [step]), insert_after(syntax, statement, source_of(syntax, [step])))
-                yield Candidate("step after the second backward", move, 42)
+                move = move_after(syntax, step, statement)
+                yield Candidate(WAIT, move, 42)
                 for edit in restrictions:
-                    yield Candidate("step after the second backward, and restrict that backward", (*move, edit), 44)
+                    yield Candidate(WAIT_AND_RESTRICT, (*move, edit), 44)
 
 
 def restrict(backwards: list[Span], project: Project) -> Iterator[Candidate]:
     for syntax, backward in project.calls(backwards, "backward"):
-        for edit in list(_restrictions(syntax, backward))[:1]:
-            yield Candidate(RESTRICT, (edit,), 40)
+        if restrictions := list(_restrictions(syntax, backward)):
+            yield Candidate(RESTRICT, (restrictions[0],), 40)
 
 
 def _restrictions(syntax: Syntax, backward: ast.Call) -> Iterator[Edit]:
+    """Each way to set a backward's `inputs` to the parameters of the next optimizer to step."""
     if called_name(backward) != "backward" or keyword(backward, "inputs"):
         return
-    later = (node for statement in syntax.following(syntax.statement(backward)) for node in ast.walk(statement))
-    steps = [node for node in later if isinstance(node, ast.Call) and called_name(node) == "step"]
-    if not steps or not isinstance(steps[0].func, ast.Attribute):
+    step = next(steps_after(syntax, syntax.statement(backward)), None)
+    optimizer = optimizer_of(step) if step else None
+    if optimizer is None:
         return
-    # `scaler.step(optimizer)` names the optimizer as its argument.
-    optimizer = steps[0].args[0] if steps[0].args else steps[0].func.value
+
+    for parameters in _parameters_given(syntax, dotted(optimizer)):
+        yield set_keyword(syntax, backward, "inputs", f"list({syntax.text(parameters)})")
+    groups = f"{syntax.text(optimizer)}.param_groups"
+    trained = f'[p for group in {groups} for p in group["params"] if p.requires_grad]'
+    yield set_keyword(syntax, backward, "inputs", trained)
+
+
+def _parameters_given(syntax: Syntax, optimizer: str) -> Iterator[ast.expr]:
+    """`net.parameters()` in each `optimizer = SGD(net.parameters(), ...)`."""
+    if not optimizer:
+        return
     for statement in statements_in(syntax.tree):
-        if isinstance(statement, ast.Assign) and dotted(statement.targets[0]) == (dotted(optimizer) or None):
-            parameters = next(iter(getattr(statement.value, "args", ())), None)
-            if parameters and called_name(parameters) == "parameters":
-                yield set_keyword(syntax, backward, "inputs", f"list({syntax.text(parameters)})")
-    every = f'[p for group in {syntax.text(optimizer)}.param_groups for p in group["params"] if p.requires_grad]'
-    yield set_keyword(syntax, backward, "inputs", every)
+        if not isinstance(statement, ast.Assign) or dotted(statement.targets[0]) != optimizer:
+            continue
+        arguments = getattr(statement.value, "args", ())
+        if arguments and called_name(arguments[0]) == "parameters":
+            yield arguments[0]

@@ -1,4 +1,4 @@
-"""Stops an attribute or a memoised function from keeping a value that was derived from trained parameters."""
+"""Stops an attribute or a memoised function from keeping a value derived from trained weights."""
 
 import ast
 from collections.abc import Iterator
@@ -10,18 +10,15 @@ from ..editing.expressions import atom, replace
 from ..editing.statements import indent_unit, insert_after, remove, remove_decorator, replace_statements, source_of
 
 UNCACHE = "do not cache the value"
+DERIVE = "derive the value each time it is used"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if not finding.expressions("outdated"):
         return
     for syntax, node in project.find(finding.stack("made")):
-        for decorator in getattr(syntax.scope(node), "decorator_list", []):
-            name = syntax.qualified(getattr(decorator, "func", decorator))
-            if name in ("functools.cache", "functools.lru_cache"):
-                yield Candidate(UNCACHE, (remove_decorator(syntax, decorator),), 29, "recomputed")
-            elif name == "functools.cached_property":
-                yield Candidate(UNCACHE, (replace(syntax, decorator, "property"),), 29, "recomputed")
+        yield from _unmemoised(syntax, syntax.scope(node))
+
     for syntax, value, _ in project.expressions(finding.expressions("stores")):
         store = syntax.parents[value]
         if not isinstance(store, ast.Assign) or isinstance(store.targets[0], ast.Name | ast.Tuple):
@@ -33,27 +30,61 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             yield from _skip_cache(syntax, store)
 
 
+def _unmemoised(syntax: Syntax, function: ast.AST) -> Iterator[Candidate]:
+    for decorator in getattr(function, "decorator_list", []):
+        name = syntax.qualified(getattr(decorator, "func", decorator))
+        if name in ("functools.cache", "functools.lru_cache"):
+            yield Candidate(UNCACHE, (remove_decorator(syntax, decorator),), 29, "recomputed")
+        elif name == "functools.cached_property":
+            yield Candidate(UNCACHE, (replace(syntax, decorator, "property"),), 29, "recomputed")
+
+
 def _derive_on_use(syntax: Syntax, constructor: Function, store: ast.Assign) -> Iterator[Candidate]:
-    target, owner = store.targets[0], syntax.scope(constructor)
+    """Moves an attribute's value from the constructor to its only use, or into a property."""
+    target = store.targets[0]
     if not isinstance(target, ast.Attribute) or len(store.targets) > 1:
         return
-    mentions = [node for node in ast.walk(syntax.tree) if isinstance(node, ast.Attribute) and node.attr == target.attr]
-    uses = [node for node in mentions if node is not target]
-    if any(not isinstance(use.ctx, ast.Load) and owner in syntax.ancestors(use) for use in uses):
+    owner = syntax.scope(constructor)
+    uses = list(_other_mentions(syntax, target))
+    own_uses = [use for use in uses if owner in syntax.ancestors(use)]
+    is_reassigned = any(not isinstance(use.ctx, ast.Load) for use in own_uses)
+    if is_reassigned:
         return
-    title, value = "derive the value each time it is used", syntax.text(store.value)
-    if len(uses) == 1 and dotted(uses[0]) == dotted(target) and owner in syntax.ancestors(uses[0]):
-        yield Candidate(title, (remove(syntax, [store]), replace(syntax, uses[0], atom(value))), 33, "recomputed")
-    getter = f"\n@property\ndef {target.attr}({dotted(target.value)}):\n{indent_unit(syntax)}return {value}"
-    yield Candidate(title, (remove(syntax, [store]), insert_after(syntax, constructor, getter)), 34, "recomputed")
+
+    value = syntax.text(store.value)
+    removal = remove(syntax, [store])
+    if len(uses) == 1 and own_uses and dotted(uses[0]) == dotted(target):
+        inlined = replace(syntax, uses[0], atom(value))
+        yield Candidate(DERIVE, (removal, inlined), 33, "recomputed")
+
+    header = f"def {target.attr}({dotted(target.value)}):"
+    getter = f"\n@property\n{header}\n{indent_unit(syntax)}return {value}"
+    yield Candidate(DERIVE, (removal, insert_after(syntax, constructor, getter)), 34, "recomputed")
+
+
+def _other_mentions(syntax: Syntax, target: ast.Attribute) -> Iterator[ast.Attribute]:
+    for node in ast.walk(syntax.tree):
+        if isinstance(node, ast.Attribute) and node.attr == target.attr and node is not target:
+            yield node
 
 
 def _skip_cache(syntax: Syntax, store: ast.Assign) -> Iterator[Candidate]:
-    """Caching only values without a graph would not do: an evaluation would fill the cache, and freeze training."""
-    title, guard = UNCACHE, syntax.parents[store]
-    is_guarded = isinstance(guard, ast.If) and store in guard.body and not guard.orelse
+    """Drops the store, or else the `if` that lets it run only once.
+
+    Caching only values without a graph would not do:
+    an evaluation would fill the cache, and freeze training.
+    """
+    guard = _guard_of(syntax, store)
     if isinstance(store.value, ast.Name):
-        whole: ast.stmt = guard if is_guarded and len(syntax.block(store)) == 1 else store  # pyright: ignore
-        yield Candidate(title, (remove(syntax, [whole]),), 35, "recomputed")
-    if isinstance(guard, ast.If) and is_guarded:
-        yield Candidate(title, (replace_statements(syntax, [guard], source_of(syntax, guard.body)),), 36, "recomputed")
+        removed = guard if guard and len(guard.body) == 1 else store
+        yield Candidate(UNCACHE, (remove(syntax, [removed]),), 35, "recomputed")
+    if guard:
+        unguarded = replace_statements(syntax, [guard], source_of(syntax, guard.body))
+        yield Candidate(UNCACHE, (unguarded,), 36, "recomputed")
+
+
+def _guard_of(syntax: Syntax, store: ast.Assign) -> ast.If | None:
+    parent = syntax.parents[store]
+    if isinstance(parent, ast.If) and not parent.orelse:
+        return parent
+    return None

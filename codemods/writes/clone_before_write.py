@@ -8,7 +8,9 @@ from ...analysis.syntax import Function, Loop, Syntax, names_bound, names_read, 
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import replace
-from ..editing.statements import insert_before
+from ..editing.statements import insert_before, nodes_in
+
+TITLE = "write to a copy"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -21,22 +23,25 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         statement = syntax.statement(writer)
         scope = syntax.scope(statement)
         if isinstance(scope, Function) and name not in (*parameters_of(scope), *names_bound(scope)):
-            yield Candidate("write to a copy", tuple(_own_copy(syntax, scope, name)), 50)
+            yield Candidate(TITLE, tuple(_own_copy(syntax, scope, name)), 50)
             continue
+
+        rebinding = f"{name} = {name}.clone()"
         # One copy before a loop is cheaper than one in every round, where it is enough.
         loop = next((node for node in syntax.ancestors(statement) if isinstance(node, Loop)), None)
         if loop and syntax.scope(loop) is scope and name not in names_bound(loop):
-            yield Candidate("write to a copy", (insert_before(syntax, loop, f"{name} = {name}.clone()"),), 50)
-        yield Candidate("write to a copy", (insert_before(syntax, statement, f"{name} = {name}.clone()"),), 50)
+            yield Candidate(TITLE, (insert_before(syntax, loop, rebinding),), 50)
+        yield Candidate(TITLE, (insert_before(syntax, statement, rebinding),), 50)
 
 
 def _own_copy(syntax: Syntax, function: Function, name: str) -> Iterator[Edit]:
-    """A variable from outside the function cannot be rebound in it, so the copy gets a name of its own."""
+    """A variable from outside the function cannot be rebound in it, so the copy gets a new name."""
     copy = syntax.unused_name(f"own_{name}")
     first = next(statement for statement in function.body if name in names_read(statement))
     yield insert_before(syntax, first, f"{copy} = {name}.clone()")
-    mentions = (node for statement in function.body for node in ast.walk(statement) if isinstance(node, ast.Name))
-    yield from (replace(syntax, node, copy) for node in mentions if node.id == name)
+    for node in nodes_in(function.body):
+        if isinstance(node, ast.Name) and node.id == name:
+            yield replace(syntax, node, copy)
 
 
 def _written_variable(syntax: Syntax, node: ast.AST) -> str | None:
@@ -46,14 +51,18 @@ def _written_variable(syntax: Syntax, node: ast.AST) -> str | None:
         elif isinstance(node, ast.AugAssign):
             node = node.target
         elif isinstance(node, ast.Call):
-            is_method = (
-                isinstance(node.func, ast.Attribute)
-                and node.func.attr.endswith("_")
-                and not syntax.qualified(node.func)
-            )
-            node = node.func if is_method or not node.args else node.args[0]
+            node = _written_part(syntax, node)
         elif isinstance(node, ast.Subscript | ast.Attribute | ast.Expr):
             node = node.value
         else:
             return None
     return node.id
+
+
+def _written_part(syntax: Syntax, call: ast.Call) -> ast.expr:
+    """`x.add_(y)` writes to its receiver, and `torch.relu_(x)` to its first argument."""
+    function = call.func
+    is_in_place = isinstance(function, ast.Attribute) and function.attr.endswith("_")
+    if is_in_place and not syntax.qualified(function):
+        return function
+    return call.args[0] if call.args else function

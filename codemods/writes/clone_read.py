@@ -1,35 +1,53 @@
-"""Clones the read of a tensor that is overwritten later: the slice that was saved, and only that."""
+"""Clones the read of a tensor that is overwritten later: only the slice that was saved."""
 
 import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
+from ...analysis.syntax import Syntax
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
+
+TITLE = "clone the read"
+MOST_RESULTS = 2
+MOST_READS = 3
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     # An operation that saves its own result keeps it safe if the program carries on with a copy.
-    for syntax, node, _ in list(project.expressions(finding.expressions("results")))[:2]:
+    results = list(project.expressions(finding.expressions("results")))
+    for syntax, node, _ in results[:MOST_RESULTS]:
         if not isinstance(syntax.parents[node], ast.Expr):
-            yield Candidate("clone the saved result", (call_on(syntax, node, "clone"),), 20, keeps_values=True)
-    reads = [node for _, node, _ in project.expressions(finding.expressions("reads"))]
-    aliases = [node for _, node, _ in project.expressions(finding.expressions("aliases"))]
+            yield _cloning("clone the saved result", syntax, [node], 20)
+
+    reads = list(project.expressions(finding.expressions("reads")))
+    read_nodes = {node for _, node, _ in reads}
+    alias_nodes = {node for _, node, _ in project.expressions(finding.expressions("aliases"))}
     for depth, (syntax, saver) in enumerate(project.find(finding.stack("saved"))):
-        operands = [node for node in _operands(saver) if isinstance(node, ast.expr)]
-        for chosen in ([node for node in operands if node in reads], [node for node in operands if node in aliases]):
-            # Without columns, a slice and the base inside it are both on the line.
-            chosen = [node for node in chosen if not any(outer in chosen for outer in syntax.ancestors(node))]
-            if chosen:
-                edits = tuple(call_on(syntax, node, "clone") for node in chosen)
-                yield Candidate("clone the read", edits, 20 if depth == 0 else 40, keeps_values=True)
+        rank = 20 if depth == 0 else 40
+        for wanted in (read_nodes, alias_nodes):
+            if operands := _outermost_operands(syntax, saver, wanted):
+                yield _cloning(TITLE, syntax, operands, rank)
+
     # The tensor reached the operation inside a container or an object.
-    for syntax, node, _ in list(project.expressions(finding.expressions("reads")))[:3]:
-        yield Candidate("clone the read", (call_on(syntax, node, "clone"),), 45, keeps_values=True)
+    for syntax, node, _ in reads[:MOST_READS]:
+        yield _cloning(TITLE, syntax, [node], 45)
+
+
+def _cloning(title: str, syntax: Syntax, nodes: list[ast.expr], rank: int) -> Candidate:
+    edits = tuple(call_on(syntax, node, "clone") for node in nodes)
+    return Candidate(title, edits, rank, keeps_values=True)
+
+
+def _outermost_operands(syntax: Syntax, saver: ast.AST, wanted: set[ast.expr]) -> list[ast.expr]:
+    """Without columns, a slice and the base inside it are both on the line."""
+    operands = [node for node in _operands(saver) if isinstance(node, ast.expr) and node in wanted]
+    return [node for node in operands if set(operands).isdisjoint(syntax.ancestors(node))]
 
 
 def _operands(node: ast.AST) -> Iterator[ast.AST]:
     if isinstance(node, ast.stmt) and not isinstance(node, ast.AugAssign):
+        # Any part of the statement may be the operation.
         yield from ast.walk(node)
         return
     for child in ast.iter_child_nodes(node):

@@ -8,6 +8,9 @@ from ..editing.expressions import set_keyword
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    if finding.facts.get("writer") == "broadcast":
-        for syntax, call in project.calls(finding.stack("module")[:1], "DistributedDataParallel", "DDP"):
-            yield Candidate("stop broadcasting buffers", (set_keyword(syntax, call, "broadcast_buffers", "False"),), 35)
+    if finding.facts.get("writer") != "broadcast":
+        return
+    constructed = finding.stack("module")[:1]
+    for syntax, call in project.calls(constructed, "DistributedDataParallel", "DDP"):
+        edit = set_keyword(syntax, call, "broadcast_buffers", "False")
+        yield Candidate("stop broadcasting buffers", (edit,), 35)

@@ -12,6 +12,5 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, call in project.calls(finding.stack("written")[:1], ""):
         if out := keyword(call, "out"):
             computed = rewritten(syntax.text(call), lambda node: without_keyword(node, "out"))
-            yield Candidate(
-                "copy the result in", (replace(syntax, call, f"{atom(syntax.text(out))}.copy_({computed})"),), 10
-            )
+            copy = f"{atom(syntax.text(out))}.copy_({computed})"
+            yield Candidate("copy the result in", (replace(syntax, call, copy),), 10)
