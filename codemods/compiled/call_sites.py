@@ -61,7 +61,8 @@ def move_to_call_sites(training: CompiledTraining, project: Project) -> Iterator
 
 def _calls_of(syntax: Syntax, compiled: ast.expr, wrapped: ast.expr, is_module: bool) -> list[ast.Call] | None:
     """The calls in this file, given `compiled = compile(wrapped)`. None if there are other uses."""
-    names = (dotted(compiled), dotted(wrapped))
+    # What is compiled may have no name, as in `compile(Net())`.
+    names = {dotted(compiled), dotted(wrapped)} - {""}
     calls = []
     for node in ast.walk(syntax.tree):
         if dotted(node) not in names or node in (compiled, wrapped):

@@ -63,6 +63,6 @@ def _parameters_given(syntax: Syntax, optimizer: str) -> Iterator[ast.expr]:
     for statement in statements_in(syntax.tree):
         if not isinstance(statement, ast.Assign) or dotted(statement.targets[0]) != optimizer:
             continue
-        arguments = getattr(statement.value, "args", ())
+        arguments = statement.value.args if isinstance(statement.value, ast.Call) else ()
         if arguments and called_name(arguments[0]) == "parameters":
             yield arguments[0]
