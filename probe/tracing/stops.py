@@ -42,7 +42,7 @@ class Stops(Observer):
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
-        if operation.name.endswith("_") and not torch.is_grad_enabled():
+        if call.written and not torch.is_grad_enabled():
             return
         stops = self._behind(call.inputs)
         for tensor in call.inputs:

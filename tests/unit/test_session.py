@@ -169,6 +169,20 @@ def test_an_observer_needs_nothing_but_its_hooks():
     assert events[-6:] == ["zero_grad of 2", "linear", "sum", "backward to 2", "step", "finish"]
 
 
+@on_a_fresh_stack
+def test_a_target_that_is_indexed_under_no_grad_counts_as_a_stop():
+    session = Session(plan("snapshot", "count-stops"), pytest.fail)
+    session.start()
+    try:
+        weight = torch.ones(2, requires_grad=True)
+        with torch.no_grad():
+            target = (2 * weight)[0]
+        (weight - target).sum().backward()
+    finally:
+        record = session.stop()
+    assert record["stops"] == 1
+
+
 def test_undoing_keeps_an_inherited_method_inherited_and_a_classmethod_one():
     class Base:
         @classmethod
