@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .verification.verdicts import Verdict
 
 __all__ = ["Decider", "Finding", "InputError", "Report", "Result", "Reviewer", "Verdict", "check", "fix", "verify"]
+# Each name is imported on first use, because importing any part of the package runs this file.
 _HOMES = {
     "Decider": ".repair.review",
     "Finding": ".analysis.findings",
@@ -20,6 +21,9 @@ _HOMES = {
     "Result": ".repair.report",
     "Reviewer": ".repair.review",
     "Verdict": ".verification.verdicts",
+    "check": ".repair.api",
+    "fix": ".repair.api",
+    "verify": ".repair.api",
 }
 
 
@@ -30,4 +34,4 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES.get(name, ".repair.api"), __name__), name)
+    return getattr(import_module(_HOMES[name], __name__), name)

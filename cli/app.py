@@ -5,34 +5,24 @@ import os
 import signal
 import sys
 import traceback
-from pathlib import Path
-from typing import Any, get_args
+from typing import NoReturn
 
-from ..repair import api
-from ..repair.settings import Options, OutputFormat
 from ..source.errors import InputError
 from .output import terminal
-from .output.printing import finish
 
 ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
+SIGNALLED = 128  # Shells report a death by signal as this plus the signal's number.
 
 
 def main() -> None:
-    # Imports and syntax trees make many objects and almost no garbage, so the usual collections only cost time.
-    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
-    # An exception, unlike the default action, lets the runs be ended. Under `nohup`, SIGHUP stays ignored.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
+    _prepare_process()
     try:
         _run(sys.argv[1:])
     except InputError as error:
-        terminal.show((f"error: {line}" for line in str(error).split("\n")), sys.stderr)
+        terminal.show_errors(str(error).split("\n"))
         sys.exit(2)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(SIGNALLED + signal.SIGINT)
     except BrokenPipeError:
         # The reader has left, as `head` does. Exiting the usual way would flush, and fail again.
         os._exit(1)
@@ -45,34 +35,31 @@ def main() -> None:
         gc.freeze()
 
 
+def _prepare_process() -> None:
+    # Imports and syntax trees make many objects and almost no garbage,
+    # so the usual collections only cost time.
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Under `nohup`, SIGHUP stays ignored.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _exit_on_signal)
+
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _exit_on_signal(number: int, _frame: object) -> NoReturn:
+    """An exception, unlike the default action, lets the runs be ended."""
+    sys.exit(SIGNALLED + number)
+
+
 def _run(arguments: list[str]) -> None:
-    if arguments[:1] == ["check"]:
-        _check_without_typer(arguments[1:])
-    from .commands import app
+    # Imported once the collector has been tuned, because these imports are most of a short `check`.
+    from .commands import application
 
     # What follows `--` is the user's own command, and not for Typer to read.
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    app(arguments[:split], prog_name="safegrad", obj=tuple(arguments[split + 1 :]))
-
-
-def _check_without_typer(arguments: list[str]) -> None:
-    """Typer takes longer to read an argument than a file takes to check, so what editors and hooks pass skips it.
-
-    Returns if there is anything else among the arguments.
-    """
-    paths, options, words = [], Options(), iter(arguments)
-    for word in words:
-        flag, equals, value = word.partition("=")
-        if flag == "--output-format":
-            chosen: Any = value if equals else next(words, None)
-            if chosen not in get_args(OutputFormat):
-                return
-            options["output_format"] = chosen
-        elif word == "--force-exclude":
-            options["force_exclude"] = True
-        elif word.startswith("-"):
-            return
-        else:
-            paths.append(Path(word))
-    if paths:
-        finish(api.check(paths, **options), paths, options)
+    dashes = arguments.index("--") if "--" in arguments else len(arguments)
+    own_arguments = arguments[:dashes]
+    command_to_run = tuple(arguments[dashes + 1 :])
+    application(own_arguments)(own_arguments, prog_name="safegrad", obj=command_to_run)

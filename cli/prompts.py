@@ -13,6 +13,9 @@ ANSWERS = {
     "all": "take it and every later one",
     "quit": "leave out this one and every later one",
 }
+QUIT_CHOOSING = "take none, nor any later patch"
+# The answers that also hold for every later patch, and whether they accept it.
+STANDING_ANSWERS = {"all": True, "quit": False}
 
 
 class Prompts:
@@ -25,26 +28,21 @@ class Prompts:
     def choose(self, alternatives: Sequence[Result]) -> int:
         if self.standing_answer is not None:
             return 0
-        numbers = {str(number): f"review alternative {number}" for number in range(1, len(alternatives) + 1)}
-        for number, result in zip(numbers, alternatives, strict=True):
-            terminal.show(["", f"Alternative {number}:"], sys.stderr)
-            self._present(result)
-        answer = self._ask("Which one?", {**numbers, "quit": "take none, nor any later patch"})
-        return 0 if answer == "quit" else int(answer) - 1
+        numbers = self._present_numbered("alternative", alternatives)
+        answer = self._ask("Which one?", {**numbers, "quit": QUIT_CHOOSING})
+        if answer == "quit":
+            # Any index will do, since the standing answer now declines each part of that patch.
+            return 0
+        return int(answer) - 1
 
     def decide(self, readings: Sequence[Result]) -> int | None:
         # "all" accepts verified patches. It does not say what the program means.
         if self.standing_answer is False:
             return None
-        standing = self.standing_answer
-        numbers = {str(number): f"review reading {number}" for number in range(1, len(readings) + 1)}
-        for number, result in zip(numbers, readings, strict=True):
-            terminal.show(["", f"Reading {number}:"], sys.stderr)
-            self._present(result)
-        others = {"none": "leave this program as it is", "quit": "take none, nor any later patch"}
-        answer = self._ask("Which one did you mean?", {**numbers, **others})
-        self.standing_answer = False if answer == "quit" else standing
-        return None if answer in others else int(answer) - 1
+        numbers = self._present_numbered("reading", readings)
+        refusals = {"none": "leave this program as it is", "quit": QUIT_CHOOSING}
+        answer = self._ask("Which one did you mean?", {**numbers, **refusals})
+        return None if answer in refusals else int(answer) - 1
 
     def accepts(self, part: Result) -> bool:
         if self.standing_answer is not None:
@@ -54,17 +52,29 @@ class Prompts:
         return self._ask("Apply this patch?", ANSWERS) in ("yes", "all")
 
     def _ask(self, question: str, answers: dict[str, str]) -> str:
+        """Asks until the start of an answer is typed. `answers` has what each one means."""
         while True:
             print(f"{question} [{'/'.join(answers)}] ", end="", file=sys.stderr, flush=True)
-            typed = (sys.stdin.readline() or "quit").strip().lower()
+            line = sys.stdin.readline()
+            typed = line.strip().lower() if line else "quit"  # Ctrl-D gives no line at all.
             for answer in answers:
                 if typed and answer.startswith(typed):
-                    self.standing_answer = {"all": True, "quit": False}.get(answer)
+                    self.standing_answer = STANDING_ANSWERS.get(answer, self.standing_answer)
                     return answer
-            terminal.show((f"   {answer:5} {meaning}" for answer, meaning in answers.items()), sys.stderr)
+            legend = [f"   {answer:5} {meaning}" for answer, meaning in answers.items()]
+            terminal.show(legend, sys.stderr)
+
+    def _present_numbered(self, noun: str, results: Sequence[Result]) -> dict[str, str]:
+        """Returns the answers that pick one of them."""
+        answers = {}
+        for number, result in enumerate(results, start=1):
+            terminal.show(["", f"{noun.capitalize()} {number}:"], sys.stderr)
+            self._present(result)
+            answers[str(number)] = f"review {noun} {number}"
+        return answers
 
     def _present(self, result: Result) -> None:
         # Findings have their places in the sources as they were before the first patch.
         self.original = self.original or result.before
         terminal.show(text.result_lines(result, self.original), sys.stderr)
-        terminal.show_diff(text.diff_lines(result), sys.stderr)
+        terminal.show(text.diff_lines(result), sys.stderr)

@@ -1,27 +1,130 @@
-"""What the user can set: by argument or flag, else in `[tool.safegrad]`, else by default."""
+"""What the user can set: by argument or flag, else in `[tool.safegrad]`, else by default.
+
+`Settings` declares each setting. Its key in pyproject.toml, its validation and its flag follow from that.
+"""
 
 import os
-import shlex
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
-from ..faults.registry import BY_CODE
 from ..source.errors import InputError
 from ..source.text import shown
-from ..verification.oracles.readings import MEANINGS, is_reading
+from . import validators
+from .validators import Reader
 
 Device = Literal["auto", "cuda", "cpu"]
 Preference = Literal["snapshot", "cut", "replay"]
 OutputFormat = Literal["full", "concise", "json", "github", "sarif"]
 Progress = Callable[[str], None]
-Readers = Mapping[str, Callable[[Any], Any]]
+Readers = Mapping[str, Reader]
+Value = TypeVar("Value")
+
+RUNNING_COMMANDS = ("fix", "verify")
+FINDING_COMMANDS = ("fix", "check")
+ALL_COMMANDS = ("fix", "verify", "check")
+
+
+class Flag(NamedTuple):
+    commands: tuple[str, ...]  # those that take it
+    metavar: str | None  # None for a switch
+    help: str
+
+
+class Declaration(NamedTuple):
+    read: Reader  # for a value in pyproject.toml
+    read_given: Reader  # for a flag or an argument
+    flag: Flag | None
+
+
+def _setting(default: Value, read: Reader, flag: Flag | None, read_given: Reader | None = None) -> Value:
+    declaration = Declaration(read, read_given or read, flag)
+    return field(default=default, metadata={"declaration": declaration})
+
+
+@dataclass(frozen=True)
+class Settings:
+    # Without a command, the scripts that train are run. It has no flag, because it follows `--`.
+    run: tuple[str, ...] = _setting((), validators.command, flag=None)
+    python: str | None = _setting(
+        None,
+        validators.path,
+        Flag(RUNNING_COMMANDS, "EXE", "The interpreter that runs the project."),
+    )
+    device: Device = _setting(
+        "auto",
+        validators.one_of(Device),
+        Flag(RUNNING_COMMANDS, "auto|cuda|cpu", "auto, the default, uses CUDA if torch sees it."),
+    )
+    steps: int = _setting(
+        50,
+        validators.count,
+        Flag(RUNNING_COMMANDS, "N", "Stop each run after exactly N optimizer steps."),
+    )
+    seconds: float = _setting(
+        30.0,
+        validators.seconds,
+        Flag(RUNNING_COMMANDS, "S", "Without --steps, a run trains for 50 steps and this long (30)."),
+    )
+    timeout: float = _setting(
+        600.0,
+        validators.positive_seconds,
+        Flag(RUNNING_COMMANDS, "SECONDS", "The longest that one run may take (600)."),
+    )
+    unsafe_fixes: bool = _setting(
+        False,
+        validators.switch,
+        Flag(("fix",), None, "Also write unverified patches."),
+    )
+    # The reference whose patch to write, where several are verified.
+    prefer: str | None = _setting(
+        None,
+        validators.one_of(Preference),
+        Flag(RUNNING_COMMANDS, "NAME", "The reading that you meant, as a report names it."),
+        read_given=validators.reading,
+    )
+    # Codes or their beginnings. None at all means the default rules.
+    select: tuple[str, ...] = _setting(
+        (),
+        validators.codes,
+        Flag(FINDING_COMMANDS, "CODES", "Report only these rules; SG1 means all SG1xx."),
+    )
+    ignore: tuple[str, ...] = _setting(
+        (),
+        validators.codes,
+        Flag(FINDING_COMMANDS, "CODES", "Do not report these rules."),
+    )
+    exclude: tuple[str, ...] = _setting(
+        (),
+        validators.texts,
+        Flag(ALL_COMMANDS, "PATTERNS", "Leave out these files and folders."),
+    )
+    force_exclude: bool = _setting(
+        False,
+        validators.switch,
+        Flag(FINDING_COMMANDS, None, "Apply the exclusions to the paths given here too."),
+    )
+    output_format: OutputFormat = _setting(
+        "full",
+        validators.one_of(OutputFormat),
+        Flag(FINDING_COMMANDS, "full|concise|json|github|sarif", "How to write the report."),
+    )
+
+    # `prefer` as a flag or an argument, which also says that this reading was meant.
+    chosen: str | None = None
+    # For each setting that the user gave, what its paths are relative to:
+    # the current folder for a flag, and its own folder for pyproject.toml.
+    origins: Mapping[str, Path] = field(default_factory=dict)
+
+    @property
+    def exclusion(self) -> tuple[Path, Sequence[str]]:
+        return self.origins.get("exclude", Path.cwd()), self.exclude
 
 
 class Options(TypedDict, total=False):
-    """Each is also a flag, and a key of `[tool.safegrad]`. None leaves it unset."""
+    """The settings as keyword arguments, for type checkers. None leaves one unset."""
 
     run: str | Sequence[str] | None
     python: str | os.PathLike[str] | None
@@ -38,50 +141,46 @@ class Options(TypedDict, total=False):
     output_format: OutputFormat | None
 
 
-@dataclass(frozen=True)
-class Settings:
-    run: tuple[str, ...] = ()  # the command; without one, the scripts that train
-    python: str | None = None
-    device: Device = "auto"
-    steps: int = 50
-    seconds: float = 30.0  # of training, which a run gets besides its steps
-    timeout: float = 600.0  # seconds, for each run
-    unsafe_fixes: bool = False
-    prefer: str | None = None  # the reference whose patch to write, where several are verified
-    chosen: str | None = None  # `prefer` as a flag or an argument, which also says that this reading was meant
-    select: tuple[str, ...] = ()  # codes or their beginnings; none means the default rules
-    ignore: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    force_exclude: bool = False  # exclude even the paths that are given by name
-    output_format: OutputFormat = "full"
-    # What `run` and `exclude` are relative to: the current folder for a flag, the file's own for a setting.
-    origins: Mapping[str, Path] = field(default_factory=dict)
+def _key(name: str) -> str:
+    return name.replace("_", "-")
 
-    @property
-    def exclusion(self) -> tuple[Path, Sequence[str]]:
-        return self.origins.get("exclude", Path.cwd()), self.exclude
+
+DECLARATIONS: Mapping[str, Declaration] = {
+    each.name: each.metadata["declaration"] for each in fields(Settings) if each.metadata
+}
+READERS: Readers = {_key(name): declared.read for name, declared in DECLARATIONS.items()}
+GIVEN_READERS: Readers = {_key(name): declared.read_given for name, declared in DECLARATIONS.items()}
 
 
 def resolve(path: Path, options: Options) -> Settings:
+    """The options, over the settings of the project that has the path."""
+    from_file = _from_nearest_table(path)
+    given = {_key(name): value for name, value in options.items() if value is not None}
+    settings = _updated(from_file, given, Path.cwd(), "", GIVEN_READERS)
+
+    # As in ruff, --select starts afresh, and --ignore alone adds to what the file ignores.
+    ignored = () if "select" in given else from_file.ignore
+    if "ignore" in given:
+        ignored += settings.ignore
+    return replace(settings, ignore=ignored, chosen=options.get("prefer"))
+
+
+def _from_nearest_table(path: Path) -> Settings:
     """Reads the nearest pyproject.toml, at or above the path, that has the table."""
-    settings = Settings()
     real = Path(os.path.realpath(path))
     for folder in (real, *real.parents):
-        if (table := _table(folder / "pyproject.toml")) is not None:
-            where = f"{shown(folder / 'pyproject.toml')}: [tool.safegrad] "
-            settings = _updated(settings, table, folder, where, READERS)
-            break
-    given = {name.replace("_", "-"): value for name, value in options.items() if value is not None}
-    flagged = _updated(settings, given, Path.cwd(), "", FLAG_READERS)
-    # As in ruff, --select starts afresh, and --ignore alone adds to what the file ignores.
-    ignored = (settings.ignore if "select" not in given else ()) + (flagged.ignore if "ignore" in given else ())
-    return replace(flagged, ignore=ignored, chosen=options.get("prefer"))
+        file = folder / "pyproject.toml"
+        table = _table(file)
+        if table is not None:
+            return _updated(Settings(), table, folder, f"{shown(file)}: [tool.safegrad] ", READERS)
+    return Settings()
 
 
-def _table(path: Path) -> Any:
+def _table(path: Path) -> dict[str, Any] | None:
     if not os.path.isfile(path):
         return None
     try:
+        # Editors on Windows may write a byte order mark, which tomllib refuses.
         tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {})
     except (OSError, ValueError) as error:
         raise InputError(f"{shown(path)}: cannot be read: {error}") from None
@@ -92,62 +191,19 @@ def _table(path: Path) -> Any:
 
 
 def _updated(settings: Settings, values: Mapping[str, Any], folder: Path, where: str, readers: Readers) -> Settings:
+    """`where` starts each error message."""
     changes = {}
     for key, value in values.items():
-        if key not in READERS:
-            raise InputError(f"{where}`{key}` is not a setting; the settings are {', '.join(READERS)}")
+        if key not in readers:
+            known = ", ".join(readers)
+            raise InputError(f"{where}`{key}` is not a setting; the settings are {known}")
         try:
             changes[key.replace("-", "_")] = readers[key](value)
         except ValueError as error:
             raise InputError(f"{where}`{key}` cannot be {value!r}: {error}") from None
+
+    # As in a shell, a name without a slash is a command and not a path.
     if "/" in changes.get("python", ""):
         changes["python"] = str(folder / os.path.expanduser(changes["python"]))
-    return replace(settings, **changes, origins={**settings.origins, **dict.fromkeys(changes, folder)})
-
-
-def _checked(is_valid: Callable[[Any], bool], expected: str) -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
-        if not is_valid(value):
-            raise ValueError(f"expected {expected}")
-        return value
-
-    return read
-
-
-def _one_of(choices: Any) -> Callable[[Any], Any]:
-    return _checked(lambda value: value in get_args(choices), f"one of {', '.join(get_args(choices))}")
-
-
-def _texts(value: Any) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
-        raise ValueError("expected a list of strings")
-    return tuple(value)
-
-
-def _codes(value: Any) -> tuple[str, ...]:
-    codes = tuple(code.strip().upper() for code in _texts(value))
-    for code in codes:
-        if code != "ALL" and not (code and any(known.startswith(code) for known in BY_CODE)):
-            raise ValueError(f"there is no rule {code}")
-    return codes
-
-
-_switch = _checked(lambda value: isinstance(value, bool), "true or false")
-_path = _checked(lambda value: isinstance(value, str | os.PathLike), "a path")
-READERS: Readers = {
-    "run": lambda value: tuple(shlex.split(value)) if isinstance(value, str) else _texts(value),
-    "python": lambda value: os.fspath(_path(value)),
-    "device": _one_of(Device),
-    "steps": _checked(lambda value: type(value) is int and value > 0, "a whole number above 0"),
-    "seconds": _checked(lambda value: type(value) in (int, float) and 0 <= value < 1e9, "seconds, 0 or more"),
-    "timeout": _checked(lambda value: type(value) in (int, float) and 0 < value < 1e9, "seconds, above 0"),
-    "unsafe-fixes": _switch,
-    "prefer": _one_of(Preference),
-    "select": _codes,
-    "ignore": _codes,
-    "exclude": _texts,
-    "force-exclude": _switch,
-    "output-format": _one_of(OutputFormat),
-}
-_reading = _checked(lambda value: isinstance(value, str) and is_reading(value), f"one of {', '.join(MEANINGS)}")
-FLAG_READERS: Readers = {**READERS, "prefer": _reading}
+    origins = {**settings.origins, **dict.fromkeys(changes, folder)}
+    return replace(settings, **changes, origins=origins)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ...analysis.findings import Finding
@@ -13,156 +13,221 @@ from ...faults.registry import BY_CODE, RULES
 from ...repair.report import Report, Result
 from ...source.diffs import hunks
 from ...source.text import Sources, Span, shown
-from .text import evidence, position, verdict_lines
+from .text import evidence, position, verdict_texts
 
 SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 
 
-def _each(report: Report) -> Iterator[tuple[Result, Finding, str | None]]:
+class _Entry(NamedTuple):
+    """One finding of a report."""
+
+    result: Result
+    finding: Finding
+    fix: str | None  # what the report's patch does about it
+    is_repaired: bool
+
+
+class _Range(NamedTuple):
+    """A span as editors count it. Each end has a row and a column."""
+
+    cell: int | None
+    start: dict[str, int]
+    end: dict[str, int]
+
+
+def _entries(report: Report) -> Iterator[_Entry]:
     for result in report.results:
-        fixes = result.fixes if result.after else {}
-        yield from ((result, finding, fixes.get(index)) for index, finding in enumerate(result.findings))
+        for index, finding in enumerate(result.findings):
+            # A result may name fixes whose patch was withheld.
+            fix = result.fixes.get(index) if result.after else None
+            yield _Entry(result, finding, fix, is_repaired=report.written and fix is not None)
 
 
-def _is_repaired(report: Report, fix: str | None) -> bool:
-    return report.written and fix is not None
-
-
-def _mishaps(report: Report) -> list[str]:
+def _failures(report: Report) -> list[str]:
     """What went wrong without being a finding."""
-    failed = (result for result in report.results if result.status == "failed")
-    return [*report.problems, *("\n".join(verdict_lines(result, report.original)) for result in failed)]
+    failures = list(report.problems)
+    for result in report.results:
+        if result.status == "failed":
+            failures.append("\n".join(verdict_texts(result, report.original)))
+    return failures
 
 
-def _ends(span: Span, sources: Sources) -> tuple[int | None, dict[str, int], dict[str, int]]:
-    (cell, row, column), (_, end_row, end_column) = position(span, sources), position(span, sources, end=True)
-    return cell, {"row": row, "column": column}, {"row": end_row, "column": end_column}
+def _range(span: Span, sources: Sources) -> _Range:
+    cell, row, column = position(span, sources)
+    _, end_row, end_column = position(span, sources, end=True)
+    return _Range(cell, {"row": row, "column": column}, {"row": end_row, "column": end_column})
+
+
+def _message(entry: _Entry, sources: Sources) -> str:
+    """GitHub and SARIF have no field for a notebook's cell or for a verdict, so the message has them."""
+    cell, row, _ = position(entry.finding.span, sources)
+    place = f"cell {cell}, line {row}: " if cell else ""
+    lines = [place + entry.finding.message]
+    if entry.result.status != "found":
+        lines += verdict_texts(entry.result, sources)
+    return "\n".join(lines)
 
 
 def as_json(report: Report) -> str:
-    return json.dumps([_json_finding(report, *entry) for entry in _each(report)], indent=2)
+    findings = [_json_finding(entry, report.original) for entry in _entries(report)]
+    return json.dumps(findings, indent=2)
 
 
-def _json_finding(report: Report, result: Result, finding: Finding, fix: str | None) -> dict[str, Any]:
-    cell, start, end = _ends(finding.span, report.original)
-    verdict = result.verdict
-    summary, *details = verdict_lines(result, report.original)
-    applicability = "safe" if result.status in ("verified", "choice") else "unsafe"
+def _json_finding(entry: _Entry, sources: Sources) -> dict[str, Any]:
+    finding = entry.finding
+    cell, start, end = _range(finding.span, sources)
     return {
         "cell": cell,
         "code": finding.code,
         "end_location": end,
         "filename": str(finding.span.path),
-        "fix": {"applicability": applicability, "edits": _edits(result), "message": fix} if fix else None,
+        "fix": _json_fix(entry),
         "location": start,
         "message": finding.message,
         "name": BY_CODE[finding.code].name,
         "noqa_row": start["row"],
         "severity": "error",
         "url": None,
-        "evidence": [
-            {"role": role, "filename": str(span.path), "cell": at[0], "location": at[1], "message": text}
-            for role, span, text in evidence(finding, report.original)
-            if span and (at := _ends(span, report.original))
-        ],
-        "verdict": None
-        if result.status == "found"
-        else {
-            "status": result.status,
-            "device": verdict and verdict.device,
-            "reference": verdict and verdict.reference,
-            "obligation": verdict and verdict.obligation,
-            "message": summary,
-            "details": details,
-            "written": _is_repaired(report, fix),
-        },
+        "evidence": list(_json_evidence(finding, sources)),
+        "verdict": _json_verdict(entry, sources),
     }
 
 
-def _edits(result: Result) -> list[dict[str, Any]]:
+def _json_fix(entry: _Entry) -> dict[str, Any] | None:
+    if not entry.fix:
+        return None
+    is_verified = entry.result.status in ("verified", "choice")
+    return {
+        "applicability": "safe" if is_verified else "unsafe",
+        "edits": list(_json_edits(entry.result)),
+        "message": entry.fix,
+    }
+
+
+def _json_edits(result: Result) -> Iterator[dict[str, Any]]:
     """The whole patch that the verdict is about, which the findings of one result share."""
-    edits = []
     for hunk in hunks(result.before, result.after):
         cell, row = result.before[hunk.path].cell_and_line(hunk.old.start)
-        edits.append(
-            {
-                "filename": str(hunk.path),
+        new_lines = result.after[hunk.path].lines[hunk.new.start - 1 : hunk.new.stop - 1]
+        yield {
+            "filename": str(hunk.path),
+            "cell": cell,
+            "content": "".join(new_lines),
+            "location": {"row": row, "column": 1},
+            "end_location": {"row": row + len(hunk.old), "column": 1},
+        }
+
+
+def _json_evidence(finding: Finding, sources: Sources) -> Iterator[dict[str, Any]]:
+    for role, span, action in evidence(finding, sources):
+        if span:
+            cell, start, _ = _range(span, sources)
+            yield {
+                "role": role,
+                "filename": str(span.path),
                 "cell": cell,
-                "content": "".join(result.after[hunk.path].lines[hunk.new.start - 1 : hunk.new.stop - 1]),
-                "location": {"row": row, "column": 1},
-                "end_location": {"row": row + len(hunk.old), "column": 1},
+                "location": start,
+                "message": action,
             }
-        )
-    return edits
 
 
-def _message(report: Report, result: Result, finding: Finding) -> str:
-    cell, row, _ = position(finding.span, report.original)
-    place = f"cell {cell}, line {row}: " if cell else ""
-    verdict = [] if result.status == "found" else verdict_lines(result, report.original)
-    return "\n".join([f"{place}{finding.message}", *verdict])
+def _json_verdict(entry: _Entry, sources: Sources) -> dict[str, Any] | None:
+    if entry.result.status == "found":
+        return None
+    verdict = entry.result.verdict
+    summary, *details = verdict_texts(entry.result, sources)
+    return {
+        "status": entry.result.status,
+        "device": verdict and verdict.device,
+        "reference": verdict and verdict.reference,
+        "obligation": verdict and verdict.obligation,
+        "message": summary,
+        "details": details,
+        "written": entry.is_repaired,
+    }
 
 
 def as_github(report: Report) -> str:
-    def escaped(text: object, also: str = "") -> str:
-        return "".join(f"%{ord(c):02X}" if c in "%\r\n" + also else c for c in str(text))
-
-    lines = [f"::error title=safegrad::{escaped(mishap)}" for mishap in _mishaps(report)]
-    for result, finding, fix in _each(report):
-        cell, start, end = _ends(finding.span, report.original)
-        fields: dict[str, object] = {"title": f"safegrad ({finding.code})", "file": shown(finding.span.path)}
-        if cell is None:
-            fields |= {"line": start["row"], "endLine": end["row"]}
-            fields |= {"col": start["column"], "endColumn": end["column"]} if start["row"] == end["row"] else {}
-        properties = ",".join(f"{name}={escaped(value, ':,')}" for name, value in fields.items())
-        level = "notice" if _is_repaired(report, fix) else "error"
-        lines.append(f"::{level} {properties}::{escaped(_message(report, result, finding))}")
+    lines = [f"::error title=safegrad::{_github_text(failure)}" for failure in _failures(report)]
+    lines += [_github_annotation(entry, report.original) for entry in _entries(report)]
     return "\n".join(lines)
+
+
+def _github_annotation(entry: _Entry, sources: Sources) -> str:
+    finding = entry.finding
+    cell, start, end = _range(finding.span, sources)
+    fields: dict[str, object] = {
+        "title": f"safegrad ({finding.code})",
+        "file": shown(finding.span.path),
+    }
+    if cell is None:
+        fields |= {"line": start["row"], "endLine": end["row"]}
+        if start["row"] == end["row"]:
+            fields |= {"col": start["column"], "endColumn": end["column"]}
+
+    properties = ",".join(f"{name}={_github_property(value)}" for name, value in fields.items())
+    level = "notice" if entry.is_repaired else "error"
+    return f"::{level} {properties}::{_github_text(_message(entry, sources))}"
+
+
+def _github_text(text: str) -> str:
+    """A workflow command is one line."""
+    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+
+def _github_property(value: object) -> str:
+    """A comma would end the property, and colons the whole list."""
+    return _github_text(str(value)).replace(":", "%3A").replace(",", "%2C")
 
 
 def as_sarif(report: Report) -> str:
     rules = [
-        {"id": rule.code, "shortDescription": {"text": rule.name}, "fullDescription": {"text": rule.explanation}}
+        {
+            "id": rule.code,
+            "shortDescription": {"text": rule.name},
+            "fullDescription": {"text": rule.explanation},
+        }
         for rule in RULES
     ]
-    results = [
-        {
-            "ruleId": finding.code,
-            "level": "note" if _is_repaired(report, fix) else "error",
-            "message": _sarif_message(_message(report, result, finding)),
-            "locations": [_sarif_location(finding.span, report.original)],
-            "relatedLocations": [
-                {
-                    "id": number,
-                    **_sarif_location(span, report.original),
-                    "message": _sarif_message(f"{role} {text}"),
-                }
-                for number, (role, span, text) in enumerate(evidence(finding, report.original))
-                if span
-            ],
-            "properties": {"verdict": result.status},
-        }
-        for result, finding, fix in _each(report)
-    ]
-    driver = {"name": "safegrad", "version": version("safegrad"), "rules": rules}
-    notifications = [{"level": "error", "message": _sarif_message(mishap)} for mishap in _mishaps(report)]
-    invocation = {"executionSuccessful": not notifications, "toolExecutionNotifications": notifications}
-    run = {"tool": {"driver": driver}, "invocations": [invocation], "columnKind": "unicodeCodePoints"}
-    return json.dumps({"$schema": SARIF_SCHEMA, "version": "2.1.0", "runs": [run | {"results": results}]}, indent=2)
+    failures = [{"level": "error", "message": _sarif_message(text)} for text in _failures(report)]
+    run = {
+        "tool": {"driver": {"name": "safegrad", "version": version("safegrad"), "rules": rules}},
+        "invocations": [{"executionSuccessful": not failures, "toolExecutionNotifications": failures}],
+        "columnKind": "unicodeCodePoints",
+        "results": [_sarif_result(entry, report.original) for entry in _entries(report)],
+    }
+    return json.dumps({"$schema": SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
+
+
+def _sarif_result(entry: _Entry, sources: Sources) -> dict[str, Any]:
+    related = []
+    for number, (role, span, action) in enumerate(evidence(entry.finding, sources)):
+        if span:
+            message = _sarif_message(f"{role} {action}")
+            related.append({"id": number, **_sarif_location(span, sources), "message": message})
+    return {
+        "ruleId": entry.finding.code,
+        "level": "note" if entry.is_repaired else "error",
+        "message": _sarif_message(_message(entry, sources)),
+        "locations": [_sarif_location(entry.finding.span, sources)],
+        "relatedLocations": related,
+        "properties": {"verdict": entry.result.status},
+    }
 
 
 def _sarif_message(text: str) -> dict[str, str]:
-    """SARIF reads a single brace as a placeholder, and `[0](1)` as a link. Other brackets are safe as they are."""
-    text = re.sub(r"[{}]", r"\g<0>\g<0>", text)
-    return {"text": re.sub(r"[][\\]", r"\\\g<0>", text) if "](" in text else text}
+    """SARIF reads a single brace as a placeholder, and `[0](1)` as a link. Other brackets are safe."""
+    text = text.replace("{", "{{").replace("}", "}}")
+    if "](" in text:
+        text = re.sub(r"[][\\]", r"\\\g<0>", text)
+    return {"text": text}
 
 
 def _sarif_location(span: Span, sources: Sources) -> dict[str, Any]:
-    cell, start, end = _ends(span, sources)
+    cell, start, end = _range(span, sources)
     name = Path(shown(span.path))
-    location: dict[str, Any] = {
-        "artifactLocation": {"uri": name.as_uri() if name.is_absolute() else quote(bytes(name))}
-    }
+    uri = name.as_uri() if name.is_absolute() else quote(bytes(name))
+    location: dict[str, Any] = {"artifactLocation": {"uri": uri}}
     if cell is None:
         location["region"] = {
             "startLine": start["row"],

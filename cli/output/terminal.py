@@ -2,32 +2,57 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import TextIO
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple, TextIO
 
-# The parameters of ANSI's "select graphic rendition", by how a line starts.
-REPORT_STYLES = {
-    r"SG\d+ |\S.*:\d+:\d+: SG\d+ |not fixed|refuted|error:": "1;31",
-    "verified on": "1;32",
-    "unverified|choice": "33",
-}
-DIFF_STYLES = {r"(---|\+\+\+) ": "1", r"\+": "32", "-": "31", "@@": "36"}
+# Styles, in Rich's words.
+BAD = "bold red"
+GOOD = "bold green"
+UNSURE = "yellow"
+ASIDE = "dim"
+
 # Source text and file names must not steer the terminal, break a line or reorder it.
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
-def show(lines: Iterable[str], stream: TextIO) -> None:
-    _write(lines, stream, REPORT_STYLES)
+class Line(NamedTuple):
+    text: str
+    style: str | None = None
 
 
-def show_diff(lines: Iterable[str], stream: TextIO) -> None:
-    _write(lines, stream, DIFF_STYLES)
-
-
-def _write(lines: Iterable[str], stream: TextIO, styles: Mapping[str, str]) -> None:
-    has_colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+def show(lines: Iterable[Line | str], stream: TextIO) -> None:
+    has_colour = _has_colour(stream)
     for line in lines:
-        line = CONTROL.sub(lambda match: repr(match[0])[1:-1], line)
-        style = has_colour and next((style for start, style in styles.items() if re.match(start, line)), None)
-        stream.write(f"\x1b[{style}m{line}\x1b[0m\n" if style else f"{line}\n")
+        text, style = Line(line) if isinstance(line, str) else line
+        text = CONTROL.sub(_escaped, text)
+        if style and has_colour:
+            text = _styled(text, style)
+        stream.write(f"{text}\n")
     stream.flush()
+
+
+def show_errors(messages: Iterable[str]) -> None:
+    show((Line(f"error: {message}", BAD) for message in messages), sys.stderr)
+
+
+def show_progress(message: str) -> None:
+    show([Line(message, ASIDE)], sys.stderr)
+
+
+def _has_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    return stream.isatty()
+
+
+def _escaped(control: re.Match[str]) -> str:
+    return repr(control[0]).strip("'")
+
+
+def _styled(text: str, style: str) -> str:
+    """A `Style` leaves the text itself alone, where a `Console` would expand its tabs and wrap it."""
+    # Rich is slow to import, and piped output has no use for it.
+    from rich.style import Style
+
+    return Style.parse(style).render(text)

@@ -14,7 +14,9 @@ from ...probe.protocol import Role
 from ...repair.report import Report, Result
 from ...source.notebook import Notebook
 from ...source.text import SourceFile, Sources, Span, changed_files, shown
+from .terminal import BAD, GOOD, UNSURE, Line
 
+# The order in which evidence is listed.
 ROLES: tuple[Role, ...] = (
     "compiled",
     "made",
@@ -29,55 +31,100 @@ ROLES: tuple[Role, ...] = (
     "read",
     "raised",
 )
+STATUS_STYLES = {
+    "verified": GOOD,
+    "choice": UNSURE,
+    "unverified": UNSURE,
+    "not fixed": BAD,
+    "refuted": BAD,
+}
+# By the first column of a hunk's line.
+DIFF_STYLES = {"@": "cyan", "-": "red", "+": "green"}
 
 
 def position(span: Span, sources: Sources, end: bool = False) -> tuple[int | None, int, int]:
     """The notebook cell, the line, and the column in characters from 1."""
     line, column = (span.end_line, span.end_column) if end else (span.line, span.column)
-    if span.path not in sources or line > len(sources[span.path].lines):
+    file = sources.get(span.path)
+    if file is None or line > len(file.lines):
         return None, line, max(column, 0) + 1
-    return *sources[span.path].cell_and_line(line), sources[span.path].character(line, column) + 1
+    cell, line_in_cell = file.cell_and_line(line)
+    return cell, line_in_cell, file.character(line, column) + 1
 
 
 def _place(span: Span, sources: Sources) -> str:
-    return sources[span.path].place(span.line) if span.path in sources else f"{shown(span.path)}:{span.line}"
+    if span.path in sources:
+        return sources[span.path].place(span.line)
+    return f"{shown(span.path)}:{span.line}"
 
 
 def evidence(finding: Finding, sources: Sources) -> Iterator[tuple[str, Span | None, str]]:
     """What happened to the tensor, and where."""
     for role in ROLES:
         writer = finding.facts.get("writer") if role == "written" else None
-        if stack := finding.stack(role):
-            span = next((span for span in stack if span.path in sources), stack[0])
-            by = "by DistributedDataParallel's buffer broadcast in" if writer == "broadcast" else "by"
-            when = f", step {finding.step}" if role == "read" and finding.step else ""
-            yield role, span, f"{by} {_action(span, sources)}{when}"
-        elif writer == "unseen":
-            yield role, None, "outside torch, as through a numpy array that shares its memory"
+        stack = finding.stack(role)
+        if not stack:
+            if writer == "unseen":
+                yield role, None, "outside torch, as through a numpy array that shares its memory"
+            continue
+
+        span = next((span for span in stack if span.path in sources), stack[0])
+        action = _action(span, sources)
+        if writer == "broadcast":
+            action = f"DistributedDataParallel's buffer broadcast in {action}"
+        if role == "read" and finding.step:
+            action += f", step {finding.step}"
+        yield role, span, f"by {action}"
 
 
 def _action(span: Span, sources: Sources) -> str:
-    node = syntax_of(sources[span.path]).node_at(span) if span.path in sources else None
-    text = quote(span, sources)
-    return f"{text[:-1]} = ...`" if isinstance(getattr(node, "ctx", None), ast.Store) else text
+    """The quoted code. The target of an assignment is shown as `target = ...`."""
+    quoted = quote(span, sources)
+    if span.path not in sources:
+        return quoted
+    node = syntax_of(sources[span.path]).node_at(span)
+    is_target = isinstance(getattr(node, "ctx", None), ast.Store)
+    return f"{quoted[:-1]} = ...`" if is_target else quoted
 
 
-def result_lines(result: Result, sources: Sources, concise: bool = False) -> Iterator[str]:
+def result_lines(result: Result, sources: Sources, concise: bool = False) -> Iterator[Line]:
     for index, finding in enumerate(result.findings):
-        location = f"{_place(finding.span, sources)}:{position(finding.span, sources)[2]}"
+        _, _, column = position(finding.span, sources)
+        location = f"{_place(finding.span, sources)}:{column}"
         if concise:
-            yield f"{location}: {finding.code} {finding.message}"
+            yield Line(f"{location}: {finding.code} {finding.message}", BAD)
             continue
-        yield f"{finding.code} {location}  {finding.message}"
-        for role, span, text in evidence(finding, sources):
-            yield f"   {role:9}{f'{_place(span, sources)}  ' if span else ''}{text}"
-        yield from (f"   note     {with_cells(note, sources)}" for note in finding.notes)
+        yield Line(f"{finding.code} {location}  {finding.message}", BAD)
+        yield from _cause_lines(finding, sources)
         if index in result.fixes:
-            yield f"   fix      {result.fixes[index]}"
+            yield _labelled("fix", result.fixes[index])
     yield from verdict_lines(result, sources)
 
 
-def verdict_lines(result: Result, sources: Sources) -> list[str]:
+def _cause_lines(finding: Finding, sources: Sources) -> Iterator[Line]:
+    for role, span, action in evidence(finding, sources):
+        place = f"{_place(span, sources)}  " if span else ""
+        yield _labelled(role, place + action)
+    for note in finding.notes:
+        yield _labelled("note", with_cells(note, sources))
+
+
+def _labelled(label: str, text: str) -> Line:
+    return Line(f"   {label:9}{text}")
+
+
+def verdict_lines(result: Result, sources: Sources) -> Iterator[Line]:
+    summary, *details = verdict_texts(result, sources)
+    if result.status == "choice" and result.verdict:
+        # The patch may well be verified. It is the details that say what there is to choose.
+        yield Line(summary, STATUS_STYLES[result.verdict.status])
+        yield from (Line(detail, UNSURE) for detail in details)
+    else:
+        yield Line(summary, STATUS_STYLES.get(result.status))
+        yield from map(Line, details)
+
+
+def verdict_texts(result: Result, sources: Sources) -> list[str]:
     return [with_cells(line, sources) for line in (result.summary, *result.details)]
 
 
@@ -85,36 +132,56 @@ def with_cells(line: str, sources: Sources) -> str:
     """Runs know a notebook only as one program, and name its lines so."""
 
     def in_cell(match: re.Match[str]) -> str:
-        named = (path for path in sources if line.endswith(path.name, 0, match.start(1) - 1))
-        path = max(named, key=lambda path: len(path.name), default=None)
-        return ".ipynb:cell {}:{}".format(*sources[path].cell_and_line(int(match[1]))) if path else match[0]
+        up_to_colon = line[: match.start(1) - 1]
+        named = [path for path in sources if up_to_colon.endswith(path.name)]
+        if not named:
+            return match[0]
+        # One notebook's name may end with another's.
+        path = max(named, key=lambda path: len(path.name))
+        cell, line_in_cell = sources[path].cell_and_line(int(match[1]))
+        return f".ipynb:cell {cell}:{line_in_cell}"
 
     return re.sub(r"\.ipynb:(\d+)", in_cell, line)
 
 
-def diff_lines(result: Result) -> Iterator[str]:
+def diff_lines(result: Result) -> Iterator[Line]:
     """For reading, cell by cell in a notebook. `Report.diff` gives the one for `git apply`."""
     for file in changed_files(result.before, result.after):
-        for (name, old), new in zip(_pages(result.before[file.path]).items(), _pages(file).values(), strict=True):
-            yield from difflib.unified_diff(old, new, name, name, lineterm="")
+        old_pages = _pages(result.before[file.path])
+        new_pages = _pages(file)
+        for (name, old), new in zip(old_pages.items(), new_pages.values(), strict=True):
+            diff = list(difflib.unified_diff(old, new, name, name, lineterm=""))
+            for header in diff[:2]:
+                yield Line(header, "bold")
+            for line in diff[2:]:
+                yield Line(line, DIFF_STYLES.get(line[0]))
 
 
 def _pages(file: SourceFile) -> dict[str, list[str]]:
+    """The lines of each cell of a notebook, or of a whole file, by the name that a diff gives them."""
+    name = shown(file.path)
     if isinstance(file, Notebook):
-        return {f"{shown(file.path)}:cell {number}": source.splitlines() for number, source in file.cells.items()}
-    return {shown(file.path): [line.rstrip("\r\n") for line in file.lines]}
+        return {f"{name}:cell {number}": cell.splitlines() for number, cell in file.cells.items()}
+    return {name: [line.rstrip("\r\n") for line in file.lines]}
 
 
 def closing_lines(report: Report) -> Iterator[str]:
     if report.has_patch:
-        names = ", ".join(shown(file.path) for file in changed_files(report.original, report.patched))
-        yield f"{'changed' if report.written else 'would change'} {names}"
+        files = changed_files(report.original, report.patched)
+        names = ", ".join(shown(file.path) for file in files)
+        verb = "changed" if report.written else "would change"
+        yield f"{verb} {names}"
 
 
 def rule_text(rule: Rule) -> str:
     """Markdown, for the terminal and for docs/rules.md."""
-    examples = (f"{label}:\n\n```python\n{code}```" for label, code in (("Before", rule.before), ("After", rule.after)))
-    return "\n\n".join([f"## {rule.code}: {rule.name}", rule.explanation, *examples]) + "\n"
+    paragraphs = [
+        f"## {rule.code}: {rule.name}",
+        rule.explanation,
+        f"Before:\n\n```python\n{rule.before}```",
+        f"After:\n\n```python\n{rule.after}```",
+    ]
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def prelude_text() -> str:
