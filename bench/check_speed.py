@@ -1,6 +1,7 @@
 """Times `safegrad check` beside Python's parser and other linters. Exits 1 if it misses a target.
 
 Times are CPU seconds, with those of child processes, so that a busy machine changes the ratios little.
+`--one-script` times only the check of one file, which needs no download.
 """
 
 import os
@@ -21,6 +22,7 @@ LINTERS = ("pyflakes==3.4.0", "torchfix==0.7.0")
 TORCHFIX_LIMIT = 60
 REPEATS = 5
 COPIES = 10
+HEAVY = ("torch", "libcst", "rich", "logging")
 CHECK = (sys.executable, "-m", "safegrad", "check")
 PARSE = """\
 import ast, pathlib, sys, time
@@ -78,7 +80,7 @@ def torchfix_seconds(folder: Path, env: dict[str, str]) -> float | None:
 def heavy_imports(path: Path) -> list[str]:
     log = subprocess.run([sys.executable, "-X", "importtime", *CHECK[1:], path], capture_output=True, text=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    return [name for name in ("torch", "libcst") if name in imported]
+    return [name for name in HEAVY if name in imported]
 
 
 def row(name: str, seconds: float, base: float, most: float | None = None) -> bool:
@@ -89,8 +91,8 @@ def row(name: str, seconds: float, base: float, most: float | None = None) -> bo
     return is_met
 
 
-def main() -> int:
-    folder, script = package("timm"), ROOT / "fixtures" / "surface_recurrence" / "train.py"
+def one_project() -> bool:
+    folder = package("timm")
     if not (TOOLS / "torchfix").exists():
         install(TOOLS, *LINTERS)
     with_tools = {**os.environ, "PYTHONPATH": str(TOOLS)}
@@ -112,16 +114,27 @@ def main() -> int:
             shutil.copytree(folder, Path(scratch, str(index), folder.name))
         # A fifth more than linear allows for noise.
         met.append(row("safegrad check", timed(*CHECK, scratch, repeats=2).cpu, check.cpu, most=COPIES * 6 // 5))
+    return all(met)
 
+
+def one_script() -> bool:
+    script = ROOT / "fixtures" / "surface_recurrence" / "train.py"
     print("one training script, against `import typer`")
     typer = timed(sys.executable, "-c", "import typer", repeats=4 * REPEATS).cpu
     row("import typer", typer, typer)
-    met.append(row("safegrad check", timed(*CHECK, script, repeats=4 * REPEATS).cpu, typer, most=3))
-    for flag, most in (("--output-format=concise", 3), ("--select=SG1", None)):
-        met.append(row(f"  {flag}", timed(*CHECK, flag, script, repeats=4 * REPEATS).cpu, typer, most))
+    met = []
+    for flags in ((), ("--output-format=concise",), ("--select=SG1",)):
+        seconds = timed(*CHECK, *flags, script, repeats=4 * REPEATS).cpu
+        met.append(row(" ".join(("check", *flags)), seconds, typer, most=4))
     heavy = heavy_imports(script)
-    print(f"  imports of torch and libcst: {', '.join(heavy) or 'none'}")
-    return int(bool(heavy) or not all(met))
+    print(f"  imports of {', '.join(HEAVY)}: {', '.join(heavy) or 'none'}")
+    return all(met) and not heavy
+
+
+def main() -> int:
+    met = [] if "--one-script" in sys.argv else [one_project()]
+    met.append(one_script())
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

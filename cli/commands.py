@@ -34,7 +34,7 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-# An unreadable file goes into the report and the others are still handled, so Typer must let it pass.
+# Typer must let an unreadable file pass: the report names it, and the others are still handled.
 Paths = Annotated[list[Path], Argument(metavar="PATH", readable=False, help="Python files, notebooks or folders.")]
 OldAndNew = Annotated[list[Path], Argument(metavar="OLD NEW", help="Two files or two folders.")]
 Code = Annotated[str | None, Argument(metavar="[CODE]", help="Such as SG101.")]

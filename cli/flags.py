@@ -10,12 +10,12 @@ from ..repair.settings import DECLARATIONS, Flag, Options, Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-# What Typer reads for a setting of each type. For any other it reads text, which the setting's reader checks.
+# What Typer reads for a setting of each type. For any other type, it reads text.
 FLAG_TYPES: dict[object, Any] = {bool: bool, int: int, float: float, tuple[str, ...]: list[str]}
 
 
 def with_setting_flags(command: Command) -> Command:
-    """Replaces `**flags`, in the signature that Typer reads, with the settings that the command takes."""
+    """Replaces `**flags`, in the signature that Typer reads, with the command's settings."""
     signature = inspect.signature(command)
     *parameters, _flags = signature.parameters.values()
     for name, declaration in DECLARATIONS.items():

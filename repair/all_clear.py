@@ -11,23 +11,41 @@ from .report import Result
 
 
 def without_fault(examination: Examination, is_given: bool, is_silenced: bool = False) -> Result:
-    """`is_given` says that the user named the command. `is_silenced`, that it has only faults which they ignore."""
-    program, plain = examination.program, examination.plain
+    """`is_given` says that the user named the command.
+
+    `is_silenced` says that the program has only faults which they ignore.
+    """
+    program = examination.program
+    plain = examination.plain
     if not plain.succeeded:
-        hint = "a larger --timeout or fewer --steps may help" if plain.code is None else "that is not an autograd fault"
-        return Result(
-            "failed", f"`{program}` {plain.problem}", (), ("its findings are ignored" if is_silenced else hint,)
-        )
+        hint = _failure_hint(plain, is_silenced)
+        return Result("failed", f"`{program}` {plain.problem}", details=(hint,))
     if not plain.has_backward:
-        return Result("failed" if is_given else "clean", f"`{program}` ran no backward, so it shows no fault")
+        status = "failed" if is_given else "clean"
+        return Result(status, f"`{program}` ran no backward, so it shows no fault")
+
     steps = f"{plural(max(plain.iterations, 1), 'step')} of `{program}` on {plain.device}"
     details = tuple(_unseen(examination))
-    if trouble := next(_not_training(plain), None):
-        return Result("failed", f"in {steps}, {trouble}", (), ("safegrad has no repair for that", *details))
-    summary = f"no fault in {steps}" + ", but for those that are ignored" * is_silenced
-    if name := next(_without_gradient(plain), None):
-        summary += f", but `{name}` gets no gradient"
-    return Result("clean", summary, (), details)
+    trouble = next(_not_training(plain), None)
+    if trouble:
+        details = ("safegrad has no repair for that", *details)
+        return Result("failed", f"in {steps}, {trouble}", details=details)
+
+    summary = f"no fault in {steps}"
+    if is_silenced:
+        summary += ", but for those that are ignored"
+    untrained = next(_without_gradient(plain), None)
+    if untrained:
+        summary += f", but `{untrained}` gets no gradient"
+    return Result("clean", summary, details=details)
+
+
+def _failure_hint(run: Run, is_silenced: bool) -> str:
+    if is_silenced:
+        return "its findings are ignored"
+    if run.code is None:
+        return "a larger --timeout or fewer --steps may help"
+    return "that is not an autograd fault"
 
 
 def cut_short(run: Run) -> Iterator[str]:
@@ -37,29 +55,39 @@ def cut_short(run: Run) -> Iterator[str]:
 
 
 def _unseen(examination: Examination) -> Iterator[str]:
-    plain, aided = examination.plain, examination.aided
+    plain = examination.plain
+    aided = examination.aided
     yield from cut_short(plain)
-    if aided and not aided.succeeded:
+    if not aided:
+        return
+    if not aided.succeeded:
         yield f"silent faults were not looked for: under observation, it {aided.problem}"
-    elif aided and aided.stopped and aided.iterations < plain.iterations:
+    elif aided.stopped and aided.iterations < plain.iterations:
         yield f"the search for silent faults was cut short after {aided.iterations} steps; --steps goes further"
 
 
 def _consumed(run: Run) -> Iterator[tuple[int, Tensor]]:
+    """Each parameter as an optimizer's step found it, with the number of that step."""
     for record in run.records.values():
         for step in record["steps"]:
-            yield from ((step["step"], parameter) for parameter in step["parameters"])
+            for parameter in step["parameters"]:
+                yield step["step"], parameter
+
+
+def _leaves(run: Run) -> Iterator[tuple[int, Tensor]]:
+    """The same for a program without an optimizer: each leaf of each backward."""
+    for record in run.records.values():
+        for backward in record["backwards"]:
+            for leaf in backward["leaves"]:
+                yield backward["iteration"], leaf
 
 
 def _not_training(run: Run) -> Iterator[str]:
-    gradients = list(_consumed(run))
-    if not gradients:
-        backwards = (event for record in run.records.values() for event in record["backwards"])
-        gradients = [(event["iteration"], leaf) for event in backwards for leaf in event["leaves"]]
-    for step, tensor in gradients:
+    consumed = list(_consumed(run))
+    for step, tensor in consumed or _leaves(run):
         if tensor["grad"] and not is_finite(tensor["grad"]):
             yield f"the gradient of `{tensor['name']}` is not finite at step {step}"
-    if any(_consumed(run)) and not any(tensor["grad"] for _, tensor in gradients):
+    if consumed and not any(tensor["grad"] for _, tensor in consumed):
         yield "the optimizer gets no gradient"
 
 

@@ -1,4 +1,7 @@
-"""The Python API, on which the CLI is built. Each function imports its work late, so that `check` starts quickly."""
+"""The Python API, on which the CLI is built.
+
+Each function imports its work late, so that `check` starts quickly.
+"""
 
 import os
 from collections.abc import Sequence
@@ -19,7 +22,8 @@ def check(paths: PathName | Sequence[PathName], **options: Unpack[Options]) -> R
     """The faults that source alone makes certain. Runs nothing and writes nothing."""
     from .check import check
 
-    return check(*_paths_and_settings(paths, options))
+    found, settings = _paths_and_settings(paths, options)
+    return check(found, settings)
 
 
 def fix(
@@ -34,7 +38,8 @@ def fix(
     """Diagnoses, patches and verifies. `write=False` is `--diff`, and `verify=False` is `--no-verify`."""
     from .fix import fix
 
-    return fix(*_paths_and_settings(paths, options), write, verify, progress or _quiet, reviewer)
+    found, settings = _paths_and_settings(paths, options)
+    return fix(found, settings, write, verify, progress or _quiet, reviewer)
 
 
 def verify(
@@ -48,15 +53,19 @@ def verify(
     """Judges a patch: `verify(old, new)` for two files or folders, `verify(path, against="HEAD")` for git's."""
     from .verify import verify, verify_against
 
+    path = Path(old)
+    progress = progress or _quiet
     if new is not None and against is None:
-        return verify(Path(old), Path(new), resolve(Path(old), options), progress or _quiet)
+        return verify(path, Path(new), resolve(path, options), progress)
     if new is None and against is not None:
-        return verify_against(against, Path(old), resolve(Path(old), options), progress or _quiet)
+        return verify_against(against, path, resolve(path, options), progress)
     raise InputError("give OLD and NEW, or --against GIT-REF and one PATH")
 
 
 def _paths_and_settings(paths: PathName | Sequence[PathName], options: Options) -> tuple[list[Path], Settings]:
-    found = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    found = [Path(path) for path in paths]
     if not found:
         raise InputError("no path was given")
     settings = resolve(found[0], options)

@@ -22,7 +22,8 @@ CHARACTERS_PER_WORKER = 1_000_000  # Less is parsed sooner than a process is sta
 
 def check(paths: Sequence[Path], settings: Settings) -> Report:
     sources, problems = _load(paths, settings.exclusion)
-    found, files = static_findings(sources, settings), plural(len(sources), "file")
+    found = static_findings(sources, settings)
+    files = plural(len(sources), "file")
     if found:
         result = Result("found", f"{plural(len(found), 'finding')} in {files}", tuple(found))
     else:
@@ -33,20 +34,24 @@ def check(paths: Sequence[Path], settings: Settings) -> Report:
 def _load(paths: Sequence[Path], exclusion: Exclusion | None) -> tuple[Sources, list[str]]:
     """As `load`, but keeps no trees: the analysis needs few of them, and they are large."""
     files, problems = read_all(paths, exclusion)
-    errors = dict(zip(files, _syntax_errors(list(files.values())), strict=True))
-    problems += filter(None, errors.values())
-    return {path: file for path, file in files.items() if not errors[path]}, problems
+    errors = _syntax_errors(list(files.values()))
+    sources = {}
+    for (path, file), error in zip(files.items(), errors, strict=True):
+        if error:
+            problems.append(error)
+        else:
+            sources[path] = file
+    return sources, problems
 
 
 def _syntax_errors(files: list[SourceFile]) -> list[str | None]:
-    # A fork is unsafe on macOS and beside threads, and a fresh interpreter would run the caller's script again.
-    can_fork = sys.platform == "linux" and threading.active_count() == 1 and "torch" not in sys.modules
-    cores = len(os.sched_getaffinity(0)) if can_fork else 1
-    workers = min(cores, sum(len(file.text) for file in files) // CHARACTERS_PER_WORKER)
+    characters = sum(len(file.text) for file in files)
+    workers = min(_usable_cores(), characters // CHARACTERS_PER_WORKER)
     if workers > 1:
         from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
         from multiprocessing import get_context
 
+        # Where the system allows no pool, the files are parsed here after all.
         with (
             contextlib.suppress(OSError, NotImplementedError, BrokenExecutor),
             ProcessPoolExecutor(workers, get_context("fork"), initializer=gc.disable) as pool,
@@ -55,8 +60,18 @@ def _syntax_errors(files: list[SourceFile]) -> list[str | None]:
     return list(map(_syntax_error, files))
 
 
+def _usable_cores() -> int:
+    # A fork is unsafe on macOS and beside threads,
+    # and a fresh interpreter would run the caller's script again.
+    may_have_threads = threading.active_count() > 1 or "torch" in sys.modules
+    if sys.platform != "linux" or may_have_threads:
+        return 1
+    return len(os.sched_getaffinity(0))
+
+
 def _syntax_error(file: SourceFile) -> str | None:
     try:
+        # A file caches its tree, so it is a copy that is parsed.
         _ = copy.copy(file).tree
     except InputError as error:
         return str(error)

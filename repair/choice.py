@@ -1,20 +1,21 @@
-"""Repairs one program against each of its readings, and chooses among the patches or leaves that to the user."""
+"""Repairs one program against each of its readings.
+
+Then chooses among the patches, or leaves that to the user.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ..analysis.findings import Finding
-from ..faults.diagnosis import findings
 from ..source.diffs import patch_size
 from ..source.text import Sources
-from ..verification.comparing.agreement import agree
 from ..verification.judge import Judge
-from ..verification.oracles.readings import meaning
-from ..verification.oracles.references import Doubt, Reference
+from ..verification.oracles.references import Reference
 from ..verification.oracles.rivals import trains_the_same
 from ..verification.verdicts import ObligationName, Verdict, unmet
-from .all_clear import cut_short
-from .explanation import described, reading_lines
+from . import log
+from .examine import findings_of
+from .explanation import joined_titles, reading_lines
+from .offers import Offer, as_choice, as_question, offer_of
 from .report import Result
 from .review import Decider, Reviewer, reviewed
 from .search import Patch, Refusal, Search
@@ -22,13 +23,6 @@ from .selection import selected
 from .settings import Progress, Settings
 
 MOST_REFUSALS_SHOWN = 3
-
-
-@dataclass(frozen=True)
-class Offer:
-    result: Result
-    reference: Reference
-    stages: tuple[tuple[int, Sources], ...]  # see `review.reviewed`
 
 
 class Repair:
@@ -42,101 +36,154 @@ class Repair:
         reviewer: Reviewer | None,
     ) -> None:
         """`harm` says what a patch would break in the project's other programs."""
-        self.judge, self.examination, self.start = judge, judge.examination, start
-        self.settings, self.progress, self.harm, self.reviewer = settings, progress, harm, reviewer
-        sources = self.examination.sources
-        self.found = selected(findings(sources, self.examination.aided, self.examination.plain), sources, settings)
+        self.judge = judge
+        self.examination = judge.examination
+        self.start = start
+        self.settings = settings
+        self.progress = progress
+        self.harm = harm
+        self.reviewer = reviewer
+        self.found = selected(findings_of(self.examination), self.examination.sources, settings)
+
         self.refusals: list[Refusal] = []
         self.unverified: list[Offer] = []
-        self.searched: list[Reference] = []
+        self.has_searched = False
 
     def result(self) -> Result:
-        if chosen := self.judge.chosen_references():
-            offers = self._offers(chosen)
-            if offers and chosen[0].is_sound:
-                offers = _accepted(self._offers(_sound(self.examination.references), offers))
-            return self._taken(offers) if offers else self._declined(chosen, [])
+        chosen = self.judge.chosen_references()
+        if chosen:
+            return self._for_chosen(chosen)
+
         references = list(self.examination.references)
         offers = self._offers(_sound(references))
         if not offers:
-            references += self.examination.mixed_references
-            offers = self._offers(_sound(self.examination.mixed_references))
-        if accepted := _accepted(offers):
-            accepted.sort(key=lambda offer: (not self._is_preferred(offer.reference), self._size(offer)))
-            return self._taken(accepted)
+            # Mixed readings cost further runs, so they are made only when no other gives a patch.
+            mixed = self.examination.mixed_references
+            log.readings(mixed)
+            references += mixed
+            offers = self._offers(_sound(mixed))
+
+        accepted = _accepted(offers)
+        if accepted:
+            return self._taken(sorted(accepted, key=self._offer_rank))
         return self._asked(references, offers)
 
+    def _for_chosen(self, chosen: list[Reference]) -> Result:
+        offers = self._offers(chosen)
+        if offers and chosen[0].is_sound:
+            # The report also names the patches for the other sound readings.
+            offers = _accepted(self._offers(_sound(self.examination.references), offers))
+        if offers:
+            return self._taken(offers)
+        return self._declined(chosen, [])
+
     def _asked(self, references: list[Reference], known: list[Offer]) -> Result:
-        offers = known + self._offers(each for each in references if each.doubts and each.flaw is None)
+        """No patch can be taken without the user's word on which reading was meant."""
+        doubted = [each for each in references if each.doubts and each.flaw is None]
+        offers = known + self._offers(doubted)
         # Readings that have one patch in common are one question.
         questions = [offer for offer in offers if offer is _first_alike(offer, offers)]
+
         if questions and isinstance(self.reviewer, Decider):
-            index = self.reviewer.decide([_as_question(offer) for offer in questions])
+            index = self.reviewer.decide([as_question(offer) for offer in questions])
             if index is not None:
                 self.judge.chosen = questions[index].reference.name
                 return self.result()
+
         offered = {offer.reference.name for offer in offers}
-        others = [each for each in references if each.name not in offered]
-        return self._declined([*(offer.reference for offer in questions), *others], questions)
+        with_patch = [offer.reference for offer in questions]
+        without_patch = [each for each in references if each.name not in offered]
+        return self._declined(with_patch + without_patch, questions)
 
-    def _is_preferred(self, reference: Reference) -> bool:
-        return reference.name == self.settings.prefer
+    def _offer_rank(self, offer: Offer) -> tuple[bool, int]:
+        """The preferred reading comes first, then the smallest patch."""
+        is_preferred = offer.reference.name == self.settings.prefer
+        return not is_preferred, patch_size(self.start, offer.result.after)
 
-    def _size(self, offer: Offer) -> int:
-        return patch_size(self.start, offer.result.after)
+    def _search_rank(self, reference: Reference) -> tuple[bool, bool]:
+        """The preferred reading comes first, then a rewritten one, for it is its own patch."""
+        is_preferred = reference.name == self.settings.prefer
+        return not is_preferred, not reference.rewrites
 
     def _offers(self, references: Iterable[Reference], known: Iterable[Offer] = ()) -> list[Offer]:
-        """One for each way to train. A rewritten reading comes first, for it is its own patch."""
+        """One for each way to train."""
         offers = list(known)
-        for reference in sorted(references, key=lambda each: (not self._is_preferred(each), not each.rewrites)):
+        for reference in sorted(references, key=self._search_rank):
             if any(_adds_nothing(reference, offer.reference) for offer in offers):
                 continue
             search = Search(self.judge, reference, self.settings, self.progress)
             patch = search.run(self.start)
-            self.searched.append(reference)
-            if patch and (harm := self.harm(patch.sources)):
-                self.refusals.insert(0, Refusal(_titles([fix.title for fix in patch.fixes]), harm))
-            elif patch:
-                offer = _offer(self.found, self.start, patch, reference)
-                (offers if patch.is_complete else self.unverified).append(offer)
+            self.has_searched = True
+            if patch and not self._refused_for_harm(patch):
+                offer = offer_of(self.found, self.start, patch, reference)
+                if patch.is_complete:
+                    offers.append(offer)
+                else:
+                    self.unverified.append(offer)
             self.refusals += search.refusals
         return offers
 
+    def _refused_for_harm(self, patch: Patch) -> bool:
+        harm = self.harm(patch.sources)
+        if harm is None:
+            return False
+        title = joined_titles(fix.title for fix in patch.fixes)
+        log.outcome(title, f"it harms another program: {harm.reason}")
+        # It got further than any other candidate, so the report names it first.
+        self.refusals.insert(0, Refusal(title, harm))
+        return True
+
     def _taken(self, offers: list[Offer]) -> Result:
+        """The first of the offers, or what the reviewer makes of them."""
         if len(offers) > 1:
-            offers = [_as_choice(offer, offers) for offer in offers]
-        if self.reviewer is None or not offers[0].stages:
-            return offers[0].result
-        offer = offers[self.reviewer.choose([offer.result for offer in offers]) if len(offers) > 1 else 0]
+            offers = [as_choice(offer, offers) for offer in offers]
+        offer = offers[0]
+        if self.reviewer is None or not offer.stages:
+            return offer.result
+        if len(offers) > 1:
+            offer = offers[self.reviewer.choose([each.result for each in offers])]
 
         def judge_subset(subset: Sources) -> Verdict:
             verdict = self.judge.against(subset, offer.reference)
-            return (self.harm(subset) if verdict.is_accepted else None) or verdict
+            if verdict.is_accepted:
+                return self.harm(subset) or verdict
+            return verdict
 
         return reviewed(offer.result, offer.stages, self.reviewer, judge_subset)
 
     def _declined(self, references: list[Reference], questions: list[Offer]) -> Result:
         # `--unsafe-fixes` accepts a lack of evidence. It does not choose a reading.
-        unverified = [o for o in self.unverified if o.reference.is_sound or o.reference.name == self.judge.chosen]
+        unverified = [offer for offer in self.unverified if self._needs_no_choice(offer.reference)]
         if unverified and self.settings.unsafe_fixes:
             return self._taken(unverified[:1])
         if unverified and not questions:
             hint = "--unsafe-fixes accepts this patch all the same"
             return replace(unverified[0].result, details=(hint,), before={}, after={})
+
         patches = {offer.reference.name: offer.result for offer in questions}
-        details = (*reading_lines(references, patches), *(() if questions else self._refusal_lines()))
+        details = list(reading_lines(references, patches))
+        if not questions:
+            details += self._refusal_lines()
+
         reason, obligation = self._why_not(references, questions)
-        verdict = obligation and Verdict("unverified", self.examination.plain.device, reason, obligation=obligation)
-        return Result(
-            "not fixed", f"not fixed: {reason}{unmet(obligation)}", tuple(self.found), details, verdict=verdict
-        )
+        verdict = None
+        if obligation:
+            device = self.examination.plain.device
+            verdict = Verdict("unverified", device, reason, obligation=obligation)
+        summary = f"not fixed: {reason}{unmet(obligation)}"
+        return Result("not fixed", summary, tuple(self.found), tuple(details), verdict=verdict)
+
+    def _needs_no_choice(self, reference: Reference) -> bool:
+        return reference.is_sound or reference.name == self.judge.chosen
 
     def _why_not(self, references: list[Reference], questions: list[Offer]) -> tuple[str, ObligationName | None]:
         if questions:
-            return "the program can be read in more than one way; choose the one that you meant", "no rival"
-        if not self.searched:
+            reason = "the program can be read in more than one way; choose the one that you meant"
+            return reason, "no rival"
+        if not self.has_searched:
             flaws = [reference.flaw for reference in references if reference.flaw]
-            return "no reference can tell a right patch from a wrong one", flaws[0].obligation if flaws else "evidence"
+            obligation = flaws[0].obligation if flaws else "evidence"
+            return "no reference can tell a right patch from a wrong one", obligation
         if self.refusals:
             return "every candidate patch was refuted", self.refusals[0].verdict.obligation
         return "no codemod covers this form of the fault", None
@@ -166,46 +213,3 @@ def _first_alike(offer: Offer, offers: list[Offer]) -> Offer:
 def _adds_nothing(reference: Reference, met: Reference) -> bool:
     """Two readings that are left to the user are both shown, even if they differ only in what is printed."""
     return reference.name == met.name or (reference.is_sound and trains_the_same(met, reference))
-
-
-def _offer(found: list[Finding], start: Sources, patch: Patch, reference: Reference) -> Offer:
-    """Matches each fix with its finding. Some findings show only once others are fixed."""
-    found, titles, stages = list(found), {}, []
-    for fix in patch.fixes:
-        if all(known.kind != fix.finding.kind for known in found):
-            found.append(fix.finding)
-        index = min(
-            (index for index, known in enumerate(found) if known.kind == fix.finding.kind),
-            key=lambda index: (index in titles, abs(found[index].span.line - fix.finding.span.line)),
-        )
-        titles.setdefault(index, fix.title)
-        stages.append((index, fix.sources))
-    fixes = {index: titles.get(index, "the same patch") for index in range(len(found))}
-    verdict = patch.verdict
-    if verdict.awaits_choice and reference.is_sound:
-        reference = reference.doubted(Doubt(verdict.reason))
-    details = [f"reading: {meaning(reference.name)}, as you chose"] if verdict.status == "choice" else []
-    details += cut_short(reference.completed().run)
-    result = Result(verdict.status, str(verdict), tuple(found), tuple(details), fixes, verdict, start, patch.sources)
-    return Offer(result, reference, tuple(stages))
-
-
-def _titles(titles: list[str]) -> str:
-    return ", and ".join(dict.fromkeys(titles))
-
-
-def _as_question(offer: Offer) -> Result:
-    summary, *details = described(offer.reference)
-    return replace(offer.result, summary=summary, details=tuple(details))
-
-
-def _as_choice(chosen: Offer, offers: list[Offer]) -> Offer:
-    details = list(chosen.result.details)
-    for other in offers:
-        if other is not chosen:
-            titles = _titles([other.result.fixes[index] for index, _ in other.stages])
-            difference = agree(chosen.reference.experiment, other.reference.experiment).comparison.difference
-            details.append(f"choice: another patch is verified too, and trains differently: {titles}")
-            details += [f"   {difference.text}"] if difference else []
-            details.append(f"   --prefer {other.reference.name} takes that one")
-    return replace(chosen, result=replace(chosen.result, status="choice", details=tuple(details)))

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.entry_points import training_scripts
+from ..analysis.findings import Finding
 from ..faults import registry
+from ..faults.diagnosis import findings
 from ..source.text import Sources, shown
 from ..verification import examination
 from ..verification.examination import Examination
+from ..verification.judge import Judge
 from ..verification.oracles.oracle import Oracle
 from ..verification.running.environment import interpreter
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Horizon, Program
+from . import log
 from .settings import Progress, Settings
 
 # An observed run takes some time to end, and has to do so before it is killed.
@@ -20,20 +24,27 @@ SHARE_OF_TIMEOUT = 1 / 3
 
 
 def programs(paths: Sequence[Path], sources: Sources, settings: Settings) -> list[Program]:
-    """A command runs in the current folder. A script runs in the folder that was given, or beside the file that was."""
+    """A script runs in the folder that was given, or beside the file that was."""
     if settings.run:
-        return [Program(settings.run, settings.origins.get("run", Path.cwd()))]
+        return [Program(settings.run, _command_folder(settings))]
     folders = [path.resolve() if path.is_dir() else path.resolve().parent for path in paths]
     found = []
     for script in training_scripts(sources):
         folder = next(folder for folder in folders if script.is_relative_to(folder))
         name = os.path.relpath(script, folder)
-        found.append(Program(("python", os.path.join(".", name) if name.startswith("-") else name), folder))
+        if name.startswith("-"):
+            # Python would read it as a flag.
+            name = os.path.join(".", name)
+        found.append(Program(("python", name), folder))
     return found
 
 
+def _command_folder(settings: Settings) -> Path:
+    return settings.origins.get("run", Path.cwd())
+
+
 def start_runner(on_disk: Sources, settings: Settings) -> Runner:
-    python = interpreter(settings.python, settings.run, settings.origins.get("run", Path.cwd()))
+    python = interpreter(settings.python, settings.run, _command_folder(settings))
     return Runner(on_disk, python, settings.device, horizon(settings), settings.timeout)
 
 
@@ -46,13 +57,28 @@ def horizon(settings: Settings) -> Horizon:
     return Horizon(settings.steps, min(settings.seconds, SHARE_OF_TIMEOUT * settings.timeout))
 
 
-def announced(program: Program, progress: Progress) -> Program:
-    progress(f"running `{program}`" + ("" if program.folder == Path.cwd() else f" in {shown(program.folder)}"))
-    return program
+def examined_judges(
+    runner: Runner, to_run: list[Program], sources: Sources, settings: Settings, progress: Progress
+) -> list[Judge]:
+    """Examines each program in turn."""
+    runner.wait_until_ready()
+    judges = []
+    for program in to_run:
+        where = "" if program.folder == Path.cwd() else f" in {shown(program.folder)}"
+        progress(f"running `{program}`{where}")
+        judges.append(Judge(examine(runner, program, sources), settings.chosen))
+    return judges
 
 
 def examine(runner: Runner, program: Program, sources: Sources, reach: int = 0) -> Examination:
-    return examination.examine(runner, program, sources, _oracles, reach)
+    examined = examination.examine(runner, program, sources, _oracles, reach)
+    log.readings(examined.references)
+    return examined
+
+
+def findings_of(examined: Examination) -> list[Finding]:
+    """In the unpatched program, whether or not the user wants to hear of them."""
+    return findings(examined.sources, examined.aided, examined.plain)
 
 
 def _oracles() -> list[Oracle]:

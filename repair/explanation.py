@@ -1,8 +1,9 @@
-"""Words the readings of a program that safegrad does not patch by itself."""
+"""Words the readings of a program, and the patches that follow them."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..source.diffs import hunks
+from ..source.text import Sources
 from ..verification.oracles.readings import meaning
 from ..verification.oracles.references import Reference
 from ..verification.oracles.rivals import trains_the_same
@@ -12,26 +13,38 @@ MOST_DOUBTS_SHOWN = 2
 
 
 def reading_lines(references: list[Reference], patches: Mapping[str, Result] | None = None) -> Iterator[str]:
-    """`patches` has the patch that was found for a reading, by its name. It is None where none was looked for."""
-    by_name = {reference.name: reference for reference in reversed(references)}
-    shown = [reference for reference in references if by_name[reference.name] is reference]
-    shown.sort(key=lambda reference: (reference.name not in (patches or ()), reference.flaw is not None))
-    for reference in shown:
-        name = reference.name
-        if reference.is_sound and len(shown) == 1:
+    """`patches` has the patch that was found for a reading, by its name.
+
+    It is None where none was looked for.
+    """
+
+    def rank(reference: Reference) -> tuple[bool, bool]:
+        has_patch = patches is not None and reference.name in patches
+        return not has_patch, reference.flaw is not None
+
+    first_by_name: dict[str, Reference] = {}
+    for reference in references:
+        first_by_name.setdefault(reference.name, reference)
+
+    for reference in sorted(first_by_name.values(), key=rank):
+        if reference.is_sound and len(first_by_name) == 1:
             continue
         yield from described(reference)
-        if reference.flaw:
-            continue
-        if patches is None:
-            yield f"   --prefer {name} judges the patch by this reading"
-        elif name in patches:
-            yield from _diff(patches[name])
-            yield f"   --prefer {name} takes this patch"
-        elif reference.is_sound:
-            yield "   which holds up, but no codemod found its patch; `safegrad verify` can judge one of yours"
-        else:
-            yield f"   no codemod found its patch; `safegrad verify --prefer {name}` can judge one of yours"
+        if not reference.flaw:
+            yield from _advice(reference, patches)
+
+
+def _advice(reference: Reference, patches: Mapping[str, Result] | None) -> Iterator[str]:
+    name = reference.name
+    if patches is None:
+        yield f"   --prefer {name} judges the patch by this reading"
+    elif name in patches:
+        yield from change_lines(patches[name].before, patches[name].after)
+        yield f"   --prefer {name} takes this patch"
+    elif reference.is_sound:
+        yield "   which holds up, but no codemod found its patch; `safegrad verify` can judge one of yours"
+    else:
+        yield f"   no codemod found its patch; `safegrad verify --prefer {name}` can judge one of yours"
 
 
 def other_sound_readings(followed: Reference, references: Iterable[Reference]) -> Iterator[str]:
@@ -42,13 +55,26 @@ def other_sound_readings(followed: Reference, references: Iterable[Reference]) -
 
 def described(reference: Reference) -> Iterator[str]:
     yield f"reading: {meaning(reference.name)}"
-    reasons = [reference.flaw.reason] if reference.flaw else [doubt.reason for doubt in reference.doubts]
-    yield from (f"   but {reason}" for reason in reasons[:MOST_DOUBTS_SHOWN])
+    if reference.flaw:
+        yield f"   but {reference.flaw.reason}"
+        return
+    for doubt in reference.doubts[:MOST_DOUBTS_SHOWN]:
+        yield f"   but {doubt.reason}"
 
 
-def _diff(result: Result) -> Iterator[str]:
-    for hunk in hunks(result.before, result.after):
-        before, after = result.before[hunk.path], result.after[hunk.path]
-        yield f"   at {before.place(min(hunk.old.start, len(before.lines)))}"
-        for sign, file, lines in (("-", before, hunk.old), ("+", after, hunk.new)):
-            yield from (f"   {sign} {file.lines[line - 1].rstrip()}" for line in lines)
+def change_lines(before: Sources, after: Sources) -> Iterator[str]:
+    """A diff without context."""
+    for hunk in hunks(before, after):
+        old = before[hunk.path]
+        new = after[hunk.path]
+        # What is appended to a file starts past its last line.
+        yield f"   at {old.place(min(hunk.old.start, len(old.lines)))}"
+        for line in hunk.old:
+            yield f"   - {old.lines[line - 1].rstrip()}"
+        for line in hunk.new:
+            yield f"   + {new.lines[line - 1].rstrip()}"
+
+
+def joined_titles(titles: Iterable[str]) -> str:
+    """Each title once, in order."""
+    return ", and ".join(dict.fromkeys(titles))

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from functools import partial
 
-from ..faults.diagnosis import findings
 from ..source.text import Sources, changed_files
+from ..verification.examination import Examination
 from ..verification.judge import Judge, TooShort
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Program
 from ..verification.verdicts import Verdict
 from .all_clear import without_fault
 from .choice import Repair
-from .examine import announced, examine
+from .examine import examine, examined_judges, findings_of
 from .report import Result
 from .review import Reviewer
 from .selection import selected
@@ -27,42 +27,63 @@ def repair_programs(
     reviewer: Reviewer | None = None,
 ) -> list[tuple[Judge, Result]]:
     """Each patch is made on top of those before it."""
-    runner.wait_until_ready()
-    judges = [Judge(examine(runner, announced(program, progress), sources), settings.chosen) for program in programs]
+    judges = examined_judges(runner, programs, sources, settings, progress)
+    # The programs that are right, as they came or with a patch. Later patches must not harm them.
     settled = [judge for judge in judges if judge.examination.is_clean]
-    results, patched = [], sources
+    harm = partial(_harm, settled)
+
+    outcomes = []
+    patched = sources
     for judge in judges:
         examination = judge.examination
-        found = findings(sources, examination.aided, examination.plain) if examination.has_fault else []
-        is_silenced = bool(found) and not selected(found, sources, settings)
+        is_silenced = _is_silenced(examination, settings)
         if not examination.has_fault or is_silenced:
-            results.append((judge, without_fault(examination, bool(settings.run), is_silenced)))
+            outcomes.append((judge, without_fault(examination, bool(settings.run), is_silenced)))
             continue
+
         judge.others = list(settled)
         result = None
         while result is None:
             try:
-                result = Repair(judge, patched, settings, progress, partial(_harm, settled), reviewer).result()
+                result = Repair(judge, patched, settings, progress, harm, reviewer).result()
             except TooShort as later:
                 judge.examination = examine(runner, examination.program, sources, later.iteration)
+
         patched = result.after or patched
-        settled += [judge] if result.status in ("verified", "choice") else []
-        results.append((judge, result))
-    return results
+        if result.status in ("verified", "choice"):
+            settled.append(judge)
+        outcomes.append((judge, result))
+    return outcomes
+
+
+def _is_silenced(examination: Examination, settings: Settings) -> bool:
+    """Whether the program has findings, and the user ignores them all."""
+    if not examination.has_fault:
+        return False
+    found = findings_of(examination)
+    return bool(found) and not selected(found, examination.sources, settings)
 
 
 def _harm(settled: list[Judge], sources: Sources) -> Verdict | None:
     """What a patch does to a program that was right without it."""
     for judge in settled:
-        aided = judge.examination.aided
-        files = changed_files(judge.examination.sources, sources)
-        if aided and aided.succeeded and not aided.stopped and not any(aided.ran(file.path) for file in files):
+        if _is_untouched(judge.examination, sources):
             continue
         try:
             verdict = judge.verdict(sources)
         except TooShort as later:
-            verdict = Verdict("refuted", "", f"it fails at step {later.iteration}", obligation="evidence")
+            reason = f"it fails at step {later.iteration}"
+            verdict = Verdict("refuted", "", reason, obligation="evidence")
         # That program need not reach the patch, so a lack of evidence is no harm.
         if verdict.status == "refuted" or verdict.obligation not in (None, "evidence"):
             return replace(verdict, reason=f"in `{judge.examination.program}`, {verdict.reason}")
     return None
+
+
+def _is_untouched(examination: Examination, sources: Sources) -> bool:
+    """Whether the program ran to its end without running any file that the patch changes."""
+    aided = examination.aided
+    if not aided or not aided.succeeded or aided.stopped:
+        return False
+    files = changed_files(examination.sources, sources)
+    return not any(aided.ran(file.path) for file in files)

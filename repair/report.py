@@ -12,6 +12,9 @@ from ..verification.verdicts import Verdict
 
 Status = Literal["clean", "verified", "choice", "unverified", "not fixed", "refuted", "failed", "found"]
 
+# The fix of a finding that the patch for another one removes too.
+SAME_PATCH = "the same patch"
+
 
 @dataclass(frozen=True)
 class Result:
@@ -21,7 +24,8 @@ class Result:
     summary: str
     findings: tuple[Finding, ...] = ()
     details: tuple[str, ...] = ()
-    fixes: Mapping[int, str] = field(default_factory=dict)  # what the patch does, by the index of the finding
+    # What the patch does, by the index of the finding.
+    fixes: Mapping[int, str] = field(default_factory=dict)
     verdict: Verdict | None = None
     # The sources without this result's patch and with it. Empty unless the patch is part of the report's.
     before: Sources = field(default_factory=dict, repr=False)
@@ -29,8 +33,9 @@ class Result:
 
     @property
     def is_settled(self) -> bool:
-        all_fixed = bool(self.after) and len(self.fixes) == len(self.findings)
-        return self.status in ("clean", "verified", "choice") or (self.status == "unverified" and all_fixed)
+        if self.status == "unverified":
+            return bool(self.after) and len(self.fixes) == len(self.findings)
+        return self.status in ("clean", "verified", "choice")
 
 
 @dataclass(frozen=True)
@@ -57,4 +62,6 @@ class Report:
     def exit_code(self) -> int:
         if self.problems:
             return 2
-        return int((self.has_patch and not self.written) or not all(result.is_settled for result in self.results))
+        if self.has_patch and not self.written:
+            return 1
+        return 0 if all(result.is_settled for result in self.results) else 1

@@ -3,9 +3,8 @@
 import io
 import re
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import takewhile
 
 from ..analysis import static
 from ..analysis.findings import Finding
@@ -16,40 +15,63 @@ from .settings import Settings
 # Whatever follows the colon is a list of codes, even if they are another tool's.
 NOQA = re.compile(r"#\s*noqa\b(?:\s*:(?P<codes>[^#]*))?", re.IGNORECASE)
 
+# How closely a list of prefixes matches a code, where it is not the length of a prefix.
+NO_MATCH = -1
+MATCH_OF_ALL = 0
+
 
 def is_enabled(code: str, settings: Settings) -> bool:
     """As in ruff, the longer of two matching prefixes wins, and `ignore` wins a tie."""
+    if not settings.select and code == SUSPICION:
+        return False
+    return _longest_match(code, settings.select or ["ALL"]) > _longest_match(code, settings.ignore)
 
-    def match(prefixes: Iterable[str]) -> int:
-        return max((0 if p == "ALL" else len(p) for p in prefixes if p == "ALL" or code.startswith(p)), default=-1)
 
-    by_default = -1 if code == SUSPICION else 0
-    return (match(settings.select) if settings.select else by_default) > match(settings.ignore)
+def _longest_match(code: str, prefixes: Iterable[str]) -> int:
+    longest = NO_MATCH
+    for prefix in prefixes:
+        if prefix == "ALL":
+            longest = max(longest, MATCH_OF_ALL)
+        elif code.startswith(prefix):
+            longest = max(longest, len(prefix))
+    return longest
 
 
 def selected(findings: Iterable[Finding], sources: Sources, settings: Settings) -> list[Finding]:
     enabled = (finding for finding in findings if is_enabled(finding.code, settings))
-    return [f for f in enabled if f.span.path not in sources or not _is_silenced(f, sources[f.span.path])]
+    return [finding for finding in enabled if not _is_silenced(finding, sources)]
 
 
 def static_findings(sources: Sources, settings: Settings) -> list[Finding]:
     found = list(static.static_findings(sources))
     if is_enabled(SUSPICION, settings):
-        found += [
-            replace(f, code=SUSPICION, message=f"possibly {f.code}: {f.message}") for f in static.suspicions(sources)
-        ]
+        for suspicion in static.suspicions(sources):
+            message = f"possibly {suspicion.code}: {suspicion.message}"
+            found.append(replace(suspicion, code=SUSPICION, message=message))
     return sorted(selected(found, sources, settings), key=lambda finding: finding.span)
 
 
-def _is_silenced(finding: Finding, file: SourceFile) -> bool:
+def _is_silenced(finding: Finding, sources: Sources) -> bool:
+    file = sources.get(finding.span.path)
+    if file is None:
+        return False
     lines = range(finding.span.line, finding.span.end_line + 1)
+    # Only the tokenizer can tell a comment from a string, but it is slow, so it is asked last.
     if not any(NOQA.search(text) for text in file.lines[lines.start - 1 : lines.stop - 1]):
         return False
-    tokens = tokenize.generate_tokens(io.StringIO(file.text, newline=None).readline)
-    comments = (
-        token for token in takewhile(lambda t: t.start[0] < lines.stop, tokens) if token.type == tokenize.COMMENT
-    )
-    directives = (noqa for comment in comments if comment.start[0] in lines for noqa in NOQA.finditer(comment.string))
-    return any(
-        noqa["codes"] is None or finding.code in re.findall(r"\w+", noqa["codes"].upper()) for noqa in directives
-    )
+
+    for comment in _comments(file, lines):
+        for noqa in NOQA.finditer(comment):
+            codes = noqa["codes"]
+            if codes is None or finding.code in re.findall(r"\w+", codes.upper()):
+                return True
+    return False
+
+
+def _comments(file: SourceFile, lines: range) -> Iterator[str]:
+    for token in tokenize.generate_tokens(io.StringIO(file.text, newline=None).readline):
+        line, _ = token.start
+        if line >= lines.stop:
+            return
+        if token.type == tokenize.COMMENT and line in lines:
+            yield token.string

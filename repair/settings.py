@@ -1,6 +1,6 @@
 """What the user can set: by argument or flag, else in `[tool.safegrad]`, else by default.
 
-`Settings` declares each setting. Its key in pyproject.toml, its validation and its flag follow from that.
+`Settings` declares each setting once. Its key, its validation and its flag follow from that.
 """
 
 import os

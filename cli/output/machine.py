@@ -59,7 +59,7 @@ def _range(span: Span, sources: Sources) -> _Range:
 
 
 def _message(entry: _Entry, sources: Sources) -> str:
-    """GitHub and SARIF have no field for a notebook's cell or for a verdict, so the message has them."""
+    """For GitHub and SARIF, the message also has the notebook's cell and the verdict."""
     cell, row, _ = position(entry.finding.span, sources)
     place = f"cell {cell}, line {row}: " if cell else ""
     lines = [place + entry.finding.message]
@@ -190,9 +190,10 @@ def as_sarif(report: Report) -> str:
         for rule in RULES
     ]
     failures = [{"level": "error", "message": _sarif_message(text)} for text in _failures(report)]
+    invocation = {"executionSuccessful": not failures, "toolExecutionNotifications": failures}
     run = {
         "tool": {"driver": {"name": "safegrad", "version": version("safegrad"), "rules": rules}},
-        "invocations": [{"executionSuccessful": not failures, "toolExecutionNotifications": failures}],
+        "invocations": [invocation],
         "columnKind": "unicodeCodePoints",
         "results": [_sarif_result(entry, report.original) for entry in _entries(report)],
     }

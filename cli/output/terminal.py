@@ -51,7 +51,7 @@ def _escaped(control: re.Match[str]) -> str:
 
 
 def _styled(text: str, style: str) -> str:
-    """A `Style` leaves the text itself alone, where a `Console` would expand its tabs and wrap it."""
+    """A `Style` leaves the text alone, where a `Console` would expand its tabs and wrap it."""
     # Rich is slow to import, and piped output has no use for it.
     from rich.style import Style
 

@@ -158,7 +158,7 @@ def diff_lines(result: Result) -> Iterator[Line]:
 
 
 def _pages(file: SourceFile) -> dict[str, list[str]]:
-    """The lines of each cell of a notebook, or of a whole file, by the name that a diff gives them."""
+    """The lines of each cell of a notebook, or of a whole file, by their name in a diff."""
     name = shown(file.path)
     if isinstance(file, Notebook):
         return {f"{name}:cell {number}": cell.splitlines() for number, cell in file.cells.items()}

@@ -1,6 +1,7 @@
 """The commands, their flags, their streams and their exit codes."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -229,6 +230,23 @@ def test_rule_lists_and_explains(tmp_path):
     assert all(text in done.stdout for text in (RULES[0].explanation, RULES[0].before, RULES[0].after))
 
 
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("check", "select ignore exclude force-exclude output-format"),
+        ("verify", "against prefer python device steps seconds timeout exclude"),
+        (
+            "fix",
+            "diff interactive no-verify unsafe-fixes prefer python device steps seconds timeout"
+            " select ignore exclude force-exclude output-format",
+        ),
+    ],
+)
+def test_each_command_lists_its_own_flags(command, flags, tmp_path):
+    listed = re.findall(r"^  --([\w-]+)", cli(command, "--help", cwd=tmp_path).stdout, re.MULTILINE)
+    assert sorted(listed) == sorted([*flags.split(), "verbose", "help"])
+
+
 def test_the_script_and_the_module_give_the_version(tmp_path):
     script = subprocess.run([Path(sys.executable).with_name("safegrad"), "--version"], capture_output=True, text=True)
     assert script.stdout == safegrad("--version", cwd=tmp_path).stdout == f"safegrad {version('safegrad')}\n"
@@ -237,9 +255,9 @@ def test_the_script_and_the_module_give_the_version(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "spared"),
     [
-        ((), {"typer", "pathspec"}),
-        (("--output-format", "json"), {"typer", "pathspec"}),
-        (("--force-exclude",), {"typer"}),
+        ((), {"pathspec"}),
+        (("--output-format", "json"), {"pathspec"}),
+        (("--force-exclude",), set()),
         (("--select", "SG1"), {"pathspec"}),
     ],
 )
@@ -247,13 +265,13 @@ def test_checking_a_file_imports_nothing_slow(flags, spared, project):
     done = python("-X", "importtime", "-m", "safegrad", "check", "train.py", *flags, cwd=project)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 1 and "safegrad.cli.app" in imported
-    assert not imported & {"torch", "libcst", "rich", *spared}
+    assert not imported & {"torch", "libcst", "rich", "logging", *spared}
 
 
 @pytest.mark.parametrize("flags", [(), ("--output-format", "json"), ("--output-format=concise", "--force-exclude")])
-def test_check_gives_the_same_with_and_without_typer(flags, project):
-    quick, typed = (cli("check", ".", *flags, *more, cwd=project) for more in ((), ("--select", "SG1")))
-    assert quick.returncode == typed.returncode == 1 and quick.stdout == typed.stdout != ""
+def test_check_gives_the_same_when_the_rule_is_selected(flags, project):
+    every, one = (cli("check", ".", *flags, *more, cwd=project) for more in ((), ("--select", "SG1")))
+    assert every.returncode == one.returncode == 1 and every.stdout == one.stdout != ""
 
 
 @pytest.mark.parametrize("flags", [(), ("--output-format", "json")])

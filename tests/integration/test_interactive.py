@@ -59,6 +59,7 @@ def test_a_diff_on_a_terminal_is_coloured_and_follows_its_cause_and_verdict(tmp_
     assert "\x1b[31m-loss = (w * x).sum()\x1b[0m\n\x1b[32m+loss = (w * x.clone()).sum()\x1b[0m\n" in screen
     landmarks = re.findall(r"^(SG\d+|verified on|\+\+\+ \S+)", plain(screen), re.MULTILINE)
     assert landmarks == ["SG101", "verified on", "+++ a.py"]
+    assert screen.startswith("\x1b[2mrunning `python a.py`\x1b[0m\n") and "\n\x1b[1;32mverified on" in screen
 
 
 @pytest.mark.parametrize("variables", [{"NO_COLOR": "1"}, {"TERM": "dumb"}])
@@ -66,6 +67,15 @@ def test_without_colour_the_text_is_the_same(variables, tmp_path):
     write(tmp_path, {"a.py": FAULTY.replace(".sum()", ".sum()  # \x1b[2J")})
     [coloured], [screen] = (on_terminal("fix --diff --no-verify .", tmp_path, **given)[1] for given in ({}, variables))
     assert "\x1b" not in screen and screen == plain(coloured) != coloured
+
+
+def test_a_line_is_styled_for_what_it_is_and_its_text_stays_as_it_is(tmp_path):
+    # Once removed, the first line looks like the header of a diff.
+    comment = "  #\t[bold]:smile: 'text' " + "long " * 40
+    program = FAULTY.replace("loss = (w * x).sum()", f"loss = (\n-- (w * x).sum(){comment}\n)")
+    _, [screen] = on_terminal("fix --diff --no-verify .", write(tmp_path, {"a.py": program}), COLUMNS="40")
+    assert f"\n\x1b[31m--- (w * x).sum(){comment}\x1b[0m\n" in screen
+    assert screen.startswith("\x1b[1;31mSG101 ") and "\n\x1b[1m--- a.py\x1b[0m\n" in screen
 
 
 def test_a_notebooks_diff_is_shown_by_cell(tmp_path):

@@ -1,0 +1,90 @@
+"""A patch that was found for one reading, worded as a result."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+
+from ..analysis.findings import Finding
+from ..source.text import Sources
+from ..verification.comparing.agreement import agree
+from ..verification.oracles.readings import meaning
+from ..verification.oracles.references import Doubt, Reference
+from .all_clear import cut_short
+from .explanation import described, joined_titles
+from .report import SAME_PATCH, Result
+from .review import Stage
+from .search import Patch
+
+
+@dataclass(frozen=True)
+class Offer:
+    result: Result
+    reference: Reference
+    stages: tuple[Stage, ...]
+
+
+def offer_of(found: list[Finding], start: Sources, patch: Patch, reference: Reference) -> Offer:
+    """Matches each fix with its finding."""
+    found = list(found)
+    titles: dict[int, str] = {}
+    stages = []
+    for fix in patch.fixes:
+        # Some findings show only once others are fixed.
+        if all(known.kind != fix.finding.kind for known in found):
+            found.append(fix.finding)
+        index = _closest(fix.finding, found, titles)
+        titles.setdefault(index, fix.title)
+        stages.append((index, fix.sources))
+    fixes = {index: titles.get(index, SAME_PATCH) for index in range(len(found))}
+
+    verdict = patch.verdict
+    if verdict.awaits_choice and reference.is_sound:
+        reference = reference.doubted(Doubt(verdict.reason))
+    details = []
+    if verdict.status == "choice":
+        details.append(f"reading: {meaning(reference.name)}, as you chose")
+    details += cut_short(reference.completed().run)
+
+    result = Result(
+        verdict.status,
+        str(verdict),
+        findings=tuple(found),
+        details=tuple(details),
+        fixes=fixes,
+        verdict=verdict,
+        before=start,
+        after=patch.sources,
+    )
+    return Offer(result, reference, tuple(stages))
+
+
+def _closest(finding: Finding, found: list[Finding], matched: Container[int]) -> int:
+    """The index of the nearest finding of the same kind. Those that have no fix yet come first."""
+
+    def rank(index: int) -> tuple[bool, int]:
+        return index in matched, abs(found[index].span.line - finding.span.line)
+
+    same_kind = [index for index, known in enumerate(found) if known.kind == finding.kind]
+    return min(same_kind, key=rank)
+
+
+def as_question(offer: Offer) -> Result:
+    summary, *details = described(offer.reference)
+    return replace(offer.result, summary=summary, details=tuple(details))
+
+
+def as_choice(chosen: Offer, offers: list[Offer]) -> Offer:
+    details = list(chosen.result.details)
+    for other in offers:
+        if other is not chosen:
+            details += _alternative_lines(chosen, other)
+    return replace(chosen, result=replace(chosen.result, status="choice", details=tuple(details)))
+
+
+def _alternative_lines(chosen: Offer, other: Offer) -> Iterator[str]:
+    titles = joined_titles(other.result.fixes[index] for index, _ in other.stages)
+    yield f"choice: another patch is verified too, and trains differently: {titles}"
+    agreement = agree(chosen.reference.experiment, other.reference.experiment)
+    difference = agreement.comparison.difference
+    if difference:
+        yield f"   {difference.text}"
+    yield f"   --prefer {other.reference.name} takes that one"
