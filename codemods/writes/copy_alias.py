@@ -1,16 +1,17 @@
-"""Makes `b = a` a copy.
+"""Makes two tensors of one, where a program writes to it and then reads it under two names, as if they differed.
 
-This is for a program that writes to `b` and then reads both names, as if they were two tensors.
+The second name comes from `b = a` before the write, or from the write itself, as in `b = a.relu_()`.
 """
 
 import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, walk_scope
+from ...analysis.syntax import Syntax, names_bound, walk_scope
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
 from ..editing.statements import last_line
+from . import out_of_place
 
 TITLE = "copy the tensor where it gets a second name"
 
@@ -18,6 +19,8 @@ TITLE = "copy the tensor where it gets a second name"
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, write in project.find(finding.stack("written")[:1]):
         statement = syntax.statement(write)
+        if _is_taken_for_a_function(syntax, write):
+            yield from out_of_place.propose(finding, project)
         name = _written_name(write)
         binding = _last_binding(syntax, statement, name)
         if binding is None or not isinstance(binding.value, ast.Name):
@@ -25,6 +28,21 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         original = binding.value
         if _is_read_next(syntax, statement, name) and _is_read_next(syntax, statement, original.id):
             yield Candidate(TITLE, (call_on(syntax, original, "clone"),), 10)
+
+
+def _is_taken_for_a_function(syntax: Syntax, write: ast.AST) -> bool:
+    """Whether the program uses a write's result, and then reads the operand too."""
+    if not isinstance(write, ast.Call) or isinstance(syntax.parents[write], ast.Expr):
+        return False
+    operand = next(iter(write.args), None)
+    if isinstance(write.func, ast.Attribute) and write.func.attr.endswith("_"):
+        is_method = not syntax.qualified(write.func).startswith("torch.")
+        if is_method:
+            operand = write.func.value
+    statement = syntax.statement(write)
+    if not isinstance(operand, ast.Name) or operand.id in names_bound(statement):
+        return False
+    return _is_read_next(syntax, statement, operand.id)
 
 
 def _written_name(write: ast.AST) -> str:

@@ -156,6 +156,7 @@ class Ledger:
         if by_optimizer:
             self._check_for_leak(leaf, contributions, step)
             self._check_for_inspection(contributions)
+            self._check_for_peers(contributions, step)
 
     def _has_other_gradient(self, index: int, by_optimizer: bool) -> bool:
         """Whether a step has a gradient for a leaf to which no backward is pending."""
@@ -184,6 +185,16 @@ class Ledger:
             source = f"the backward at {places.describe(inspected[0].frames)}"
             reason = f"{source} may be meant only for its input's gradient, yet it trains the weights"
             self.faults.doubt(reason, "restrict")
+
+    def _check_for_peers(self, contributions: list[Contribution], step: Operation) -> None:
+        """Where each of several losses reaches all of several optimizers, each may be meant for one of them."""
+        if len(contributions) < 2 or not any(each.faulty for each in contributions):
+            return
+        is_second_optimizer = all(each.first_step is not step for each in contributions)
+        reach_the_same = len({each.leaves for each in contributions}) == 1
+        if is_second_optimizer and reach_the_same:
+            source = f"the backward at {places.describe(contributions[-1].backward.frames)}"
+            self.faults.doubt(f"{source} trains the weights of two optimizers, and may be meant for one", "restrict")
 
     def _check_for_repeat(self, contributions: list[Contribution]) -> None:
         for contribution in contributions:
