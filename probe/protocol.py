@@ -219,7 +219,7 @@ class Compilation(TypedDict):
     weights: int  # how many the compiled lines used
 
 
-class Site(TypedDict):
+class RecordedSite(TypedDict):
     """An expression, and how its value held the tensor: "tensor", or nested as in ["list", ["tensor", "other"]]."""
 
     place: Place
@@ -231,7 +231,7 @@ class Fault(TypedDict):
     step: int
     iteration: int
     stacks: dict[Role, Stack]
-    sites: dict[SiteRole, list[Site]]
+    sites: dict[SiteRole, list[RecordedSite]]
     facts: dict[Fact, Any]
 
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["verified", "choice", "unverified", "refuted"]
+VerdictStatus = Literal["verified", "choice", "unverified", "refuted"]
 ObligationName = Literal["evidence", "accounting", "no rival", "nothing else changed"]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    status: Status
+    status: VerdictStatus
     device: str
     reason: str
     reference: str | None = None

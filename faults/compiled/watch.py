@@ -14,7 +14,7 @@ from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.places import Frames
-from ...probe.protocol import Fact, Fault, Place, Role, Site
+from ...probe.protocol import Fact, Fault, Place, RecordedSite, Role
 from ...probe.recording.graph import Graph
 from ...probe.tracing.fault_log import extend
 from ...probe.tracing.history import Operation, mark_behind, mark_of
@@ -31,7 +31,7 @@ class Region:
     made: Frames
     definition: Place | None
     backend: str
-    modules: list[Site] = field(default_factory=list)  # the calls in it of modules that have weights
+    modules: list[RecordedSite] = field(default_factory=list)  # the calls in it of modules that have weights
 
 
 class Eager(Observer):
@@ -176,7 +176,7 @@ class Eager(Observer):
             facts: dict[Fact, Any] = {"compiler": region.compiler}
             fault = self.faults.add(COMPILED_STEP, region.made[:1], stacks, facts=facts)
             fault["facts"]["definition"] = region.definition
-            calls = [Site(place=place, layout="other") for place in places.resolve(called[:1])]
+            calls = [RecordedSite(place=place, layout="other") for place in places.resolve(called[:1])]
             extend(fault, "modules", region.modules)
             extend(fault, "calls", calls)
 
@@ -210,7 +210,7 @@ class Eager(Observer):
         if layout is None:
             return
 
-        site = Site(place=place, layout=layout)
+        site = RecordedSite(place=place, layout=layout)
         if in_jvp:
             fault, _ = self.jvps[-1]
             extend(fault, "modules", [site])

@@ -13,7 +13,7 @@ from ...probe import places, torch_api
 from ...probe.failures import kind_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.protocol import Kind, Role, Site, SiteRole
+from ...probe.protocol import Kind, RecordedSite, Role, SiteRole
 from ...probe.tracing.history import Operation, before, map_tensors, sites, tensors_in
 from .inference import Inference
 from .leaf_writes import LeafWrites
@@ -178,7 +178,7 @@ class LegalWrites(Observer):
 
     def _report(self, kind: Kind, made: Operation, write: Operation, tensor: torch.Tensor) -> None:
         reads = self.history.storage(tensor).reads
-        found: dict[SiteRole, list[Site]] = {
+        found: dict[SiteRole, list[RecordedSite]] = {
             "sources": sites(before(reads, made.clock, most=2)),
             "reads": sites(before(reads, write.clock)),
         }

@@ -9,7 +9,7 @@ import torch
 
 from ...probe import places
 from ...probe.observer import BackwardCall, Call, Observer, Trace
-from ...probe.protocol import Fact, Fault, Place, Role, Site, SiteRole
+from ...probe.protocol import Fact, Fault, Place, RecordedSite, Role, SiteRole
 from ...probe.recording import holders
 from ...probe.recording.graph import Graph
 from ...probe.tracing.history import Operation, before, mark_behind, sites
@@ -65,8 +65,8 @@ class Exits(Observer):
     def _pass_over(self, backward: Call) -> Any:
         """Runs the backward on a leaf of the same value, so that the loss is recorded and no weight gets a gradient."""
         frames = backward.operation.frames
-        unrecorded = [Site(place=place, layout="other") for place in self.unrecorded]
-        found: dict[SiteRole, list[Site]] = {"cuts": self._cut_sites(), "unrecorded": unrecorded}
+        unrecorded = [RecordedSite(place=place, layout="other") for place in self.unrecorded]
+        found: dict[SiteRole, list[RecordedSite]] = {"cuts": self._cut_sites(), "unrecorded": unrecorded}
         self.faults.add(NO_GRAPH, frames[:1], {"read": frames}, found)
 
         loss, *others = backward.args
@@ -92,10 +92,10 @@ class Exits(Observer):
         for fault, leaves in self.sunk:
             fault["facts"]["starves"] = any(id(leaf) in untrained for leaf in leaves)
 
-    def _cut_sites(self) -> list[Site]:
+    def _cut_sites(self) -> list[RecordedSite]:
         found = []
         for frames, name in self.cuts.items():
-            found += [Site(place=place, layout=name) for place in places.resolve(frames)]
+            found += [RecordedSite(place=place, layout=name) for place in places.resolve(frames)]
         return found
 
     def _report_sink(self, tensor: torch.Tensor, operation: Operation) -> None:
@@ -110,7 +110,7 @@ class Exits(Observer):
         all_reads = mark.reads if mark else self.history.storage(tensor).reads
         reads = sites(before(all_reads, operation.clock))
         facts: dict[Fact, Any] = {"holders": _holders(tensor, operation), "user": operation.name}
-        found: dict[SiteRole, list[Site]] = {"reads": reads, "stores": reads, "cuts": self._cut_sites()}
+        found: dict[SiteRole, list[RecordedSite]] = {"reads": reads, "stores": reads, "cuts": self._cut_sites()}
         stacks: dict[Role, places.Frames] = {"made": made, "used": operation.frames}
         fault = self.faults.add(kind, key, stacks, found, facts)
         self.sunk.append((fault, Graph([tensor]).leaves))

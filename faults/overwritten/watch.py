@@ -12,7 +12,7 @@ import torch
 from ...probe import places, torch_api
 from ...probe.observer import Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.protocol import Fact, Role, Site, SiteRole
+from ...probe.protocol import Fact, RecordedSite, Role, SiteRole
 from ...probe.tracing.history import COMPACT, SELF_UPDATING, Operation, Storage, before, between, extent, sites, tick
 from ..illegal_write.rule import INFERENCE
 from .rule import OVERWRITTEN
@@ -219,7 +219,7 @@ class Snapshots(Observer):
             "read": backward.frames,
             "module": write.module,
         }
-        found: dict[SiteRole, list[Site]] = {"reads": [], "aliases": [], "results": []}
+        found: dict[SiteRole, list[RecordedSite]] = {"reads": [], "aliases": [], "results": []}
         if saved.is_output:
             found["results"] = sites(between(storage.reads, saver.clock, write.clock))
         else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ...probe import places
-from ...probe.protocol import Place, Site
+from ...probe.protocol import Place, RecordedSite
 from ...probe.torch_api import Node, kind_of_node
 from ...probe.tracing.fault_log import FaultLog, extend
 from ...probe.tracing.history import History, Mark, Operation, before, sites
@@ -29,7 +29,7 @@ class Suspect:
     made: Operation
     leaves: int
     opposite_leaves: int
-    reads: list[Site]  # the expressions that pass it into the product
+    reads: list[RecordedSite]  # the expressions that pass it into the product
 
     @property
     def trains_both_sides(self) -> bool:
@@ -54,7 +54,7 @@ class Factors:
         self.previous: list[Factor] = []
         self.suspects: list[Suspect] = []
         # The expressions that pass such a weight on, by each place behind it at which a graph may be found spent.
-        self.reads: dict[Place | None, list[Site]] = {}
+        self.reads: dict[Place | None, list[RecordedSite]] = {}
 
     def note(self, found: Staleness, contribution: Contribution) -> None:
         """Either of the two losses may come first."""

@@ -10,7 +10,7 @@ import torch
 
 from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
-from ...probe.protocol import Fault, Kind, Role, Site, SiteRole
+from ...probe.protocol import Fault, Kind, RecordedSite, Role, SiteRole
 from ...probe.recording.recorder import RunBackward
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import extend
@@ -40,7 +40,7 @@ class Branch(NamedTuple):
     contribution: Contribution
     parent_leaves: int
     child_leaves: int
-    reads: list[Site]  # the expressions that passed the child on
+    reads: list[RecordedSite]  # the expressions that passed the child on
 
 
 class Backwards(Observer):
@@ -227,7 +227,7 @@ class Backwards(Observer):
         if spender is not None:
             stacks.setdefault("spent", spender.frames)
 
-        found: dict[SiteRole, list[Site]] = {
+        found: dict[SiteRole, list[RecordedSite]] = {
             "reads": sites(between(mark.reads, cause.clock, use.clock, most=MOST_READS)),
             "stores": sites(before(mark.reads, cause.clock)),
         }
@@ -263,14 +263,14 @@ def _fault_key(backward: Operation, stale: Mark) -> tuple[places.Frames, places.
     return (backward.frames[:1], stale.operation.frames[:1])
 
 
-def _outdated_sites(found: Staleness) -> list[Site]:
+def _outdated_sites(found: Staleness) -> list[RecordedSite]:
     paths: dict[places.Frames, None] = {}
     for node, mark in found.marks.items():
         if found.old[node] and mark.outdated:
             paths[mark.operation.frames] = None
     outdated = []
     for frames in paths:
-        outdated += [Site(place=place, layout="tensor") for place in places.resolve(frames)]
+        outdated += [RecordedSite(place=place, layout="tensor") for place in places.resolve(frames)]
     return outdated
 
 

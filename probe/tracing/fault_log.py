@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any, Literal
 
 from ..places import Frames, resolve
-from ..protocol import Fact, Fault, Kind, Objection, Role, Site, SiteRole
+from ..protocol import Fact, Fault, Kind, Objection, RecordedSite, Role, SiteRole
 from ..recording.recorder import Recorder
 
 MOST_OBJECTIONS = 32  # of one kind and one rival
@@ -26,7 +26,7 @@ class FaultLog:
         kind: Kind,
         key: Hashable,
         stacks: dict[Role, Frames],
-        sites: dict[SiteRole, list[Site]] | None = None,
+        sites: dict[SiteRole, list[RecordedSite]] | None = None,
         facts: dict[Fact, Any] | None = None,
     ) -> Fault:
         """`key` names the place. A fault that is reached again only gains sites."""
@@ -74,7 +74,7 @@ class FaultLog:
             known.append(objection)
 
 
-def extend(fault: Fault, role: SiteRole, sites: list[Site]) -> None:
+def extend(fault: Fault, role: SiteRole, sites: list[RecordedSite]) -> None:
     """Adds the sites at places that the fault does not yet have in this role."""
     known = fault["sites"].setdefault(role, [])
     for site in sites:

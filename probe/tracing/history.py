@@ -13,7 +13,7 @@ import torch
 
 from .. import torch_api
 from ..places import Frames
-from ..protocol import Kind, Place, Site
+from ..protocol import Kind, Place, RecordedSite
 from ..recording.graph import is_leaf
 from ..torch_api import Node
 
@@ -172,11 +172,11 @@ def before(events: list[Any], clock: int, most: int = 64) -> list[Any]:
     return events[max(end - most, 0) : end][::-1]
 
 
-def sites(reads: Iterable[Read]) -> list[Site]:
+def sites(reads: Iterable[Read]) -> list[RecordedSite]:
     layouts: dict[Place, Any] = {}
     for read in reads:
         layouts.setdefault(read.place, read.layout)
-    return [Site(place=place, layout=layout) for place, layout in layouts.items()]
+    return [RecordedSite(place=place, layout=layout) for place, layout in layouts.items()]
 
 
 def extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -80,7 +80,7 @@ class Taps(Observer):
 
 
 def _layout(value: Any, found: list[torch.Tensor], depth: int) -> Any:
-    """How a value holds tensors, as `Site.layout` says it. The tensors are added to `found`."""
+    """How a value holds tensors, as `RecordedSite.layout` says it. The tensors are added to `found`."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         found.append(value)
