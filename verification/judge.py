@@ -16,9 +16,9 @@ from .oracles.slopes import Check, Unmeasurable
 from .running.experiments import Experiment
 from .running.runs import Layered, Run
 from .trial import Trial
-from .verdicts import Status, Verdict, plural
+from .verdicts import Verdict, VerdictStatus, plural
 
-BEST_FIRST: tuple[Status, ...] = ("verified", "choice", "unverified", "refuted")
+BEST_FIRST: tuple[VerdictStatus, ...] = ("verified", "choice", "unverified", "refuted")
 
 
 class TooShort(Exception):

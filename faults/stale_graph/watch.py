@@ -186,6 +186,8 @@ class Backwards(Observer):
 
     def _report(self, found: Staleness, contribution: Contribution) -> None:
         contribution.faulty = True
+        reaches = [found.reach[child] for _, child in found.frontier()]
+        contribution.joins_models = any(not reach & reaches[0] for reach in reaches)
         backward = contribution.backward
         outdated = _outdated_sites(found)[:MOST_EDGES]
         for parent, child in found.frontier():

@@ -31,6 +31,7 @@ class Contribution:
     objections: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
     loss: Mark | None = None  # if it started from one scalar
     repeats: list[Contribution] = field(default_factory=list)  # earlier ones whose loss is a part of this one's
+    joins_models: bool = False  # whether the stale graphs that it reached include two without a common weight
     is_inspected: bool = False  # whether the program read the gradient that it left on an input
     consumed: int = 0  # those of its leaves
     idle_step: Operation | None = None  # a step that followed it, and had no gradient to take
@@ -187,8 +188,8 @@ class Ledger:
             self.faults.doubt(reason, "restrict")
 
     def _check_for_peers(self, contributions: list[Contribution], step: Operation) -> None:
-        """Where each of several losses reaches all of several optimizers, each may be meant for one of them."""
-        if len(contributions) < 2 or not any(each.faulty for each in contributions):
+        """Where separate models have an optimizer each, and each loss reaches them all, it may be meant for one."""
+        if len(contributions) < 2 or not any(each.joins_models for each in contributions):
             return
         is_second_optimizer = all(each.first_step is not step for each in contributions)
         reach_the_same = len({each.leaves for each in contributions}) == 1
