@@ -33,15 +33,16 @@ class AnalyserCrashes(logging.Handler):
 
 
 @pytest.fixture(autouse=True)
-def no_analyser_crash(request, caplog):
+def no_analyser_crash(request):
     """A user's check goes on after one, and a test does not."""
     if request.node.get_closest_marker("analyser_crash"):
         yield
         return
     logger, crashes = logging.getLogger("safegrad"), AnalyserCrashes()
     logger.addHandler(crashes)
-    with caplog.at_level(logging.DEBUG, logger.name):
-        yield
+    logger.setLevel(logging.DEBUG)
+    yield
+    logger.setLevel(logging.NOTSET)
     logger.removeHandler(crashes)
     assert crashes.tracebacks == []
 
