@@ -47,7 +47,7 @@ mutants: $(READY)
 	"$(BIN)/python" bench/mutants.py
 
 misleading: $(READY)
-	for batch in bench/batches/*.txt; do "$(BIN)/python" bench/misleading.py "$$batch" || exit 1; done
+	status=0; for batch in bench/batches/*.txt; do "$(BIN)/python" bench/misleading.py "$$batch" || status=1; done; exit $$status
 
 bench: $(READY)
 	"$(BIN)/python" bench/fix_cost.py
