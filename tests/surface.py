@@ -93,7 +93,9 @@ def cli(*arguments, cwd, runner=None):
             share(runner, patch)
         main()
     out, err = (stream.detach().getvalue().decode(errors="surrogateescape") for stream in streams)
-    assert "Traceback" not in err, err
+    # With `--verbose`, the program's own traceback is shown.
+    crash = "safegrad itself failed" if "--verbose" in arguments else "Traceback"
+    assert crash not in err, err
     return subprocess.CompletedProcess(arguments, ended.value.code, out, err)
 
 

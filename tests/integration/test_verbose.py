@@ -15,16 +15,18 @@ CHANGE = "   at train.py:5\n   - loss = (w * x).sum()\n   + loss = (w * x.clone(
 
 def test_fix_shows_each_candidate_with_its_diff_and_verdict_and_only_when_asked(tmp_path, runner):
     write(tmp_path, {"train.py": FAULTY})
+    logger_before = (list(LOGGER.handlers), LOGGER.level)
     verbose = cli("fix", "--diff", "--verbose", ".", cwd=tmp_path, runner=runner)
     quiet = cli("fix", "--diff", ".", cwd=tmp_path, runner=runner)
     assert (verbose.returncode, verbose.stdout) == (quiet.returncode, quiet.stdout)
 
     title = quiet.stderr.splitlines()[1].removeprefix("trying: ")
+    assert "`python train.py` (plain run; " in verbose.stderr and "\nRuntimeError: one of the" in verbose.stderr
     assert "\nreading snapshot: " in verbose.stderr
     assert f"\ncandidate: {title}\n{CHANGE}" in verbose.stderr
     assert f"\noutcome of '{title}': verified on cpu" in verbose.stderr
     assert not any(word in quiet.stderr for word in ("reading", "candidate", "outcome"))
-    assert (LOGGER.handlers, LOGGER.level) == ([], logging.NOTSET)
+    assert (LOGGER.handlers, LOGGER.level) == logger_before
 
 
 def test_a_part_of_a_patch_is_shown_with_why_it_is_not_enough(tmp_path, runner):
