@@ -1,10 +1,7 @@
-"""Chooses the programs to run, and examines each of them."""
+"""Examines each of the programs to run."""
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
 
-from ..analysis.entry_points import training_scripts
 from ..analysis.findings import Finding
 from ..faults import registry
 from ..faults.diagnosis import findings
@@ -17,34 +14,15 @@ from ..verification.running.environment import interpreter
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Horizon, Program
 from . import log
+from .entry_points import command_folder
 from .settings import Progress, Settings
 
 # An observed run takes some time to end, and has to do so before it is killed.
 SHARE_OF_TIMEOUT = 1 / 3
 
 
-def programs(paths: Sequence[Path], sources: Sources, settings: Settings) -> list[Program]:
-    """A script runs in the folder that was given, or beside the file that was."""
-    if settings.run:
-        return [Program(settings.run, _command_folder(settings))]
-    folders = [path.resolve() if path.is_dir() else path.resolve().parent for path in paths]
-    found = []
-    for script in training_scripts(sources):
-        folder = next(folder for folder in folders if script.is_relative_to(folder))
-        name = os.path.relpath(script, folder)
-        if name.startswith("-"):
-            # Python would read it as a flag.
-            name = os.path.join(".", name)
-        found.append(Program(("python", name), folder))
-    return found
-
-
-def _command_folder(settings: Settings) -> Path:
-    return settings.origins.get("run", Path.cwd())
-
-
 def start_runner(on_disk: Sources, settings: Settings) -> Runner:
-    python = interpreter(settings.python, settings.run, _command_folder(settings))
+    python = interpreter(settings.python, settings.run, command_folder(settings))
     return Runner(on_disk, python, settings.device, horizon(settings), settings.timeout)
 
 

@@ -7,7 +7,8 @@ from ..source.discovery import load
 from ..source.text import Sources
 from ..source.writing import write_patch
 from ..verification.verdicts import plural
-from .examine import programs, start_runner
+from .entry_points import programs
+from .examine import start_runner
 from .reach import unrefuted
 from .report import Report, Result
 from .review import Reviewer

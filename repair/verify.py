@@ -17,7 +17,8 @@ from ..verification.running.runs import Layered
 from ..verification.verdicts import Verdict
 from . import log, revisions
 from .all_clear import cut_short, without_fault
-from .examine import examine, examined_judges, findings_of, programs, start_runner
+from .entry_points import programs
+from .examine import examine, examined_judges, findings_of, start_runner
 from .explanation import other_sound_readings, reading_lines
 from .report import Report, Result
 from .settings import Progress, Settings

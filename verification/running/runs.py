@@ -1,7 +1,6 @@
 """A program, the ways to run it, and what one run left behind."""
 
 import shlex
-import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from ...faults.registry import SYMPTOMS
-from ...probe.protocol import DEFAULT_STEPS, NO_CUDA, OTHER, Aid, Failure, Fault, Nudge, Objection, Place, Record
+from ...probe.protocol import DEFAULT_STEPS, NO_CUDA, Aid, Failure, Fault, Nudge, Objection, Place, Record
+from . import problems
 
 # Files that a version has in another state than the disk: where the contents are, or None if it lacks one.
 Layered = tuple[tuple[Path, Path | None], ...]
@@ -69,17 +69,7 @@ class Run:
     @cached_property
     def failure(self) -> Failure | None:
         """The exception that matters: a rank's own, before that of the launcher which reports it."""
-        records = list(self.records.values())
-        if self.stopped:
-            # Once the ranks have been stopped, their launcher's complaints mean nothing.
-            records = [record for record in records if record["backwards"]]
-
-        failures: list[Failure] = []
-        for record in reversed(records):
-            failures += record["caught"].values()
-            if record["failure"]:
-                failures.append(record["failure"])
-        return min(failures, key=_failure_rank, default=None)
+        return problems.first_failure(list(self.records.values()), self.stopped)
 
     @property
     def caught(self) -> set[str]:
@@ -106,16 +96,7 @@ class Run:
     @property
     def problem(self) -> str:
         """Why it did not succeed, to follow "the program"."""
-        if self.code is None:
-            return f"did not finish in {self.timeout:g} seconds"
-        if self.failure:
-            return f"fails{_where(self.failure)} with {self.failure['message']}"
-        if self.code < 0:
-            return f"was killed by {_signal_name(-self.code)}"
-        lines = self.output.strip().splitlines()
-        if not lines:
-            return f"exits with status {self.code}"
-        return f"exits with status {self.code}: {lines[-1]}"
+        return problems.describe(self.code, self.failure, self.output, self.timeout)
 
     @property
     def faults(self) -> list[Fault]:
@@ -195,18 +176,6 @@ class Run:
         return lines
 
 
-def _failure_rank(failure: Failure) -> tuple[bool, bool]:
-    """A failure of a known kind comes first, and `torchrun`'s report of a rank's failure last."""
-    return failure["kind"] == OTHER, "ChildFailedError" in failure["message"]
-
-
-def _where(failure: Failure) -> str:
-    if not failure["stack"]:
-        return ""
-    path, line, *_ = failure["stack"][0]
-    return f" at {Path(path).name}:{line}" if path else ""
-
-
 def _lines_in(path: Path, places: set[Place]) -> set[int]:
     return {place[1] for place in places if place[0] == str(path)}
 
@@ -221,12 +190,6 @@ def first_failed(*runs: Run) -> Run | None:
 def is_silent(fault: Fault) -> bool:
     """Whether torch raises nothing for it."""
     return bool(fault["facts"].get("silent"))
-
-
-def _signal_name(number: int) -> str:
-    """Real-time signals have no names."""
-    names = {known.value: known.name for known in signal.Signals}
-    return names.get(number, f"signal {number}")
 
 
 def is_loud(fault: Fault) -> bool:
