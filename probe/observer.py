@@ -16,6 +16,7 @@ from .recording.recorder import Recorder, RunBackward
 from .tracing.fault_log import FaultLog
 from .tracing.history import History, Operation, tensors_in
 from .tracing.ledger import Ledger
+from .tracing.sleep import Sleep
 
 AnObserver = TypeVar("AnObserver", bound="Observer")
 ARGUMENT_DEPTH = 3  # the arguments, a list among them, and a list in that
@@ -66,6 +67,7 @@ class Trace:
     history: History
     faults: FaultLog
     ledger: Ledger
+    sleep: Sleep
     observers: list[Observer] = field(default_factory=list)
 
     def observer(self, kind: type[AnObserver]) -> AnObserver:
@@ -88,6 +90,12 @@ class Observer:
 
     def install(self, patches: Patches) -> None:
         """Every change to torch goes through `patches`, which undoes it when the probe stops."""
+
+    def install_awake(self, patches: Patches) -> None:
+        """For the changes that slow every operation down. They are undone while tracing sleeps: see `sleep`."""
+
+    def install_asleep(self, patches: Patches) -> None:
+        """For changes that hold only while tracing sleeps, when no other hook is called."""
 
     def on_call(self, call: Call) -> None:
         """Sees each call first, `backward` too, and may set other arguments."""

@@ -9,6 +9,8 @@ PLAN_VARIABLE = "SAFEGRAD_PLAN"
 # A detached cache is right at the step of the fault, and wrong from the next.
 STEPS_PAST_FAULT = 3
 DEFAULT_STEPS = 50
+# A window that no run reaches.
+NO_WINDOW = 2**53
 
 if TYPE_CHECKING:
 
@@ -142,6 +144,13 @@ class Plan(TypedDict):
     steps: int
     seconds: float
     is_tentative: bool  # whether an objection is reason enough to stop it early
+    # The iteration from which every step is traced and recorded.
+    # Before it, see `tracing.sleep` and `recording.sampling`.
+    window: int
+    may_sleep: bool
+    # The size of the gradient at each step of a reference, by `step_key`. The run stops where its own is far from that.
+    expected: dict[str, float]
+    forks_ranks: bool  # see `hosts.zygote`
     cuda_on_cpu: bool
     aids: list[Aid]  # none: the program runs as it is, compiled and with autograd's checks on
     # These name code by `places.key`.
@@ -149,6 +158,15 @@ class Plan(TypedDict):
     intended: list[str]  # errors that the program catches on purpose, and writes that it undoes
     jitter: bool  # move each parameter by one rounding error, to measure how such errors grow
     nudge: Nudge | None
+
+
+class Ending(TypedDict):
+    """How a run's first process ended."""
+
+    code: int | None  # None if it was cancelled or timed out
+    seconds: float
+    cpu_seconds: float
+    memory: int  # its peak, in bytes
 
 
 class Tensor(TypedDict):
@@ -194,7 +212,7 @@ class Readout(TypedDict):
 
     line: str  # the text of the line that took it out
     iteration: int
-    value: Sketch
+    value: Sketch  # empty for most of those that were read while tracing slept
     may_be_outdated: bool  # in a replay: whether a patch that computes the loss again may change it
 
 
@@ -264,11 +282,14 @@ class Record(TypedDict):
     torch: str
     devices: list[str]
     stopped: bool
+    parted: bool  # whether it was stopped for a gradient that the plan did not expect
+    is_sampled: bool  # whether it lacks some steps before the window
     iterations: int
     compiled: bool
     dynamo_graphs: int
     suppresses_errors: bool  # whether Dynamo was told to fall back to eager code
-    failure: Failure | None  # the exception that ended it
+    failure: Failure | None  # the exception that ended it, or that of its first red test
+    failures: list[Failure]  # that one, and those of its other red tests
     caught: dict[str, Failure]  # autograd's errors in a backward, which the program may have caught
     steps: list[Step]
     backwards: list[Backward]
@@ -277,6 +298,8 @@ class Record(TypedDict):
     opened: list[str]  # of the plan's layered files
     slope: Slope | None
     # The rest is filled in by aided runs only.
+    slept: bool
+    overslept: bool
     coarsest: float  # the largest rounding error of the half-precision or TF32 arithmetic that it used
     faults: list[Fault]
     objections: list[Objection]
@@ -312,17 +335,28 @@ def conditional_parts(node: ast.AST) -> list[ast.expr]:
     return list(node.ifs) if isinstance(node, ast.comprehension) else []
 
 
+def step_key(step: Step) -> str:
+    return f"{step['optimizer']} {step['step']}"
+
+
+def gradient_size(step: Step) -> float:
+    return sum(parameter["grad"][0] for parameter in step["parameters"] if parameter["grad"])
+
+
 def blank_record() -> Record:
     return Record(
         process="main",
         torch="",
         devices=[],
         stopped=False,
+        parted=False,
+        is_sampled=False,
         iterations=0,
         compiled=False,
         dynamo_graphs=0,
         suppresses_errors=False,
         failure=None,
+        failures=[],
         caught={},
         steps=[],
         backwards=[],
@@ -330,6 +364,8 @@ def blank_record() -> Record:
         state_names=[],
         opened=[],
         slope=None,
+        slept=False,
+        overslept=False,
         coarsest=0.0,
         faults=[],
         objections=[],

@@ -38,9 +38,11 @@ class Session:
             self.tracker.install(self.patches)
 
     def fail(self, error: BaseException) -> None:
-        """Notes the exception that ends the program."""
-        if self.record["failure"] is None:
-            self.record["failure"] = describe_failure(error, self.recorder.step, self.recorder.iteration)
+        """Notes the exception that ends the program, or one of its tests."""
+        failure = describe_failure(error, self.recorder.step, self.recorder.iteration)
+        if failure not in self.record["failures"]:
+            self.record["failures"].append(failure)
+        self.record["failure"] = self.record["failures"][0]
 
     def finish(self) -> Record:
         """Completes the record, and leaves the patches in place for a process that is about to end."""

@@ -203,11 +203,8 @@ def watch_steps(patches: Patches, before: Callable[..., None], after: Callable[.
     patches.enter(hooks.register_optimizer_step_post_hook(uncompiled(after)))
 
 
-def hook_saved_tensors(
-    patches: Patches, pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]
-) -> None:
+def hook_saved_tensors(patches: Patches, hooks: torch.autograd.graph.saved_tensors_hooks) -> None:
     """Installs default hooks that stand aside for `torch.func.grad` and its kin, which refuse to run under any."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
     disable = torch.autograd.graph.disable_saved_tensors_hooks
     depth = 0
 
@@ -358,3 +355,51 @@ def compiled_module(module: torch.nn.Module, run: Callable[..., Any]) -> torch.n
                 setattr(module, name, value)
 
     return Compiled()
+
+
+def is_observed() -> bool:
+    """False inside `unobserved`."""
+    return torch._C._is_torch_function_enabled()
+
+
+def mode_count() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def top_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+class OpenHooks:
+    """Counts the contexts of saved-tensor hooks that are open, for torch shows only the innermost."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def install(self, patches: Patches) -> None:
+        kind = torch.autograd.graph.saved_tensors_hooks
+        enter, leave = kind.__enter__, kind.__exit__
+
+        def entering(hooks: Any) -> None:
+            enter(hooks)
+            self.count += 1
+
+        def leaving(hooks: Any, *exception: Any) -> None:
+            self.count -= 1
+            leave(hooks, *exception)
+
+        patches.replace(kind, "__enter__", entering)
+        patches.replace(kind, "__exit__", leaving)
+
+
+def numbers_nodes() -> bool:
+    """Whether this torch shows the order in which graph nodes were made. 2.0 does not."""
+    return hasattr(torch.autograd, "_get_sequence_nr")
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()

@@ -13,6 +13,7 @@ from ..verification.oracles.references import Reference
 from ..verification.oracles.rivals import trains_the_same
 from ..verification.verdicts import ObligationName, Verdict, unmet
 from . import log
+from .attempts import Attempts
 from .examine import findings_of
 from .explanation import joined_titles, reading_lines
 from .offers import Offer, as_choice, as_question, offer_of
@@ -40,7 +41,7 @@ class Repair:
         self.examination = judge.examination
         self.start = start
         self.settings = settings
-        self.progress = progress
+        self.attempts = Attempts(self.examination.sources, progress)
         self.harm = harm
         self.reviewer = reviewer
         self.found = selected(findings_of(self.examination), self.examination.sources, settings)
@@ -111,7 +112,7 @@ class Repair:
         for reference in sorted(references, key=self._search_rank):
             if any(_adds_nothing(reference, offer.reference) for offer in offers):
                 continue
-            search = Search(self.judge, reference, self.settings, self.progress)
+            search = Search(self.judge, reference, self.settings, self.attempts)
             patch = search.run(self.start)
             self.has_searched = True
             if patch and not self._refused_for_harm(patch):
@@ -184,6 +185,9 @@ class Repair:
             flaws = [reference.flaw for reference in references if reference.flaw]
             obligation = flaws[0].obligation if flaws else "evidence"
             return "no reference can tell a right patch from a wrong one", obligation
+        if self.refusals and self.attempts.is_exhausted:
+            tried = len(self.attempts.tried)
+            return f"the {tried} likeliest candidate patches were refuted", self.refusals[0].verdict.obligation
         if self.refusals:
             return "every candidate patch was refuted", self.refusals[0].verdict.obligation
         return "no codemod covers this form of the fault", None

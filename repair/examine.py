@@ -1,20 +1,24 @@
 """Examines each of the programs to run."""
 
+import math
+from functools import partial
 from pathlib import Path
 
 from ..analysis.findings import Finding
 from ..faults import registry
 from ..faults.diagnosis import findings
-from ..source.text import Sources, shown
+from ..source.text import Sources, Span, shown
 from ..verification import examination
-from ..verification.examination import Examination
+from ..verification.examination import Announce, Examination
 from ..verification.judge import Judge
 from ..verification.oracles.oracle import Oracle
+from ..verification.running import problems
 from ..verification.running.environment import interpreter
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Horizon, Program
 from . import log
 from .entry_points import command_folder
+from .selection import selected
 from .settings import Progress, Settings
 
 # An observed run takes some time to end, and has to do so before it is killed.
@@ -23,7 +27,9 @@ SHARE_OF_TIMEOUT = 1 / 3
 
 def start_runner(on_disk: Sources, settings: Settings) -> Runner:
     python = interpreter(settings.python, settings.run, command_folder(settings))
-    return Runner(on_disk, python, settings.device, horizon(settings), settings.timeout)
+    is_endless = settings.until_failure and "timeout" not in settings.origins
+    timeout = math.inf if is_endless else settings.timeout
+    return Runner(on_disk, python, settings.device, horizon(settings), timeout, settings.until_failure)
 
 
 def horizon(settings: Settings) -> Horizon:
@@ -44,19 +50,45 @@ def examined_judges(
     for program in to_run:
         where = "" if program.folder == Path.cwd() else f" in {shown(program.folder)}"
         progress(f"running `{program}`{where}")
-        judges.append(Judge(examine(runner, program, sources), settings.chosen))
+        examined = examine(runner, program, sources, partial(_announce, settings, progress))
+        judges.append(Judge(examined, settings.chosen))
     return judges
 
 
-def examine(runner: Runner, program: Program, sources: Sources, reach: int = 0) -> Examination:
-    examined = examination.examine(runner, program, sources, _oracles, reach)
+def _announce(settings: Settings, progress: Progress, examined: Examination) -> None:
+    if not examined.has_fault:
+        return
+    for finding in selected(findings_of(examined), examined.sources, settings):
+        progress(f"found {finding.code} {_place(finding.span, examined.sources)}  {finding.message}")
+
+
+def _place(span: Span, sources: Sources) -> str:
+    if span.path in sources:
+        return sources[span.path].place(span.line)
+    return f"{shown(span.path)}:{span.line}"
+
+
+def examine(runner: Runner, program: Program, sources: Sources, announce: Announce = lambda _: None) -> Examination:
+    examined = examination.examine(runner, program, sources, _oracles, announce)
     log.readings(examined.references)
     return examined
+
+
+def examine_further(examined: Examination, reach: int) -> Examination:
+    further = examination.reexamine(examined, _oracles, reach)
+    log.readings(further.references)
+    return further
 
 
 def findings_of(examined: Examination) -> list[Finding]:
     """In the unpatched program, whether or not the user wants to hear of them."""
     return findings(examined.sources, examined.aided, examined.plain)
+
+
+def unrelated_problems(examined: Examination) -> list[str]:
+    """The failures that the program has with any patch, each worded to follow "the program"."""
+    failures = examined.aided.excused if examined.aided else ()
+    return [problems.describe(1, failure, "", 0) for failure in failures]
 
 
 def _oracles() -> list[Oracle]:

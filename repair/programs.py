@@ -1,5 +1,6 @@
 """Repairs a project's programs one after another, without harming any."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from ..verification.running.runs import Program
 from ..verification.verdicts import Verdict
 from .all_clear import without_fault
 from .choice import Repair
-from .examine import examine, examined_judges, findings_of
+from .examine import examine_further, examined_judges, findings_of, unrelated_problems
 from .report import Result
 from .review import Reviewer
 from .selection import selected
@@ -47,13 +48,22 @@ def repair_programs(
             try:
                 result = Repair(judge, patched, settings, progress, harm, reviewer).result()
             except TooShort as later:
-                judge.examination = examine(runner, examination.program, sources, later.iteration)
+                judge.examination = examine_further(judge.examination, later.iteration)
 
         patched = result.after or patched
         if result.status in ("verified", "choice"):
             settled.append(judge)
         outcomes.append((judge, result))
+        if result.after:
+            outcomes += [(judge, each) for each in _unrelated_failures(judge.examination)]
     return outcomes
+
+
+def _unrelated_failures(examination: Examination) -> Iterator[Result]:
+    """They do not block the patch, but the program does not run yet either."""
+    for problem in unrelated_problems(examination):
+        hint = "that is not an autograd fault, and the patch has no part in it"
+        yield Result("failed", f"`{examination.program}` still {problem}", details=(hint,))
 
 
 def _is_silenced(examination: Examination, settings: Settings) -> bool:

@@ -3,41 +3,30 @@
 It proposes a patch for a finding, keeps it if it helps, and goes on until the judge is content.
 """
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from ..analysis.findings import Finding
-from ..codemods.candidate import Candidate, Treatment
-from ..codemods.registry import candidates
 from ..faults.compiled.rule import COMPILED_JVP
-from ..faults.diagnosis import findings
-from ..probe.protocol import STEPS_PAST_FAULT
+from ..faults.stale_graph.rule import OLD_GRAPHS
 from ..source.diffs import Hunk, hunks, span_before, undo
 from ..source.text import Sources, Span, apply_edits, changed_files
-from ..verification.comparing.agreement import agree
 from ..verification.judge import Judge
 from ..verification.oracles.references import Reference
-from ..verification.running.experiments import Experiment
-from ..verification.running.runs import Horizon, Run
-from ..verification.trial import Trial
+from ..verification.running.experiments import anticipating
 from ..verification.verdicts import Verdict
 from . import log
+from .attempts import Attempts, Changes
 from .examine import findings_of
 from .explanation import joined_titles
-from .selection import selected
-from .settings import Progress, Settings
+from .proposals import Fix, Proposal, proposals
+from .screening import Assessment, Screen
+from .settings import Settings
 
-MOST_REFUSALS = 40
-MOST_FINDINGS_TRIED = 3
-# Where the reference takes longer, a candidate first runs only until just past the faults.
-LONG_RUN_SECONDS = 3.0
-
-
-@dataclass(frozen=True)
-class Fix:
-    finding: Finding  # with its places in the unpatched program
-    title: str
-    sources: Sources  # with this fix and those before it
+MOST_AHEAD = 3  # candidates that may be screened side by side
+TAKE_BACK = "take back a change that may be needless"
 
 
 @dataclass(frozen=True)
@@ -45,7 +34,8 @@ class Patch:
     sources: Sources
     verdict: Verdict
     remaining: list[Finding]
-    fixes: tuple[Fix, ...] = ()
+    fixes: tuple[Fix, ...] = ()  # with their findings' places in the unpatched program
+    last_fixes: int = 0  # how many of them were made together, in the last step
 
     @property
     def is_complete(self) -> bool:
@@ -66,25 +56,29 @@ class Refusal:
 class Search:
     """For a patch that gives one reference's gradients."""
 
-    def __init__(self, judge: Judge, reference: Reference, settings: Settings, progress: Progress) -> None:
+    def __init__(self, judge: Judge, reference: Reference, settings: Settings, attempts: Attempts) -> None:
         self.judge = judge
         self.reference = reference.completed()
-        self.settings = settings
-        self.progress = progress
+        self.screen = Screen(judge, self.reference, settings)
+        self.attempts = attempts
         self.original = judge.examination.sources
 
         self.refusals: list[Refusal] = []
         self.unverified: Patch | None = None
-        self.seen: set[object] = set()
+        self.seen: set[Changes] = set()
 
     def run(self, start: Sources) -> Patch | None:
         """A verified patch, else one that nothing refutes, else None."""
         log.search(self.reference)
-        first = self._rewritten(start) if self.reference.rewrites else self._assess(start)
+        first = self._rewritten(start) if self.reference.rewrites else self._as_it_is(start)
         patch = first and self._extend(first)
         if patch is None:
             return self.unverified
         return self._minimised(patch, start)
+
+    def _as_it_is(self, sources: Sources) -> Patch:
+        found = self.screen.findings_left(sources, False) or self.screen.judged(sources, False)
+        return Patch(sources, found.verdict, found.remaining)
 
     def _rewritten(self, start: Sources) -> Patch | None:
         """The reference's own program, unless the patch for another program has changed the same files."""
@@ -95,51 +89,59 @@ class Search:
 
         sources = {**start, **{file.path: file for file in files}}
         title = joined_titles(self.reference.rewrites)
-        log.candidate(title, start, sources)
-        patch = replace(self._assess(sources), fixes=(Fix(found[0], title, sources),))
+        self._announce(title, start, sources)
+        patch = replace(self._as_it_is(sources), fixes=(Fix(found[0], title, sources),), last_fixes=1)
         log.outcome(title, patch.verdict)
         if patch.lacks_evidence:
             self.unverified = patch
         return patch
 
+    def _announce(self, title: str, before: Sources, after: Sources) -> None:
+        first = next(hunks(before, after), None)
+        if first:
+            file = before[first.path]
+            self.attempts.note(after, title, file.place(min(first.old.start, len(file.lines))))
+        log.candidate(title, before, after)
+
     def _extend(self, patch: Patch) -> Patch | None:
         """Adds fixes, depth first, until the patch is complete."""
         if patch.is_complete:
             return patch
-        for finding in patch.remaining[:MOST_FINDINGS_TRIED]:
-            for candidate, sources in candidates(finding, patch.sources):
-                reason = self._reason_to_skip(candidate, sources)
-                if reason:
-                    log.candidate(candidate.title, patch.sources, sources)
-                    log.outcome(candidate.title, f"not tried: {reason}")
-                    continue
-                complete = self._try(patch, finding, candidate.title, sources)
-                if complete:
+        pending = proposals(patch.remaining, patch.sources, self.reference)
+        first = list(islice(pending, 1))
+        for proposal in first:
+            if complete := self._try(patch, proposal):
+                return complete
+
+        # The first candidate is nearly always the one, so only the others are worth screening side by side.
+        following = list(islice(self._unseen(pending), MOST_AHEAD))
+        screenings = (self.screen.first_run(each.sources, each.may_cure_all) for each in following)
+        with anticipating(*screenings):
+            for proposal in chain(following, pending):
+                if complete := self._try(patch, proposal):
                     return complete
         return None
 
-    def _reason_to_skip(self, candidate: Candidate, sources: Sources) -> str | None:
-        if len(self.refusals) >= MOST_REFUSALS:
-            return "too many candidates have been refused"
-        changes = tuple(changed_files(self.original, sources))
-        if changes in self.seen:
-            return "an earlier candidate gave the same program"
-        self.seen.add(changes)
-        if candidate.gives not in _treatments(self.reference):
-            return "it cannot give the gradients of this reading"
-        return None
+    def _unseen(self, pending: Iterator[Proposal]) -> Iterator[Proposal]:
+        return (each for each in pending if self.attempts.changes(each.sources) not in self.seen)
 
-    def _try(self, patch: Patch, finding: Finding, title: str, sources: Sources) -> Patch | None:
-        """The complete patch that this candidate leads to, or None if it is refused."""
-        self.progress(f"trying: {title}")
-        log.candidate(title, patch.sources, sources)
-        fix = Fix(self._in_original(finding, patch.sources), title, sources)
-        trial = replace(self._assess(sources), fixes=(*patch.fixes, fix))
+    def _try(self, patch: Patch, proposal: Proposal) -> Patch | None:
+        """The complete patch that this proposal leads to, or None if it is refused."""
+        changes = self.attempts.changes(proposal.sources)
+        if changes in self.seen or not self.attempts.admits(proposal.sources, len(patch.fixes)):
+            return None
+        self.seen.add(changes)
+        title = proposal.title
+        self._announce(title, patch.sources, proposal.sources)
+
+        found = self._assess(patch, proposal)
+        fixes = [replace(fix, finding=self._in_original(fix.finding, patch.sources)) for fix in proposal.fixes]
+        trial = Patch(proposal.sources, found.verdict, found.remaining, (*patch.fixes, *fixes), len(fixes))
         log.outcome(title, trial.verdict)
 
         if trial.lacks_evidence:
             self.unverified = self.unverified or trial
-        elif self._helped(finding, patch, trial):
+        elif self._helped(patch, proposal, trial.remaining):
             if trial.remaining:
                 log.outcome(title, "kept for now, since it removes its own finding")
             complete = self._extend(trial)
@@ -150,61 +152,30 @@ class Search:
         self.refusals.append(Refusal(title, trial.verdict))
         return None
 
-    def _assess(self, sources: Sources) -> Patch:
-        """A screening run refutes most candidates, and spares the judge's runs."""
-        screened = self._aided(sources, self._screening_horizon())
+    def _assess(self, patch: Patch, proposal: Proposal) -> Assessment:
+        sources = proposal.sources
+        likely = [self.screen.deciding(sources)] if proposal.may_cure_all else []
+        with anticipating(*likely):
+            left = self.screen.findings_left(sources, proposal.may_cure_all)
+            if left is None:
+                return self.screen.judged(sources, proposal.may_cure_all)
+        if left.remaining and self._helped(patch, proposal, left.remaining):
+            return self.screen.unsound_part(sources) or left
+        return left
 
-        def refuted(reason: str, remaining: list[Finding]) -> Patch:
-            verdict = Verdict("refuted", screened.run.device, reason, obligation="evidence")
-            return Patch(sources, verdict, remaining)
-
-        if not screened.run.succeeded:
-            return refuted(f"the patched program {screened.run.problem}", [])
-        if not self.reference.is_by_slope:
-            # With the same aids, a sound part of a patch changes no gradient.
-            proof = agree(self.reference.experiment, screened).proof
-            if proof:
-                return refuted(proof.text, [])
-        plain = self.judge.examination.plain if sources is self.original else None
-        remaining = self._findings(sources, _showing_faults(screened), plain)
-        if remaining:
-            return refuted("a fault remains", remaining)
-
-        verdict = self.judge.against(sources, self.reference)
-        if verdict.status != "refuted":
-            return Patch(sources, verdict, [])
-        # The fault may lie past the screening horizon, or show only in a plain run.
-        aided = _showing_faults(self._aided(sources, self.reference.experiment.extent))
-        return Patch(sources, verdict, self._findings(sources, aided, self._plain(sources)))
-
-    def _screening_horizon(self) -> Horizon:
-        run = self.reference.run
-        extent = self.reference.experiment.extent
-        if run.seconds > LONG_RUN_SECONDS:
-            return Horizon(min(run.last_fault + STEPS_PAST_FAULT, extent.steps))
-        return extent
-
-    def _aided(self, sources: Sources, horizon: Horizon) -> Experiment:
-        if sources == self.reference.sources:
-            return self.reference.experiment
-        return self.reference.experiment.of(sources).varied(horizon=horizon, is_tentative=False)
-
-    def _plain(self, sources: Sources) -> Run:
-        trial = Trial(self.judge.examination, self.reference, self.judge.patched(sources))
-        return trial.deciding.run
-
-    def _findings(self, sources: Sources, aided: Run, plain: Run | None) -> list[Finding]:
-        return selected(findings(sources, aided, plain), sources, self.settings)
-
-    def _helped(self, finding: Finding, before: Patch, after: Patch) -> bool:
-        if finding.kind == COMPILED_JVP and after.remaining:
-            # A jvp that has been cured is still a jvp in compiled code.
-            return self._plain(before.sources).problem != self._plain(after.sources).problem
-        key = self._key(finding, before.sources)
-        return self._count(key, after) < self._count(key, before)
-
-    def _count(self, key: Hashable, patch: Patch) -> int:
-        return sum(self._key(finding, patch.sources) == key for finding in patch.remaining)
+    def _helped(self, before: Patch, proposal: Proposal, remaining: list[Finding]) -> bool:
+        """Whether each of its fixes has removed its own finding."""
+        had = Counter(self._key(finding, before.sources) for finding in before.remaining)
+        has = Counter(self._key(finding, proposal.sources) for finding in remaining)
+        for fix in proposal.fixes:
+            if fix.finding.kind == COMPILED_JVP and remaining:
+                # A jvp that has been cured is still a jvp in compiled code.
+                old, new = (self.screen.deciding(each).run for each in (before.sources, proposal.sources))
+                return old.problem != new.problem
+            key = self._key(fix.finding, before.sources)
+            if has[key] >= had[key]:
+                return False
+        return True
 
     def _key(self, finding: Finding, sources: Sources) -> Hashable:
         """Names a finding by its lines in the unpatched program."""
@@ -223,44 +194,46 @@ class Search:
 
     def _minimised(self, patch: Patch, start: Sources) -> Patch:
         """Takes back each change that a later one has made needless."""
-        changes: list[Hunk] = []
-        for hunk in hunks(start, patch.sources):
-            changes += hunk.parts()
-        if len(patch.fixes) <= 1 or len(changes) <= 1:
-            return patch
-
-        title = "take back a change that may be needless"
-        for change in changes:
+        for change in _maybe_needless(patch, start):
             smaller = apply_edits(patch.sources, [undo(change, start, patch.sources)])
-            if not smaller[change.path].parses():
+            is_new = self.attempts.changes(smaller) not in self.seen
+            if not (is_new and smaller[change.path].parses() and self.attempts.admits(smaller, 0)):
                 continue
-            log.candidate(title, patch.sources, smaller)
+            self.seen.add(self.attempts.changes(smaller))
+            self._announce(TAKE_BACK, patch.sources, smaller)
+            if not self.screen.deciding(smaller).run.succeeded:
+                log.outcome(TAKE_BACK, f"without it, the program {self.screen.deciding(smaller).run.problem}")
+                continue
             verdict = self.judge.against(smaller, self.reference)
-            log.outcome(title, verdict)
+            log.outcome(TAKE_BACK, verdict)
             if _is_complete(verdict):
                 return self._minimised(replace(patch, sources=smaller, verdict=verdict), start)
         return patch
 
 
-def _showing_faults(experiment: Experiment) -> Run:
-    """A replay leaves no outdated graph to be found."""
-    return experiment.varied(aids=experiment.setup.aids - {"replay"}).run
+def _maybe_needless(patch: Patch, start: Sources) -> list[Hunk]:
+    """The last step cured what was left, so it is needed. But one detach of several may cure them all."""
+    changes: list[Hunk] = []
+    for hunk in hunks(start, patch.sources):
+        changes += hunk.parts()
+    if len(patch.fixes) <= 1 or len(changes) <= 1:
+        return []
+
+    earlier, last = patch.fixes[: -patch.last_fixes], patch.fixes[-patch.last_fixes :]
+    if len(last) > 1 and any(fix.finding.kind in OLD_GRAPHS for fix in last):
+        return changes
+    if not earlier:
+        return []
+    before_last = list(hunks(start, earlier[-1].sources))
+    return [change for change in changes if any(_touches(change, hunk) for hunk in before_last)]
+
+
+def _touches(first: Hunk, second: Hunk) -> bool:
+    """In the old file, where an insertion has no lines."""
+    if first.path != second.path:
+        return False
+    return first.old.start == second.old.start or not set(first.old).isdisjoint(second.old)
 
 
 def _is_complete(verdict: Verdict) -> bool:
     return verdict.is_accepted or verdict.awaits_choice
-
-
-def _treatments(reference: Reference) -> set[Treatment]:
-    """What a candidate may do to the graph, if it is to give this reference's gradients."""
-    setup = reference.experiment.setup
-    if reference.is_by_slope:
-        return {"same", "reconnected"}
-    if "create-graph" in setup.aids:
-        return {"same", "connected"}
-    if "replay" not in setup.aids:
-        return {"same", "detached"}
-    is_mixed = setup.constants or setup.aids & {"cut", "cut-state"}
-    if is_mixed:
-        return {"same", "recomputed", "detached"}
-    return {"same", "recomputed"}

@@ -68,6 +68,11 @@ class Settings:
         validators.seconds,
         Flag(RUNNING_COMMANDS, "S", "Without --steps, a run trains for 50 steps and this long (30)."),
     )
+    until_failure: bool = _setting(
+        False,
+        validators.switch,
+        Flag(RUNNING_COMMANDS, None, "Run until the program crashes, at whatever step."),
+    )
     timeout: float = _setting(
         600.0,
         validators.positive_seconds,
@@ -131,6 +136,7 @@ class Options(TypedDict, total=False):
     device: Device | None
     steps: int | None
     seconds: float | None
+    until_failure: bool | None
     timeout: float | None
     unsafe_fixes: bool | None
     prefer: str | None

@@ -12,13 +12,12 @@ from ..source.versions import other_files
 from ..verification.examination import Examination
 from ..verification.judge import Judge, TooShort
 from ..verification.oracles.references import Reference
-from ..verification.running.runner import Runner
 from ..verification.running.runs import Layered
 from ..verification.verdicts import Verdict
 from . import log, revisions
 from .all_clear import cut_short, without_fault
 from .entry_points import programs
-from .examine import examine, examined_judges, findings_of, start_runner
+from .examine import examine_further, examined_judges, findings_of, start_runner, unrelated_problems
 from .explanation import other_sound_readings, reading_lines
 from .report import Report, Result
 from .settings import Progress, Settings
@@ -106,18 +105,17 @@ def _judge(
             judge.must_be_opened = tuple(file for file in changed if file.suffix not in DOCUMENTS)
         for judge in judges:
             progress(f"running `{judge.examination.program}` with the patch")
-            results.append(_far_enough_result(runner, judge, old, new))
+            results.append(_far_enough_result(judge, old, new))
     return Report(tuple(results), old.sources, old.sources)
 
 
-def _far_enough_result(runner: Runner, judge: Judge, old: Version, new: Version) -> Result:
+def _far_enough_result(judge: Judge, old: Version, new: Version) -> Result:
     """Examines the old version again whenever the new one meets a fault past the end of the reference."""
-    program = judge.examination.program
     while True:
         try:
             return _result(judge, new.sources, has_other_changes=bool(old.layered or new.layered))
         except TooShort as later:
-            judge.examination = examine(runner, program, old.sources, later.iteration)
+            judge.examination = examine_further(judge.examination, later.iteration)
 
 
 def _result(judge: Judge, new: Sources, has_other_changes: bool) -> Result:
@@ -135,6 +133,7 @@ def _result(judge: Judge, new: Sources, has_other_changes: bool) -> Result:
     if verdict.is_accepted:
         reference = _reference_of(verdict, examination)
         details += cut_short(reference.completed().run)
+        details += [f"either version {problem}" for problem in unrelated_problems(examination)]
         details += other_sound_readings(reference, examination.references)
     return Result(verdict.status, str(verdict), tuple(found), tuple(details), verdict=verdict)
 

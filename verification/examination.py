@@ -1,22 +1,29 @@
 """Runs the unpatched program, as it is and past its faults, to learn what is wrong and what it may have meant."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..probe.protocol import NO_CUDA, OTHER, STEPS_PAST_FAULT
+from ..probe.protocol import NO_CUDA, NO_WINDOW, OTHER, STEPS_PAST_FAULT
 from ..source.text import Sources
 from .comparing.agreement import departure
 from .oracles.oracle import Oracles
 from .oracles.references import Flaw, Reference
 from .oracles.rivals import further_references, references_of
-from .running.experiments import Experiment, aids_for
+from .running.excuses import unrelated_failures
+from .running.experiments import Experiment
 from .running.runner import Runner
-from .running.runs import Horizon, Program, Run, Setup
+from .running.runs import Horizon, Program, Run, Setup, aids_for
+
+ENDLESS = Horizon(steps=NO_WINDOW)
+# A crash from this iteration on gets a window, which begins this many iterations before it.
+LATE = 100
+LEAD = 16
 
 
 @dataclass(frozen=True)
 class Examination:
-    original: Experiment  # with no aid
+    original: Experiment  # with no aid; it looks for a crash, and records only a sample of a long run
     # With the fewest aids. None if the program failed for a reason that no aid touches.
     base: Experiment | None = None
     references: tuple[Reference, ...] = ()
@@ -35,6 +42,16 @@ class Examination:
     @property
     def plain(self) -> Run:
         return self.original.run
+
+    @property
+    def unaided(self) -> Experiment:
+        """The original as any version is run for a comparison."""
+        window = self.base.setup.window if self.base else 0
+        return self.original.varied(horizon=self.original.runner.horizon, window=window)
+
+    @property
+    def fully_recorded(self) -> Experiment:
+        return self.unaided if self.plain.shows("is_sampled") else self.original
 
     @property
     def aided(self) -> Run | None:
@@ -61,40 +78,90 @@ class Examination:
         return self.aided.compiled and got_further
 
 
-def examine(runner: Runner, program: Program, sources: Sources, oracles: Oracles, reach: int = 0) -> Examination:
-    """`reach` is an iteration at which a fault is known to lie, though this version fails before it."""
-    original = Experiment(runner, program, sources, Setup(runner.horizon))
+# Is told of an examination once its faults are known, which may be many runs before its readings are.
+Announce = Callable[[Examination], None]
+
+
+def examine(runner: Runner, program: Program, sources: Sources, oracles: Oracles, announce: Announce) -> Examination:
+    horizon = ENDLESS if runner.until_failure else runner.horizon
+    original = Experiment(runner, program, sources, Setup(horizon, window=NO_WINDOW))
     if original.run.lacks_cuda:
         original = replace(original, program=replace(program, cuda_on_cpu=True))
-    return _examine(original, oracles, reach)
+    return _examine(original, oracles, 0, announce)
 
 
-def _examine(original: Experiment, oracles: Oracles, reach: int) -> Examination:
+def reexamine(examination: Examination, oracles: Oracles, reach: int) -> Examination:
+    """`reach` is an iteration at which a patched version fails, though this one fails before it."""
+    original = replace(examination.original, excuses=frozenset())
+    return _examine(original, oracles, reach, lambda _: None)
+
+
+def _examine(original: Experiment, oracles: Oracles, reach: int, announce: Announce) -> Examination:
     plain = original.run
     if _is_beyond_aids(plain):
         return Examination(original)
-
-    horizon = _observed_horizon(original, reach)
-    aids = aids_for(plain)
-    observed = original.varied("snapshot", *aids, horizon=horizon, is_tentative=not plain.succeeded)
-    base = observed.surviving()
+    base = _past_the_faults(original, reach)
 
     newly_intended = _intended(plain, base.run) - original.program.intended
     if newly_intended:
         program = replace(original.program, intended=original.program.intended | newly_intended)
-        return _examine(replace(original, program=program), oracles, reach)
+        return _examine(replace(original, program=program), oracles, reach, announce)
 
     if not plain.succeeded:
-        return Examination(original, base, references_of(base, oracles()), oracles=oracles)
+        announce(Examination(original, base))
+        excusing = _despite_unrelated_failures(original, base, oracles)
+        return excusing or Examination(original, base, references_of(base, oracles()), oracles=oracles)
     if not base.run.succeeded:
         flaw = Flaw("evidence", f"under observation, the program {base.run.problem}")
         return Examination(original, base, (Reference("original", base, flaw=flaw),))
     if base.run.has_silent_fault:
-        difference = departure(base, original)
+        difference = departure(base, Examination(original, base).fully_recorded)
         if difference:
+            announce(Examination(original, base, silent_difference=difference.text))
             references = references_of(base, oracles())
             return Examination(original, base, references, difference.text, oracles)
     return Examination(original, base, (Reference("original", base),))
+
+
+def _past_the_faults(original: Experiment, reach: int) -> Experiment:
+    """The observed run with the fewest aids that gets through."""
+    plain = original.run
+    observed = original.varied(
+        "snapshot",
+        *aids_for(plain),
+        horizon=_observed_horizon(original, reach),
+        is_tentative=not plain.succeeded,
+        window=_window(plain),
+    )
+    base = observed.surviving()
+    window = base.setup.window
+    has_earlier_fault = any(fault["iteration"] < window + LEAD // 2 for fault in base.run.faults)
+    if window and has_earlier_fault:
+        return observed.varied(window=0).surviving()
+    return base
+
+
+def _window(plain: Run) -> int:
+    """A late crash is traced from just before it."""
+    if plain.failure is None or plain.failure["iteration"] < LATE:
+        return 0
+    return plain.failure["iteration"] - LEAD
+
+
+def _despite_unrelated_failures(original: Experiment, base: Experiment, oracles: Oracles) -> Examination | None:
+    """None unless the program fails under every reading, and for a reason that has nothing to do with training."""
+    excuses = unrelated_failures(base.run, base.sources)
+    if not excuses:
+        return None
+    original = replace(original, excuses=excuses)
+    base = replace(base, excuses=excuses).surviving()
+    if original.run.succeeded or not base.run.succeeded:
+        return None
+    references = references_of(base, oracles())
+    runs = (reference.run for reference in references if reference.flaw is None)
+    if not all(run.is_cut_short for run in runs):
+        return None
+    return Examination(original, base, references, oracles=oracles)
 
 
 def _is_beyond_aids(plain: Run) -> bool:
@@ -109,8 +176,9 @@ def _is_beyond_aids(plain: Run) -> bool:
 
 
 def _observed_horizon(original: Experiment, reach: int) -> Horizon:
-    horizon = original.setup.horizon
-    if not horizon.seconds:
+    runner = original.runner
+    horizon = runner.horizon
+    if not horizon.seconds and not runner.until_failure:
         return horizon
     # An observed run is slower, and has to get past the place where the plain one failed.
     failure = original.run.failure

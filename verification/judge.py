@@ -6,14 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..probe.protocol import OTHER
 from ..source.text import Sources
 from .comparing.compare import compare
 from .examination import Examination
 from .obligations import OBLIGATIONS
 from .oracles.references import Reference
 from .oracles.slopes import Check, Unmeasurable
-from .running.experiments import Experiment
+from .running.experiments import Experiment, anticipating
 from .running.runs import Layered, Run
 from .trial import Trial
 from .verdicts import Verdict, VerdictStatus, plural
@@ -22,7 +21,7 @@ BEST_FIRST: tuple[VerdictStatus, ...] = ("verified", "choice", "unverified", "re
 
 
 class TooShort(Exception):
-    """The patched program met a fault beyond the point at which the reference was stopped."""
+    """The patched program failed beyond the point at which the reference was stopped."""
 
     def __init__(self, iteration: int) -> None:
         super().__init__(iteration)
@@ -40,7 +39,7 @@ class Judge:
         self.must_be_opened: tuple[Path, ...] = ()
 
     def patched(self, sources: Sources) -> Experiment:
-        original = self.examination.original
+        original = self.examination.unaided
         program = replace(original.program, layered=self.layered)
         return replace(original, sources=sources, program=program)
 
@@ -99,7 +98,7 @@ class Judge:
             return Verdict("refuted", run.device, reason, obligation="evidence")
 
         if examination.is_clean:
-            difference = compare(examination.plain, run).difference
+            difference = compare(examination.fully_recorded.run, run).difference
             if difference and difference.is_sudden:
                 return Verdict("refuted", run.device, difference.text, "original", "evidence")
 
@@ -116,6 +115,11 @@ class Judge:
         patched = self.patched(sources)
         elsewhere = partial(self._elsewhere, sources)
         trial = Trial(self.examination, reference, patched, self.must_be_opened, elsewhere)
+        with anticipating(*trial.experiments()):
+            return self._tried(trial)
+
+    def _tried(self, trial: Trial) -> Verdict:
+        reference = trial.reference
         verdict = partial(Verdict, device=trial.deciding.run.device, reference=reference.name)
 
         flaw = reference.flaw
@@ -142,8 +146,9 @@ class Judge:
 
 def _check_reach(reference: Run, deciding: Run) -> None:
     failure = deciding.failure
-    if not reference.stopped or not failure or failure["kind"] == OTHER:
+    if not reference.stopped or not failure:
         return
+    # Whatever the failure, only a longer reference can tell whether the patch is to blame.
     if failure["iteration"] > reference.iterations + 1:
         raise TooShort(failure["iteration"])
 

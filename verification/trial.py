@@ -35,6 +35,15 @@ class Trial:
         """The patched program, eager and with snapshots, for as far as the reference went."""
         return self.patched.varied("snapshot", horizon=self.reference.experiment.extent)
 
+    def experiments(self) -> list[Experiment]:
+        """Those that a right patch is sure to need."""
+        if self.reference.flaw:
+            return []
+        needed = [self.deciding, self.observed]
+        if self.reference.run.is_cut_short and not self.reference.is_by_slope:
+            needed += self.briefly("sample-aliases")
+        return needed
+
     @cached_property
     def agreement(self) -> Agreement:
         if not self.reference.is_by_slope:
@@ -77,7 +86,7 @@ class Trial:
     def is_partial(self) -> bool:
         """Whether the program goes on beyond what was compared."""
         run = self.reference.run
-        return run.stopped or self.agreement.comparison.noisy_from <= run.iterations
+        return run.is_cut_short or self.agreement.comparison.noisy_from <= run.iterations
 
     def briefly(self, aid: Aid) -> tuple[Experiment, Experiment]:
         """The reference and the patched program with one more aid, until just past the faults."""

@@ -50,8 +50,11 @@ class Snapshots(Observer):
         self.is_undone: dict[str, bool] = {}
 
     def install(self, patches: Patches) -> None:
-        torch_api.hook_saved_tensors(patches, self.pack, self.unpack)
+        self.hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
         torch_api.wrap_own_hooks(patches, self._around_own_hooks)
+
+    def install_awake(self, patches: Patches) -> None:
+        torch_api.hook_saved_tensors(patches, self.hooks)
 
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if call.is_in_step:

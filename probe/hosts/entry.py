@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -16,8 +17,12 @@ HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
 def enter() -> None:
     if PLAN_VARIABLE not in os.environ or _is_helper() or not find_spec("torch"):
         return
-    # This imports torch, which the processes above are spared.
+    # This imports torch, which the processes above are spared. Collecting meanwhile would take a third of the time.
+    gc.disable()
     from .isolated_run import IsolatedRun
+
+    gc.freeze()
+    gc.enable()
 
     with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
         run = IsolatedRun(json.load(stream))

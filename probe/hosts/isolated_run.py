@@ -81,6 +81,7 @@ class IsolatedRun:
         self.name = _record_name()
         self.record.update(steps=[], backwards=[], iterations=0)
         self.record.update(faults=[], readouts=[], graphs=[], caught={})
+        self.record.update(objections=[], failure=None, failures=[], overslept=False)
 
     def _end_at_horizon(self) -> None:
         """An exception could be caught, and would run the program's cleanup."""

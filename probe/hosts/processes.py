@@ -11,8 +11,11 @@ import signal
 import sys
 import time
 
+from ..protocol import Ending
+
 SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 POLL = 0.005  # seconds
+MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
 def adopt_orphans() -> None:
@@ -27,17 +30,22 @@ def announce_group(folder: str) -> None:
         pass
 
 
-def wait(child: int, timeout: float) -> int | None:
-    """The exit code. None if time ran out, or if stdin was closed because safegrad has gone."""
-    deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
+def wait(child: int, timeout: float) -> Ending:
+    """Gives up once time runs out, or stdin stirs because the run is cancelled or safegrad has gone."""
+    started = time.monotonic()
+    while time.monotonic() < started + timeout:
         readable, _, _ = select.select([sys.stdin], [], [], POLL)
         if readable:
-            return None
-        ended, status = os.waitpid(child, os.WNOHANG)
+            break
+        ended, status, usage = os.wait4(child, os.WNOHANG)
         if ended:
-            return os.waitstatus_to_exitcode(status)
-    return None
+            return Ending(
+                code=os.waitstatus_to_exitcode(status),
+                seconds=time.monotonic() - started,
+                cpu_seconds=usage.ru_utime + usage.ru_stime,
+                memory=usage.ru_maxrss * MAXRSS_BYTES,
+            )
+    return Ending(code=None, seconds=time.monotonic() - started, cpu_seconds=0.0, memory=0)
 
 
 def end_run(child: int, folder: str) -> None:

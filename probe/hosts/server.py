@@ -1,4 +1,7 @@
-"""Imports torch once, then forks a process for each run. Requests on stdin and answers on stdout are JSON lines."""
+"""Imports torch once, then forks a process for each run. Requests on stdin and answers on stdout are JSON lines.
+
+Each request names a *slot*: a process that sees to one run at a time, so that several runs can go side by side.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,12 @@ import gc
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, TextIO
 
 from ..isolation.landlock import confine
 from ..protocol import PLAN_VARIABLE
@@ -31,7 +35,7 @@ def serve(scratch: str) -> None:
     try:
         import torch
 
-        from .launch import run_to_exit
+        from . import launch  # noqa: F401
     except ImportError as error:
         print(json.dumps({"error": str(error)}), file=answers)
         return
@@ -40,17 +44,9 @@ def serve(scratch: str) -> None:
 
     # Starting CUDA here would leave it unusable in every fork.
     has_cuda = _ask_in_a_fork(torch.cuda.is_available)
-    processes.adopt_orphans()
     with contextlib.suppress(BrokenPipeError):
         print(json.dumps({"torch": str(torch.__version__), "cuda": has_cuda}), file=answers)
-        for request in map(json.loads, sys.stdin):
-            child = os.fork()
-            if child == 0:
-                answers.close()
-                run_to_exit(partial(_run, request))
-            code = processes.wait(child, request["timeout"])
-            processes.end_run(child, request["records"])
-            print(json.dumps({"code": code}), file=answers)
+        _dispatch(answers)
 
     # safegrad may have been killed, and then cannot do this itself.
     shutil.rmtree(scratch, ignore_errors=True)
@@ -63,6 +59,55 @@ def _ask_in_a_fork(question: Callable[[], bool]) -> bool:
         os._exit(int(question()))
     _, status = os.waitpid(child, 0)
     return os.waitstatus_to_exitcode(status) == 1
+
+
+def _lines() -> Iterator[bytes]:
+    """Unbuffered, so that `select` sees a line that waits, and no run inherits one."""
+    with open(0, "rb", buffering=0, closefd=False) as stream:
+        yield from iter(stream.readline, b"")
+
+
+def _dispatch(answers: TextIO) -> None:
+    # A slot that was killed would never answer. The end of this process ends the others too.
+    signal.signal(signal.SIGCHLD, lambda *_: os._exit(1))
+    slots: dict[int, int] = {}  # the pipe to each
+    for line in _lines():
+        slot = json.loads(line)["slot"]
+        if slot not in slots:
+            reading, slots[slot] = os.pipe()
+            if os.fork() == 0:
+                os.dup2(reading, 0)
+                for pipe in (reading, *slots.values()):
+                    os.close(pipe)
+                _serve_slot(answers)
+            os.close(reading)
+        os.write(slots[slot], line)
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for pipe in slots.values():
+        os.close(pipe)
+    for _ in slots:
+        os.wait()
+
+
+def _serve_slot(answers: TextIO) -> NoReturn:
+    from .launch import run_to_exit
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.adopt_orphans()
+    with contextlib.suppress(BrokenPipeError):
+        for request in map(json.loads, _lines()):
+            # Any line ends the run under way. This one is there for nothing else.
+            if "cancel" in request:
+                continue
+            child = os.fork()
+            if child == 0:
+                answers.close()
+                run_to_exit(partial(_run, request))
+            ending = processes.wait(child, request["timeout"])
+            processes.end_run(child, request["records"])
+            print(json.dumps({"slot": request["slot"], **ending}), file=answers)
+    os._exit(0)
 
 
 def _run(request: dict[str, Any]) -> None:

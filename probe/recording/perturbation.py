@@ -42,6 +42,10 @@ class Perturbation:
             # Any later nudge follows the step before it.
             self._move(parameter, self.nudge["size"])
 
+    def note_loss(self, loss: float | None) -> None:
+        if self.nudge:
+            self.losses.append(loss)
+
     def before_step(self, optimizer: int, step: int, parameters: list[torch.Tensor]) -> None:
         if self.undoes_steps:
             self.before = [parameter.detach().clone() for parameter in parameters]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -13,16 +14,17 @@ import torch
 from .. import places, torch_api
 from ..failures import describe_failure
 from ..patches import Patches
-from ..protocol import OTHER, Backward, Plan, Record, Step, Tensor
-from . import holders
+from ..protocol import NO_WINDOW, OTHER, Backward, Plan, Record, Step, Tensor, gradient_size, step_key
+from . import holders, sampling
 from .graph import Graph
 from .iterations import IterationCounter
 from .perturbation import Perturbation
 from .sketch import describe, sketch
 from .state import State, parameters_of, settings_of
+from .unconsumed import Unconsumed
 
 RunBackward = Callable[[Any, bool], Any]
-MOST_WAITING = 1024  # backward passes whose gradients no optimizer has consumed yet
+FAR = 1e-2  # relatively, from the gradient that the plan expects
 
 
 class Listener(Protocol):
@@ -41,6 +43,8 @@ class Recorder:
         self.at_horizon = at_horizon
         self.creates_graphs = "create-graph" in plan["aids"]
         self.intended = plan["intended"]
+        self.window = plan["window"]
+        self.expected = plan["expected"]
         self.listener: Listener | None = None
         self.counter = IterationCounter(plan, record, at_horizon)
         self.perturbation = Perturbation(plan, record)
@@ -53,10 +57,11 @@ class Recorder:
         self.state = State(self.owners)
         self.names: dict[int, str] = {}
 
-        self.unconsumed: list[tuple[Backward, set[int]]] = []  # each with its leaves
+        self.unconsumed = Unconsumed()
         self.left_by_hand: dict[int, Tensor] = {}  # the leaves of the last backward that no optimizer was to consume
         self.consumed: list[Tensor] = []  # by the step under way
         self.is_skipping = False
+        self.is_stepping = False  # but for a step with a closure, which runs the program's own code
         self.ignored: set[int] = set()  # leaves whose gradients mean nothing
         # The leaves of the backward under way, with those of the backward passes inside it.
         self.nested_leaves: list[torch.Tensor] | None = None
@@ -123,8 +128,10 @@ class Recorder:
         leaves = graph.leaves
         is_by_hand = not any(id(leaf) in self.owners for leaf in leaves)
         self.counter.before_backward(accumulates, is_by_hand)
+        is_recorded = self._records(self.counter.iterations + bool(self.step_counts))
         with torch_api.unobserved():
-            continues = accumulates and is_by_hand and self._continues(leaves)
+            self.unconsumed.sketch_last()
+            continues = is_recorded and accumulates and is_by_hand and self._continues(leaves)
 
         with self._outermost(leaves):
             iteration = self.iteration
@@ -134,12 +141,18 @@ class Recorder:
                 result = self.listener.backward(run, roots, retain, graph, accumulates)
 
         with torch_api.unobserved():
+            loss = _scalar(tensors)
+            if accumulates:
+                self.perturbation.note_loss(loss)
+            if not is_recorded:
+                self._pass_over(loss)
+                return result
             event = Backward(
                 iteration=iteration,
                 accumulates=accumulates,
                 consumed=False,
                 continues=continues,
-                loss=_scalar(tensors),
+                loss=loss,
                 leaves=[],
             )
             if accumulates:
@@ -147,6 +160,16 @@ class Recorder:
             else:
                 self._note_backward(event, list(zip(inputs, result)), is_by_hand)
         return result
+
+    def _records(self, iteration: int) -> bool:
+        return sampling.is_recorded(iteration, self.window)
+
+    def _pass_over(self, loss: float | None) -> None:
+        self.record["is_sampled"] = True
+        self.left_by_hand = {}
+        if self.window == NO_WINDOW and loss is not None and not math.isfinite(loss):
+            # The run that looks for a crash has to report this too.
+            self.window = self.counter.iterations
 
     def _continues(self, leaves: list[torch.Tensor]) -> bool:
         """Whether the leaves that the last backward reached too have been left alone since, with their gradients."""
@@ -177,24 +200,27 @@ class Recorder:
 
     def _note_backward(self, event: Backward, pairs: list[Any], is_by_hand: bool) -> None:
         """`pairs` has each leaf with its gradient."""
-        pairs = [(leaf, grad) for leaf, grad in pairs if self._is_recorded(leaf)]
+        pairs = [(leaf, grad) for leaf, grad in pairs if self._is_meaningful(leaf)]
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.record["process"] = f"rank {torch.distributed.get_rank()}"
         self._note_devices([leaf for leaf, _ in pairs])
 
-        for leaf, grad in pairs:
-            name = self.name(leaf) if event["accumulates"] else "a result of autograd.grad"
-            event["leaves"].append(describe(name, leaf, grad))
         self.record["backwards"].append(event)
         self.state.keep_alive()
+        if not event["accumulates"]:
+            event["leaves"] = [describe("a result of autograd.grad", leaf, grad) for leaf, grad in pairs]
+            return
 
-        if event["accumulates"]:
-            identities = [id(leaf) for leaf, _ in pairs]
-            self.left_by_hand = dict(zip(identities, event["leaves"])) if is_by_hand else {}
-            self.unconsumed.append((event, set(identities)))
-            self.perturbation.losses.append(event["loss"])
+        self.unconsumed.add(event, [(self.name(leaf), leaf, grad) for leaf, grad in pairs])
+        if not all(self._has_been_stepped(leaf) for leaf, _ in pairs):
+            self.unconsumed.sketch_last()
+        identities = (id(leaf) for leaf, _ in pairs)
+        self.left_by_hand = dict(zip(identities, event["leaves"])) if is_by_hand else {}
 
-    def _is_recorded(self, leaf: Any) -> bool:
+    def _has_been_stepped(self, leaf: torch.Tensor) -> bool:
+        return id(leaf) in self.owners and self.step_counts[self.owners[id(leaf)]] > 0
+
+    def _is_meaningful(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor) and id(leaf) not in self.ignored
 
     def _note_devices(self, tensors: list[torch.Tensor]) -> None:
@@ -203,17 +229,23 @@ class Recorder:
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         number = self._number(optimizer)
+        self.is_stepping = not _has_closure(args, kwargs)
         with torch_api.unobserved():
             self.is_skipping = torch_api.skips_step(optimizer)
             if not self.is_skipping:
                 count = self.step_counts[number]
                 self.counter.before_step(number, count)
-                self.consumed = _gradients(optimizer)
+                self._note_gradients(optimizer)
                 self.perturbation.before_step(number, count + 1, parameters_of(optimizer))
-            if self.listener and not _has_closure(args, kwargs):
+            if self.listener and self.is_stepping:
                 self.listener.before_step()
 
+    def _note_gradients(self, optimizer: Any) -> None:
+        if self._records(self.counter.iterations):
+            self.consumed = _gradients(optimizer)
+
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self.is_stepping = False
         with torch_api.unobserved():
             step = None
             if not self.is_skipping:
@@ -228,28 +260,37 @@ class Recorder:
         count = self.step_counts[number]
         if has_closure:
             # A closure computes the gradients during the step.
-            self.consumed = _gradients(optimizer)
+            self._note_gradients(optimizer)
             self.perturbation.measure(number, count, parameters)
         if self.record["slope"]:
             # A nudged run exists only to measure that.
             self.at_horizon()
         self.perturbation.after_step(number, count, parameters)
 
-        weights = [describe(self.name(parameter), parameter, None) for parameter in parameters]
-        for weight, before in zip(weights, self.consumed):
+        self.unconsumed.consume(parameters)
+
+        iteration = self.counter.iterations
+        step = Step(step=count, iteration=iteration, optimizer=number, settings={}, parameters=[], state=[])
+        if self._records(iteration):
+            self._record_step(step, optimizer)
+        else:
+            self.record["is_sampled"] = True
+        return step
+
+    def _record_step(self, step: Step, optimizer: Any) -> None:
+        parameters = parameters_of(optimizer)
+        step["parameters"] = [describe(self.name(parameter), parameter, None) for parameter in parameters]
+        for weight, before in zip(step["parameters"], self.consumed):
             weight["grad"] = before["grad"]
-        step = Step(
-            step=count,
-            iteration=self.counter.iterations,
-            optimizer=number,
-            settings=self._changed_settings(number, optimizer),
-            parameters=weights,
-            state=self.state.at_step(self.counter.iterations),
-        )
+        step["settings"] = self._changed_settings(step["optimizer"], optimizer)
+        step["state"] = self.state.at_step(step["iteration"])
         self.record["steps"].append(step)
         self._note_devices(parameters)
-        self._mark_consumed({id(parameter) for parameter in parameters})
-        return step
+
+        expected = self.expected.get(step_key(step))
+        if expected is not None and not math.isclose(gradient_size(step), expected, rel_tol=FAR):
+            self.record["parted"] = True
+            self.at_horizon()
 
     def _changed_settings(self, number: int, optimizer: Any) -> dict[str, float]:
         earlier = self.settings.get(number, {})
@@ -257,21 +298,15 @@ class Recorder:
         self.settings[number] = settings
         return {name: value for name, value in settings.items() if earlier.get(name) != value}
 
-    def _mark_consumed(self, parameters: set[int]) -> None:
-        for event, leaves in self.unconsumed:
-            if leaves & parameters:
-                event["consumed"] = True
-                event["leaves"] = []  # the step has recorded them
-        # One that has waited this long is not an optimizer's, and a long run must not look at it at every step.
-        waiting = [(event, leaves) for event, leaves in self.unconsumed if not event["consumed"]]
-        self.unconsumed = waiting[-MOST_WAITING:]
-
     def finish(self) -> None:
         self.record["dynamo_graphs"] = torch_api.dynamo_graphs()
         self.record["suppresses_errors"] = torch_api.suppresses_errors()
         self.record["compiled"] = self.record["compiled"] or torch_api.has_compiled()
-        if not self.record["stopped"] and self.record["failure"] is None:
-            self.record["state"] = self.state.at_end()
+        # After an error on a GPU, reading any tensor may raise again.
+        if self.record["failure"] is None:
+            self.unconsumed.sketch_last()
+            if not self.record["stopped"]:
+                self.record["state"] = self.state.at_end()
         self.record["state_names"] = sorted(self.state.names)
 
 

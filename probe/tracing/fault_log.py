@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 from ..places import Frames, resolve
@@ -13,7 +13,9 @@ MOST_OBJECTIONS = 32  # of one kind and one rival
 
 
 class FaultLog:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, on_fault: Callable[[], None]) -> None:
+        """`on_fault` is called each time that one is reached."""
+        self.on_fault = on_fault
         self.recorder = recorder
         self.record = recorder.record
         self.known: dict[Hashable, Fault] = {}
@@ -30,6 +32,7 @@ class FaultLog:
         facts: dict[Fact, Any] | None = None,
     ) -> Fault:
         """`key` names the place. A fault that is reached again only gains sites."""
+        self.on_fault()
         if (kind, key) not in self.known:
             self.known[kind, key] = Fault(
                 kind=kind,

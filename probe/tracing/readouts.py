@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from .history import map_tensors, tick
 
 READOUTS = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__")
 MOST_READOUTS = 20_000  # on one line
+STRIDE_ASLEEP = 32  # while tracing sleeps, one in so many is sketched
 
 
 class Readouts(Observer):
@@ -25,6 +28,7 @@ class Readouts(Observer):
         self.counts: Counter[str] = Counter()  # by line
         self.last_backward = 0  # its clock
         self.current: list[Readout] = []  # of values that were computed from the weights since then
+        self.is_reading = False  # `__repr__` calls `item` and `tolist`
 
     def install(self, patches: Patches) -> None:
         save = torch.save
@@ -37,6 +41,31 @@ class Readouts(Observer):
 
         patches.replace(torch, "save", watched)
 
+    def install_asleep(self, patches: Patches) -> None:
+        for name in READOUTS:
+            patches.replace(torch.Tensor, name, self._counting(getattr(torch.Tensor, name)))
+
+    def _counting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Counts the calls that the mode would have seen, so that two runs line up wherever each of them slept."""
+
+        def counting(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if self.is_reading or not self._is_the_programs():
+                return method(tensor, *args, **kwargs)
+            self.is_reading = True
+            try:
+                self._read_out(places.here(), tensor)
+                return method(tensor, *args, **kwargs)
+            finally:
+                self.is_reading = False
+
+        return counting
+
+    def _is_the_programs(self) -> bool:
+        recorder = self.trace.recorder
+        if recorder.is_stepping or recorder.nested_leaves is not None:
+            return False
+        return torch_api.is_observed() and threading.get_ident() == self.trace.sleep.thread
+
     def on_call(self, call: Call) -> None:
         if call.operation.name in READOUTS and call.inputs:
             self._read_out(call.operation.frames, call.inputs[0])
@@ -48,11 +77,12 @@ class Readouts(Observer):
         if torch_api.in_transform() or not torch_api.has_values(tensor):
             return
         self.counts[line] += 1
+        is_sketched = not self.trace.sleep.is_asleep or self.counts[line] % STRIDE_ASLEEP == 0
         weighted_at = self.history.storage(tensor).weighted_at
         readout = Readout(
             line=line,
             iteration=self.faults.record["iterations"],
-            value=sketch(tensor),
+            value=sketch(tensor) if is_sketched else [],
             may_be_outdated=weighted_at is not None,
         )
         self.faults.record["readouts"].append(readout)

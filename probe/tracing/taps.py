@@ -14,7 +14,7 @@ from ..patches import Patches
 from ..protocol import Place
 from .aliases import Aliases
 from .history import Operation, Read, append, extent, mark_of, node_of, tick
-from .instrument import RAN, TAP
+from .instrument import RAN, REACH, TAP
 
 # A container that is larger, or nested deeper, is not looked into.
 MOST_MEMBERS = 64
@@ -25,6 +25,7 @@ CONTAINERS = (list, tuple, dict, deque)
 class Taps(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
+        self.sleep = trace.sleep
         self.aliases = trace.observer(Aliases) if Aliases.needs in self.aids else None
         self.outside_constructors: set[Place] = set()
         self.in_constructors: set[Place] = set()
@@ -32,6 +33,11 @@ class Taps(Observer):
     def install(self, patches: Patches) -> None:
         patches.replace(builtins, TAP, self.tap)
         patches.replace(builtins, RAN, self.note_ran)
+        patches.replace(builtins, REACH, self.reach)
+
+    def reach(self, statement: str, place: Place) -> None:
+        self.sleep.reach(statement)
+        self.note_ran(place)
 
     def note_ran(self, place: Place) -> None:
         if place in self.outside_constructors:
@@ -48,6 +54,8 @@ class Taps(Observer):
 
     def tap(self, value: Any, place: Place) -> Any:
         """Runs for every expression. `isinstance` would read `__class__`, which can run the program's code."""
+        if self.sleep.is_asleep:
+            return value
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             with torch_api.unobserved():

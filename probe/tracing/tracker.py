@@ -26,6 +26,7 @@ from .history import SELF_UPDATING, History, Operation, append, results_of
 from .ledger import Ledger
 from .precision import Precision, Widening
 from .readouts import Readouts
+from .sleep import Sleep
 from .stops import Stops
 from .taps import Taps
 
@@ -47,11 +48,12 @@ class Tracker(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
         self.history = History()
-        faults = FaultLog(recorder)
+        self.sleep = Sleep(plan, recorder)
+        faults = FaultLog(recorder, self.sleep.stir)
         self.ledger = Ledger(faults, recorder.name)
         self.is_stepping = False
 
-        trace = Trace(plan, frozenset(plan["aids"]), recorder, self.history, faults, self.ledger)
+        trace = Trace(plan, frozenset(plan["aids"]), recorder, self.history, faults, self.ledger, self.sleep)
         self.observers = trace.observers
         for kind in (*FIRST_OBSERVERS, *families, *LAST_OBSERVERS):
             if kind.needs is None or kind.needs in trace.aids:
@@ -63,6 +65,7 @@ class Tracker(TorchFunctionMode):
         self.before_operation = self._overrides(Observer.before_operation)
         self.on_operation = self._overrides(Observer.on_operation)
         self.undo_checks = self._overrides(Observer.is_undoing_write)
+        self.backward_wrappers = self._overrides(Observer.run_backward)
         self.run_operation: Callable[[Call], Any] = Call.run
         for wrapper in reversed(self._overrides(Observer.run_operation)):
             self.run_operation = functools.partial(wrapper, run=self.run_operation)
@@ -74,17 +77,27 @@ class Tracker(TorchFunctionMode):
     def install(self, patches: Patches) -> None:
         for observer in self.observers:
             observer.install(patches)
+        self.recorder.listener = self
+        self.sleep.install(patches, self._install_awake, self._install_asleep)
+
+    def _install_awake(self, patches: Patches) -> None:
+        for observer in self.observers:
+            observer.install_awake(patches)
         # `zero_grad` touches nothing where a cut left no gradient, so it cannot be seen among the operations.
         self._watch_zero_grad(patches, torch.optim.Optimizer, parameters_of)
         self._watch_zero_grad(patches, torch.nn.Module, lambda module: module.parameters())
-        self.recorder.listener = self
         patches.enter(self)
+
+    def _install_asleep(self, patches: Patches) -> None:
+        for observer in self.observers:
+            observer.install_asleep(patches)
 
     def _watch_zero_grad(self, patches: Patches, kind: Any, held_by: Callable[[Any], Iterable[torch.Tensor]]) -> None:
         zero_grad = kind.zero_grad
 
         @functools.wraps(zero_grad)
         def watched(owner: Any, *args: Any, **kwargs: Any) -> None:
+            self.sleep.note_training()
             parameters = list(held_by(owner))
             self.ledger.discard(parameters)
             for observer in self.observers:
@@ -129,6 +142,7 @@ class Tracker(TorchFunctionMode):
             hook(call)
         for hook in self.intercepts:
             if substitute := hook(call):
+                self.sleep.stir()
                 return substitute(call)
         name = call.operation.name
         if name in ("backward", "grad"):
@@ -177,6 +191,7 @@ class Tracker(TorchFunctionMode):
         if leaf is not None and not any(answers):
             operation = Operation("step", operation.frames, operation.clock)
             self.ledger.step([leaf], operation, by_optimizer=False)
+            self.sleep.note_training()
         elif operation.name in ("zero_", "fill_"):
             self.ledger.discard_gradient(tensor)
         append(self.history.storage(tensor).writes, operation)
@@ -199,14 +214,18 @@ class Tracker(TorchFunctionMode):
             return
         if attribute == "grad":
             self.ledger.discard([tensor])
+            self.sleep.note_training()
         elif attribute == "data" and self.ledger.has_had_gradient(tensor):
             self.ledger.step([tensor], Operation("step", places.here()), by_optimizer=False)
+            self.sleep.note_training()
 
     def backward(self, run: RunBackward, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any:
+        if not self.sleep.has_traced(graph):
+            return run(roots, retain)
         backward = BackwardCall(roots, retain, graph, accumulates)
         for observer in self.observers:
             observer.before_backward(backward)
-        for wrapper in reversed(self._overrides(Observer.run_backward)):
+        for wrapper in reversed(self.backward_wrappers):
             run = functools.partial(_through, wrapper, backward, run)
         result = run(roots, retain)
         with torch_api.unobserved():
@@ -215,14 +234,19 @@ class Tracker(TorchFunctionMode):
         return result
 
     def before_step(self) -> None:
+        if self.sleep.is_asleep:
+            return
         for observer in self.observers:
             observer.before_step()
         self.is_stepping = True
 
     def after_step(self, parameters: list[torch.Tensor], step: Step | None) -> None:
+        self.is_stepping = False
+        self.sleep.note_training()
+        if self.sleep.is_asleep:
+            return
         for observer in self.observers:
             observer.after_step(parameters)
-        self.is_stepping = False
         if step is None:
             return
         operation = Operation("step", places.here())

@@ -28,7 +28,8 @@ PATCHES = {
         "w.sum().backward()\ntorch.optim.SGD([w], lr=1).step()\nassert seen == [1, 0]"
     ),
     "hook_saved_tensors": (
-        "torch_api.hook_saved_tensors(patches, lambda t: seen.append(t) or t.detach(), lambda t: t)\n"
+        "hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t) or t.detach(), lambda t: t)\n"
+        "torch_api.hook_saved_tensors(patches, hooks)\n"
         "torch.func.grad(lambda x: x.sin().sum())(w.detach())\nassert not seen\nw.sin()\nassert len(seen) == 1"
     ),
     "replace_aot": (

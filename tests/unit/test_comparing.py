@@ -1,5 +1,6 @@
 """The section "Tolerance" of docs/verification.md, on records that are built by hand."""
 
+import contextlib
 import math
 from pathlib import Path
 
@@ -53,6 +54,9 @@ class CannedRunner:
     def __init__(self, **runs):
         self.runs = runs
         self.asked = []
+
+    def anticipating(self, orders):
+        return contextlib.nullcontext()
 
     def run(self, program, sources, setup):
         name = program.command[0]

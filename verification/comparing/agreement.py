@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..running.experiments import Experiment
+from ..running.experiments import Experiment, anticipating
+from ..running.runs import Horizon
 from .compare import TRAINING, Comparison, Difference, Noise, compare, measure_noise
 from .pairs import Scope
 
@@ -42,7 +43,9 @@ def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> 
     # Any other difference may be rounding, which float64 would all but remove.
     wide = reference.again("float64")
     other_wide = other.again("float64")
-    if wide.run.succeeded and other_wide.run.succeeded:
+    with anticipating(other_wide):
+        can_widen = wide.run.succeeded and other_wide.run.succeeded
+    if can_widen:
         return _agree_widened(wide, other_wide, scope, strict)
 
     within_noise = compare(reference.run, other.run, scope, _noise(reference, scope))
@@ -80,13 +83,22 @@ def _noise(experiment: Experiment, scope: Scope) -> Noise:
 
 def _unrepeatable(reference: Experiment, difference: Difference, scope: Scope) -> str | None:
     """Why the difference proves nothing, unless the reference repeats itself until after it."""
-    repeat = reference.again(is_repeat=True).run
+    repeat = _repeated(reference, difference).run
     from_itself = compare(reference.run, repeat, scope).difference
     is_repeated = from_itself is None or from_itself.iteration > difference.iteration
     if repeat.succeeded and is_repeated:
         return None
     cause = from_itself.text if from_itself else f"the second {repeat.problem}"
     return f"two runs of the unpatched program differ too much to tell right from wrong: {cause}"
+
+
+def _repeated(reference: Experiment, difference: Difference) -> Experiment:
+    """A long run is repeated only as far as matters, and as far for most differences, which can then share it."""
+    repeat = reference.again(is_repeat=True)
+    steps = max(difference.iteration, reference.run.last_fault) + EARLY
+    if steps < reference.run.iterations and reference.run.stopped:
+        return repeat.varied(horizon=Horizon(int(steps)))
+    return repeat
 
 
 def departure(observed: Experiment, plain: Experiment) -> Difference | None:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from ...faults.stale_graph.rule import OLD_GRAPHS
 from ...probe.protocol import STEPS_PAST_FAULT, Reach
+from ...source.text import Sources
 from ..comparing.agreement import agree, departure
 from ..comparing.compare import Comparison, is_informative
 from ..comparing.coverage import unreached_change
 from ..comparing.pairs import Pair, is_finite
 from ..oracles.slopes import Check, Unmeasurable
+from ..running.excuses import Excuse, excuse_for
 from ..running.runs import Run, first_failed
 from ..trial import Trial
 from .obligation import Obligation, against
@@ -44,6 +46,7 @@ class Evidence(Obligation):
             yield f"under observation, the patched program {trial.observed.run.problem}"
         if trial.agreement.doubt:
             yield trial.agreement.doubt
+        yield from _unshared_failures(trial)
         yield from _unreached(trial)
         yield from _unopened(trial)
         if trial.reference.is_by_slope:
@@ -147,9 +150,26 @@ def _too_little(gradients: list[Pair], comparison: Comparison, is_stopped: bool)
 def _stopped_at_the_fault(trial: Trial) -> Iterator[str]:
     run = trial.reference.run
     stale_at = [fault["iteration"] for fault in run.faults if fault["kind"] in OLD_GRAPHS]
-    if run.stopped and stale_at and run.iterations <= min(stale_at):
+    if run.is_cut_short and stale_at and run.iterations <= min(stale_at):
         problem = "the run was stopped at the fault, where a wrong detach does not show yet"
-        yield f"{problem}; give --steps {min(stale_at) + STEPS_PAST_FAULT} or more"
+        advice = f"give --steps {min(stale_at) + STEPS_PAST_FAULT} or more"
+        yield f"{problem}; {advice if run.stopped else 'mend the failure that ends it'}"
+
+
+def _unshared_failures(trial: Trial) -> Iterator[str]:
+    """A failure is excused because both versions have it, and at the same point."""
+    reference = trial.reference
+    expected = _excused(reference.run, reference.sources)
+    for run in (trial.deciding.run, trial.observed.run):
+        found = _excused(run, trial.patched.sources)
+        if reference.run.stopped or run.stopped:
+            continue
+        for (kind, *_), _ in sorted(expected ^ found):
+            yield f"only one of the two versions fails with {kind} at that point, so the patch bears on that failure"
+
+
+def _excused(run: Run, sources: Sources) -> set[tuple[Excuse, int]]:
+    return {(excuse_for(failure, sources), failure["iteration"]) for failure in run.excused}
 
 
 def _dormant_terms(trial: Trial) -> list[str]:

@@ -1,15 +1,16 @@
 """One version of a program, run in one way. No experiment is run twice."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from ...faults.registry import SYMPTOMS
-from ...faults.stale_graph.rule import OLD_GRAPHS
-from ...probe.protocol import Aid
+from ...probe.protocol import DEFAULT_STEPS, Aid, gradient_size, step_key
 from ...source.text import Sources
-from .runner import Runner
-from .runs import Horizon, Program, Run, Setup
+from .excuses import Excuse, excusing
+from .runner import Order, Runner
+from .runs import Horizon, Program, Run, Setup, aids_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,16 +19,30 @@ class Experiment:
     program: Program
     sources: Sources
     setup: Setup
-    # Shared with every experiment that is made from this one.
-    cache: dict[Hashable, Run] = field(default_factory=dict)
+    excuses: frozenset[Excuse] = frozenset()
+    # Shared with every experiment that is made from this one. Runs that differ only in where they stop share a key.
+    cache: dict[Hashable, list[tuple[Setup, Run]]] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def run(self) -> Run:
         """Launches the program the first time, so ask only where the answer is needed."""
-        key = (self.program, frozenset(self.sources.values()), self.setup)
-        if key not in self.cache:
-            self.cache[key] = self.runner.run(self.program, self.sources, self.setup)
-        return self.cache[key]
+        run = self._known_run()
+        if run is None:
+            run = self.runner.run(self.program, self.sources, self.setup)
+            self._alike().append((self.setup, run))
+        return excusing(run, self.excuses, self.sources) if self.excuses else run
+
+    @property
+    def has_run(self) -> bool:
+        return self._known_run() is not None
+
+    def _alike(self) -> list[tuple[Setup, Run]]:
+        manner = replace(self.setup, horizon=Horizon(), is_tentative=False, expected=())
+        return self.cache.setdefault((self.program, frozenset(self.sources.values()), manner), [])
+
+    def _known_run(self) -> Run | None:
+        serving = (run for setup, run in self._alike() if _serves(run, setup, self.setup))
+        return next(serving, None)
 
     @property
     def extent(self) -> Horizon:
@@ -47,6 +62,13 @@ class Experiment:
     def of(self, sources: Sources) -> "Experiment":
         return replace(self, sources=sources)
 
+    def following(self, reference: Run) -> "Experiment":
+        """Stops at the first step whose gradient is far from the reference's. Ranks cannot stop on their own."""
+        if list(reference.records) != ["main"]:
+            return self
+        steps = reference.records["main"]["steps"]
+        return self.varied(expected=tuple((step_key(step), gradient_size(step)) for step in steps))
+
     def surviving(self) -> "Experiment":
         """Adds an aid for each exception in turn, so that the run departs from the program only where it must."""
         needed = aids_for(self.run)
@@ -61,12 +83,26 @@ class Experiment:
         return self
 
 
-def aids_for(run: Run) -> set[Aid]:
-    """Those that would carry the program past what this run met."""
-    aids: set[Aid] = set()
-    symptom = SYMPTOMS.get(run.failure["kind"]) if run.failure else None
-    if symptom and symptom.aid:
-        aids.add(symptom.aid)
-    if any(fault["kind"] in OLD_GRAPHS for fault in run.faults):
-        aids.add("retain")
-    return aids
+@contextlib.contextmanager
+def anticipating(*experiments: Experiment) -> Iterator[None]:
+    """Says that these will probably be asked for in this context, so that they can run beside each other."""
+    orders = [Order(each.program, each.sources, each.setup) for each in experiments if not each.has_run]
+    if not orders:
+        yield
+        return
+    with experiments[0].runner.anticipating(orders):
+        yield
+
+
+def _serves(run: Run, made_with: Setup, wanted: Setup) -> bool:
+    """Whether a run would have gone the same way if it had been told to stop elsewhere."""
+    if made_with == wanted:
+        return True
+    if run.shows("parted"):
+        return False
+    is_as_tentative = made_with.is_tentative == wanted.is_tentative or not run.objections
+    if made_with.horizon == wanted.horizon and is_as_tentative:
+        return True
+    steps = min(wanted.horizon.steps, DEFAULT_STEPS) if wanted.is_tentative else wanted.horizon.steps
+    is_finished = not run.stopped and run.code is not None
+    return is_finished and run.iterations <= steps

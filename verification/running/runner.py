@@ -1,34 +1,56 @@
 """Runs a program under the probe, with patched sources laid over the project."""
 
 import contextlib
+import itertools
 import json
 import logging
+import re
 import shutil
-import subprocess
+import sys
 import tempfile
-import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
-from ...probe.protocol import PLAN_VARIABLE, Plan, Record
+from ...probe.protocol import OTHER, PLAN_VARIABLE, Plan, Record
 from ...source.errors import InputError
 from ...source.notebook import Notebook
 from ...source.text import Sources, changed_files
-from ..verdicts import plural
-from . import environment
-from .runs import Horizon, Program, Run, Setup
+from . import environment, logs, room
+from .runs import Horizon, Program, Run, Setup, aids_for
+from .server import Server
 
-OUTPUT_BYTES = 4000  # of a program's output, that a `Run` keeps
-LOGGED_BYTES = 1_000_000  # that the debug log shows
-SERVE = "import sys; from safegrad_probe.probe.hosts.server import serve; serve(sys.argv[1])"
+# A program that names none of these starts no ranks, and is spared the zygote.
+STARTS_RANKS = re.compile("distributed|multiprocessing|torchrun|accelerate|lightning")
 
-logger = logging.getLogger("safegrad")
+
+class Order(NamedTuple):
+    """One run to make."""
+
+    program: Program
+    sources: Sources
+    setup: Setup
+
+
+@dataclass(eq=False)
+class Job:
+    order: Order
+    number: int
+    folder: Path
+    had_company: bool = False  # whether another run went beside it
+    is_cancelled: bool = False
+    run: Run | None = None
 
 
 class Runner:
     """Holds one process with torch imported, from which each run is forked."""
 
-    def __init__(self, on_disk: Sources, python: str, device: str, horizon: Horizon, timeout: float) -> None:
+    def __init__(
+        self, on_disk: Sources, python: str, device: str, horizon: Horizon, timeout: float, until_failure: bool = False
+    ) -> None:
+        """`until_failure` says that the run which looks for a crash has no horizon."""
+        self.until_failure = until_failure
         self.on_disk = on_disk
         self.python = python
         self.device = device
@@ -39,77 +61,116 @@ class Runner:
         self.torch = ""  # its version, once the server is ready
         self.has_cuda = False
         self.count = 0  # of the runs so far
-        self.is_running = False
+        self.slots: dict[int, Job] = {}  # the runs under way
+        self.likely: list[Order] = []  # the likeliest first
+        self.ahead: list[Job] = []  # those of them that have been started
+        self.footprints: dict[Program, list[room.Footprint]] = {}
+        self.sleepless: set[Program] = set()  # those that have to be traced throughout
 
     def __enter__(self) -> Self:
         self.scratch = Path(tempfile.mkdtemp(prefix="safegrad-")).resolve()
-        with (self.scratch / "server.log").open("wb") as log:
-            self.server = subprocess.Popen(
-                [self.python, "-c", SERVE, self.scratch],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=self.variables,
-                text=True,
-                start_new_session=True,
-            )
+        self.server = Server(self.python, self.variables, self.scratch)
         return self
 
     def __exit__(self, *_: object) -> None:
-        # With a run under way, the server ends it once stdin closes.
-        if not self.is_running:
-            self.server.kill()
-        self.server.communicate()
+        self.server.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
-
-    def _answer(self) -> dict[str, Any]:
-        answer = self._next_message()
-        if answer and "error" not in answer:
-            return answer
-        cause = answer.get("error") or _last_line(self.scratch / "server.log") or "it exited"
-        problem = f"{self.python} cannot run PyTorch programs ({cause})"
-        raise InputError(f"{problem}; choose one with --python")
-
-    def _next_message(self) -> dict[str, Any]:
-        """Empty if the server has exited."""
-        for line in self.server.stdout or ():
-            # The environment's own start-up files may print.
-            if line.startswith('{"'):
-                return json.loads(line)
-        return {}
 
     def wait_until_ready(self) -> None:
         if self.torch:
             return
-        greeting = self._answer()
+        greeting = self.server.answer()
         if self.device == "cuda" and not greeting["cuda"]:
             installed = f"torch {greeting['torch']} in {self.python}"
             raise InputError(f"--device cuda: {installed} sees no CUDA device")
         self.torch = greeting["torch"]
         self.has_cuda = greeting["cuda"]
 
+    @contextlib.contextmanager
+    def anticipating(self, orders: Iterable[Order]) -> Iterator[None]:
+        """In this context, these runs may start beside one that is asked for. Those that nobody asks for are lost."""
+        new = [order for order in orders if order not in self.likely]
+        self.likely[:0] = new
+        try:
+            yield
+        finally:
+            self.likely = [order for order in self.likely if order not in new]
+        self._cancel([job for job in self.ahead if job.order in new])
+
     def run(self, program: Program, sources: Sources, setup: Setup) -> Run:
         self.wait_until_ready()
+        order = Order(program, sources, setup)
+        job = self._taken_over(order) or self._start(order)
+        run = self._wait_for(job)
+
+        if job.had_company and _may_have_collided(run):
+            self._cancel(self.ahead)
+            with self._nothing_likely():
+                run = self._wait_for(self._start(order))
+        if _has_slept_through_a_fault(run, setup):
+            self.sleepless.add(program)
+            self._cancel(self.ahead)
+            return self.run(program, sources, setup)
+        return run
+
+    def _taken_over(self, order: Order) -> Job | None:
+        self.likely = [other for other in self.likely if other != order]
+        for job in self.ahead:
+            if job.order == order:
+                self.ahead.remove(job)
+                return job
+        return None
+
+    @contextlib.contextmanager
+    def _nothing_likely(self) -> Iterator[None]:
+        likely, self.likely = self.likely, []
+        try:
+            yield
+        finally:
+            self.likely = likely
+
+    def _wait_for(self, job: Job) -> Run:
+        while job.run is None:
+            self._start_likely(job.order.program)
+            self._collect_one()
+        return job.run
+
+    def _start_likely(self, program: Program) -> None:
+        started = [job.order for job in self.ahead]
+        waiting = [order for order in self.likely if order not in started]
+        if not waiting:
+            return
+        earlier = self.footprints.get(program, [])
+        most = room.runs_side_by_side(earlier, room.free_cores(), room.free_memory())
+        for order in waiting[: max(most - len(self.slots), 0)]:
+            self.ahead.append(self._start(order))
+
+    def _cancel(self, jobs: list[Job]) -> None:
+        self.ahead = [job for job in self.ahead if job not in jobs]
+        for slot, job in self.slots.items():
+            if job in jobs:
+                job.is_cancelled = True
+                self.server.send({"slot": slot, "cancel": True})
+        while any(job.run is None for job in jobs):
+            self._collect_one()
+
+    def _start(self, order: Order) -> Job:
         self.count += 1
         folder = self.scratch / f"run-{self.count}"
         for name in ("records", "tmp"):
             (folder / name).mkdir(parents=True)
-        plan = self._plan(program, sources, setup, folder)
-        (folder / "plan").write_text(json.dumps(plan), encoding="utf-8")
+        (folder / "plan").write_text(json.dumps(self._plan(order, folder)), encoding="utf-8")
 
-        started = time.monotonic()
-        code = self._execute(program, folder)
-        seconds = time.monotonic() - started
+        slot = next(slot for slot in itertools.count() if slot not in self.slots)
+        self.server.send({"slot": slot, **self._request(order, folder)})
+        job = Job(order, self.count, folder)
+        self.slots[slot] = job
+        for running in self.slots.values():
+            running.had_company |= len(self.slots) > 1
+        return job
 
-        records = _read_records(folder / "records")
-        run = Run(records, code, _tail(folder / "log"), self.timeout, program.cuda_on_cpu, seconds)
-        if logger.isEnabledFor(logging.DEBUG):
-            self._log_run(program, sources, setup, run)
-            self._log_output(folder / "log")
-        shutil.rmtree(folder, ignore_errors=True)
-        return run
-
-    def _plan(self, program: Program, sources: Sources, setup: Setup, folder: Path) -> Plan:
+    def _plan(self, order: Order, folder: Path) -> Plan:
+        program, sources, setup = order
         # A notebook's file is JSON, so even an unchanged one runs from its text.
         notebooks = [file for file in sources.values() if isinstance(file, Notebook)]
         overlaid = [*changed_files(self.on_disk, sources), *notebooks]
@@ -123,6 +184,10 @@ class Runner:
             steps=setup.horizon.steps,
             seconds=setup.horizon.seconds,
             is_tentative=setup.is_tentative,
+            window=setup.window,
+            may_sleep=program not in self.sleepless,
+            expected=dict(setup.expected),
+            forks_ranks=sys.platform == "linux" and _may_start_ranks(program, sources),
             cuda_on_cpu=program.cuda_on_cpu,
             aids=sorted(setup.aids),
             constants=sorted(setup.constants),
@@ -131,12 +196,13 @@ class Runner:
             nudge=setup.planned_nudge(),
         )
 
-    def _execute(self, program: Program, folder: Path) -> int | None:
+    def _request(self, order: Order, folder: Path) -> dict[str, object]:
+        program = order.program
         command = list(program.command)
         if environment.is_python(command[0]):
             command[0] = self.python
         search_path = self.variables["PATH"]
-        request = {
+        return {
             "folder": str(program.folder),
             "records": str(folder / "records"),
             "timeout": self.timeout,
@@ -150,63 +216,44 @@ class Runner:
             "arguments": environment.python_arguments(program.command, program.folder, search_path),
         }
 
-        # An interrupt leaves this set, which tells `__exit__` that there is a run to end.
-        self.is_running = True
-        print(json.dumps(request), file=self.server.stdin, flush=True)
-        code = self._answer()["code"]
-        self.is_running = False
-        return code
-
-    def _log_run(self, program: Program, sources: Sources, setup: Setup, run: Run) -> None:
-        is_patched = bool(changed_files(self.on_disk, sources) or program.layered)
-        logger.debug(
-            "run %d: `%s` (%s; %s sources) took %s in %.2f seconds, and %s",
-            self.count,
-            program,
-            _manner(setup),
-            "patched" if is_patched else "unpatched",
-            plural(run.iterations, "step"),
-            run.seconds,
-            _ending(run),
+    def _collect_one(self) -> None:
+        ending = self.server.answer()
+        job = self.slots.pop(ending["slot"])
+        program, sources, setup = job.order
+        job.run = Run(
+            {} if job.is_cancelled else _read_records(job.folder / "records"),
+            code=ending["code"],
+            output=logs.tail(job.folder / "log"),
+            timeout=self.timeout,
+            cuda_on_cpu=program.cuda_on_cpu,
+            seconds=ending["seconds"],
         )
-
-    def _log_output(self, log: Path) -> None:
-        output = _tail(log, LOGGED_BYTES).rstrip()
-        if not output:
-            return
-        heading = f"output of run {self.count}"
-        if log.stat().st_size > LOGGED_BYTES:
-            heading += f" (its last {LOGGED_BYTES} bytes)"
-        logger.debug("%s:\n%s", heading, output)
-
-
-def _manner(setup: Setup) -> str:
-    """What tells one run of a program from the next."""
-    manner = "aids: " + ", ".join(sorted(setup.aids)) if setup.aids else "plain run"
-    if setup.jitter:
-        manner += "; jittered"
-    if setup.nudge:
-        manner += "; nudged"
-    if setup.is_repeat:
-        manner += "; repeated"
-    return manner
+        if not job.is_cancelled:
+            footprint = room.footprint_of(job.run, ending["cpu_seconds"], ending["memory"])
+            self.footprints.setdefault(program, []).append(footprint)
+        if not job.is_cancelled and logs.logger.isEnabledFor(logging.DEBUG):
+            is_patched = bool(changed_files(self.on_disk, sources) or program.layered)
+            logs.log_run(job.number, program, is_patched, setup, job.run)
+            logs.log_output(job.number, job.folder / "log")
+        shutil.rmtree(job.folder, ignore_errors=True)
 
 
-def _ending(run: Run) -> str:
-    if not run.succeeded:
-        return run.problem
-    return "was cut short by safegrad" if run.stopped else "finished"
+def _may_start_ranks(program: Program, sources: Sources) -> bool:
+    texts = [str(program), *(file.text for file in sources.values())]
+    return any(map(STARTS_RANKS.search, texts))
 
 
-def _tail(path: Path, size: int = OUTPUT_BYTES) -> str:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as stream:
-        stream.seek(max(path.stat().st_size - size, 0))
-        return stream.read().decode(errors="replace")
-    return ""
+def _may_have_collided(run: Run) -> bool:
+    """A port, a lock, memory or time that another run took shows as a failure that is not autograd's."""
+    return not run.succeeded and (run.failure is None or run.failure["kind"] == OTHER)
 
 
-def _last_line(path: Path) -> str:
-    return _tail(path).strip().rpartition("\n")[2]
+def _has_slept_through_a_fault(run: Run, setup: Setup) -> bool:
+    if run.shows("overslept"):
+        return True
+    is_faulty = run.failure is not None and run.failure["kind"] != OTHER
+    # Awake, the aids that it has would have carried it past that fault.
+    return run.shows("slept") and is_faulty and aids_for(run) <= setup.aids
 
 
 def _read_records(folder: Path) -> dict[str, Record]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from ...faults.registry import SYMPTOMS
+from ...faults.stale_graph.rule import OLD_GRAPHS
 from ...probe.protocol import DEFAULT_STEPS, NO_CUDA, Aid, Failure, Fault, Nudge, Objection, Place, Record
 from . import problems
 
@@ -46,6 +47,8 @@ class Setup:
     aids: frozenset[Aid] = frozenset()
     constants: frozenset[str] = frozenset()
     is_tentative: bool = False
+    window: int = 0
+    expected: tuple[tuple[str, float], ...] = ()
     jitter: bool = False
     nudge: tuple[int, int, float] | None = None
     is_repeat: bool = False  # changes nothing but the cache's key
@@ -65,6 +68,16 @@ class Run:
     timeout: float = 0.0
     cuda_on_cpu: bool = False
     seconds: float = 0.0
+    excused: tuple[Failure, ...] = ()  # see `excuses`
+
+    def shows(self, flag: Literal["parted", "is_sampled", "slept", "overslept"]) -> bool:
+        """Whether any process's record says so."""
+        return any(record[flag] for record in self.records.values())
+
+    @property
+    def is_cut_short(self) -> bool:
+        """By safegrad, or by a failure that is excused."""
+        return self.stopped or bool(self.excused)
 
     @cached_property
     def failure(self) -> Failure | None:
@@ -195,3 +208,14 @@ def is_silent(fault: Fault) -> bool:
 def is_loud(fault: Fault) -> bool:
     """Whether eager autograd raises an error for it."""
     return not SYMPTOMS[fault["kind"]].is_compilers and not is_silent(fault)
+
+
+def aids_for(run: Run) -> set[Aid]:
+    """Those that would carry the program past what this run met."""
+    aids: set[Aid] = set()
+    symptom = SYMPTOMS.get(run.failure["kind"]) if run.failure else None
+    if symptom and symptom.aid:
+        aids.add(symptom.aid)
+    if any(fault["kind"] in OLD_GRAPHS for fault in run.faults):
+        aids.add("retain")
+    return aids

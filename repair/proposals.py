@@ -1,0 +1,114 @@
+"""The next steps that a search can take: the codemods' candidates that fit a reading, likeliest first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..analysis.findings import Finding
+from ..codemods.candidate import Candidate, Treatment
+from ..codemods.registry import candidates
+from ..faults.stale_graph.rule import OLD_GRAPHS
+from ..source.text import Edit, Sources, apply_edits, changed_files
+from ..verification.oracles.references import Reference
+from .explanation import joined_titles
+
+MOST_FINDINGS_TRIED = 3  # one at a time
+
+
+@dataclass(frozen=True)
+class Fix:
+    finding: Finding
+    title: str
+    sources: Sources  # with this fix and those before it
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One candidate, or one for each of several findings."""
+
+    fixes: tuple[Fix, ...]
+    may_cure_all: bool  # whether it has a fix for every finding
+
+    @property
+    def sources(self) -> Sources:
+        return self.fixes[-1].sources
+
+    @property
+    def title(self) -> str:
+        return joined_titles(fix.title for fix in self.fixes)
+
+
+def proposals(findings: list[Finding], sources: Sources, reference: Reference) -> Iterator[Proposal]:
+    """The codemods for a later finding run only once its proposals are asked for."""
+    together = _together(findings, sources, reference)
+    if together:
+        yield together
+    for finding in findings[:MOST_FINDINGS_TRIED]:
+        for candidate, patched in _fitting(finding, sources, reference):
+            yield Proposal((Fix(finding, candidate.title, patched),), len(findings) == 1)
+
+
+def _together(findings: list[Finding], sources: Sources, reference: Reference) -> Proposal | None:
+    """The best candidate for each finding at once, so that many faulty places take one run."""
+    separate = list(filter(_is_cured_on_its_own, findings))
+    if len(separate) < 2:
+        return None
+
+    fixes: list[Fix] = []
+    edits: list[Edit] = []
+    covered = 0
+    for finding in separate:
+        cures = [candidate for candidate, _ in _fitting(finding, sources, reference)]
+        if any(set(cure.edits).issubset(edits) for cure in cures):
+            covered += 1
+        elif cures and (patched := _applied(sources, [*edits, *cures[0].edits])):
+            covered += 1
+            edits += cures[0].edits
+            fixes.append(Fix(finding, cures[0].title, patched))
+
+    if not fixes or not all(file.parses() for file in changed_files(sources, fixes[-1].sources)):
+        return None
+    return Proposal(tuple(fixes), may_cure_all=covered == len(findings))
+
+
+def _is_cured_on_its_own(finding: Finding) -> bool:
+    """The cure for a graph that two losses share moves or merges statements, and so changes the other findings."""
+    return finding.kind not in OLD_GRAPHS or bool(finding.facts.get("carried"))
+
+
+def _applied(sources: Sources, edits: list[Edit]) -> Sources | None:
+    try:
+        return apply_edits(sources, edits)
+    except ValueError:  # They overlap.
+        return None
+
+
+def _fitting(finding: Finding, sources: Sources, reference: Reference) -> list[tuple[Candidate, Sources]]:
+    allowed = _treatments(reference)
+    fitting = [each for each in candidates(finding, sources) if each[0].gives in allowed]
+    if not {"detached", "recomputed"} <= allowed:
+        return fitting
+    # A mixed reading cuts some values and recomputes the others.
+    unlikely = "recomputed" if _is_cut(finding, reference) else "detached"
+    return sorted(fitting, key=lambda each: each[0].gives == unlikely)
+
+
+def _is_cut(finding: Finding, reference: Reference) -> bool:
+    setup = reference.experiment.setup
+    if finding.facts.get("carried") or finding.facts.get("constant") in setup.constants:
+        return True
+    return "cut" in setup.aids and bool(finding.stack("spent"))
+
+
+def _treatments(reference: Reference) -> set[Treatment]:
+    """What a candidate may do to the graph, if it is to give this reference's gradients."""
+    setup = reference.experiment.setup
+    if reference.is_by_slope:
+        return {"same", "reconnected"}
+    if "create-graph" in setup.aids:
+        return {"same", "connected"}
+    if "replay" not in setup.aids:
+        return {"same", "detached"}
+    is_mixed = setup.constants or setup.aids & {"cut", "cut-state"}
+    if is_mixed:
+        return {"same", "recomputed", "detached"}
+    return {"same", "recomputed"}

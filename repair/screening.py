@@ -1,0 +1,127 @@
+"""Refutes most wrong candidates in one short run, which spares them the judge's runs."""
+
+from dataclasses import dataclass
+
+from ..analysis.findings import Finding
+from ..faults.diagnosis import findings
+from ..probe.protocol import DEFAULT_STEPS, STEPS_PAST_FAULT, Aid
+from ..source.text import Sources
+from ..verification.comparing.agreement import agree
+from ..verification.judge import Judge
+from ..verification.oracles.references import Reference
+from ..verification.running.experiments import Experiment
+from ..verification.running.runs import Horizon, Run
+from ..verification.trial import Trial
+from ..verification.verdicts import Verdict
+from .selection import selected
+from .settings import Settings
+
+# Where the reference takes longer, a candidate first runs only until just past the faults.
+LONG_RUN_SECONDS = 3.0
+# These tell one reading from another. Without them, one run of a candidate serves every reading.
+READING_AIDS: frozenset[Aid] = frozenset(("cut", "cut-state", "replay", "create-graph"))
+
+
+@dataclass(frozen=True)
+class Assessment:
+    verdict: Verdict
+    remaining: list[Finding]
+
+
+class Screen:
+    """For the candidates that are to give one reference's gradients."""
+
+    def __init__(self, judge: Judge, reference: Reference, settings: Settings) -> None:
+        self.judge = judge
+        self.reference = reference
+        self.settings = settings
+        self.horizon = self._horizon()
+
+    def _horizon(self) -> Horizon:
+        run = self.reference.run
+        extent = self.reference.experiment.extent
+        past_faults = min(run.last_fault + STEPS_PAST_FAULT, extent.steps)
+        is_long = run.seconds > LONG_RUN_SECONDS or run.iterations > past_faults + DEFAULT_STEPS
+        # A full run is also the judge's, and costs little more if most of it lies before the fault.
+        is_late = 2 * self.judge.examination.plain.seconds > run.seconds
+        if is_long and not is_late and past_faults < run.iterations:
+            return Horizon(past_faults)
+        return extent
+
+    def first_run(self, sources: Sources, may_cure_all: bool) -> Experiment:
+        """A candidate that cures everything needs no aid, and its run is then the one that the judge observes."""
+        experiment = self.reference.experiment
+        if sources == self.reference.sources:
+            return self._showing_faults(experiment)
+        aids = frozenset({"snapshot"}) if may_cure_all else experiment.setup.aids - READING_AIDS
+        first = experiment.of(sources).varied(aids=aids, constants=frozenset(), horizon=self.horizon, is_tentative=True)
+        is_long = self.reference.run.seconds > LONG_RUN_SECONDS
+        if may_cure_all and is_long and not self.reference.is_by_slope:
+            return first.following(self.reference.run)
+        return first
+
+    def deciding(self, sources: Sources) -> Experiment:
+        return Trial(self.judge.examination, self.reference, self.judge.patched(sources)).deciding
+
+    def findings_left(self, sources: Sources, may_cure_all: bool) -> Assessment | None:
+        """What can be said under any reading. None if the candidate runs, and shows no fault."""
+        run = self._surviving(sources, may_cure_all).run
+        if not run.succeeded:
+            return self._refuted(f"the patched program {run.problem}", [])
+        examination = self.judge.examination
+        plain = examination.plain if sources is examination.sources else None
+        remaining = self._findings(sources, run, plain)
+        return self._refuted("a fault remains", remaining) if remaining else None
+
+    def _surviving(self, sources: Sources, may_cure_all: bool) -> Experiment:
+        first = self.first_run(sources, may_cure_all)
+        # A run that parts from the reference is refuted by that, whatever faults it has further on.
+        if first.run.shows("parted") and not first.run.faults and self._difference(first):
+            return first
+        return first.varied(expected=()).surviving()
+
+    def unsound_part(self, sources: Sources) -> Assessment | None:
+        """With the reference's aids for the faults that it leaves, a sound part of a patch changes no gradient."""
+        aided = self.reference.experiment.of(sources).varied(horizon=self.horizon, is_tentative=False)
+        if not aided.run.succeeded:
+            return self._refuted(f"the patched program {aided.run.problem}", [])
+        difference = self._difference(aided)
+        return self._refuted(difference, []) if difference else None
+
+    def judged(self, sources: Sources, may_cure_all: bool) -> Assessment:
+        """For a candidate whose first run showed no fault that raises."""
+        first = self._surviving(sources, may_cure_all)
+        # A fault that only compiled code minds, or a silent one, may still need the reference's aids.
+        if first.run.faults and sources != self.reference.sources:
+            refutation = self.unsound_part(sources)
+            if refutation:
+                return refutation
+        elif not first.run.faults and (difference := self._difference(first)):
+            return self._refuted(difference, [])
+
+        verdict = self.judge.against(sources, self.reference)
+        if verdict.status != "refuted":
+            return Assessment(verdict, [])
+        # The fault may lie past the screening horizon, or show only in a plain run.
+        whole = self.reference.experiment.again().of(sources)
+        if sources == self.reference.sources:
+            whole = self.reference.experiment
+        aided = self._showing_faults(whole).run
+        return Assessment(verdict, self._findings(sources, aided, self.deciding(sources).run))
+
+    def _difference(self, experiment: Experiment) -> str | None:
+        if self.reference.is_by_slope:
+            return None
+        proof = agree(self.reference.experiment, experiment).proof
+        return proof.text if proof else None
+
+    def _showing_faults(self, experiment: Experiment) -> Experiment:
+        """A replay leaves no outdated graph to be found."""
+        return experiment.varied(aids=experiment.setup.aids - {"replay"})
+
+    def _findings(self, sources: Sources, aided: Run, plain: Run | None) -> list[Finding]:
+        return selected(findings(sources, aided, plain), sources, self.settings)
+
+    def _refuted(self, reason: str, remaining: list[Finding]) -> Assessment:
+        verdict = Verdict("refuted", self.reference.run.device, reason, obligation="evidence")
+        return Assessment(verdict, remaining)

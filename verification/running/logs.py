@@ -1,0 +1,67 @@
+"""Reads what a run printed, and words the records of it that `--verbose` shows."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from ..verdicts import plural
+from .runs import Program, Run, Setup
+
+OUTPUT_BYTES = 4000  # of a program's output, that a `Run` keeps
+LOGGED_BYTES = 1_000_000  # that the debug log shows
+
+logger = logging.getLogger("safegrad")
+
+
+def tail(path: Path, size: int = OUTPUT_BYTES) -> str:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as stream:
+        stream.seek(max(path.stat().st_size - size, 0))
+        return stream.read().decode(errors="replace")
+    return ""
+
+
+def log_run(number: int, program: Program, is_patched: bool, setup: Setup, run: Run) -> None:
+    logger.debug(
+        "run %d: `%s` (%s; %s sources) took %s in %.2f seconds, and %s",
+        number,
+        program,
+        _manner(setup, run),
+        "patched" if is_patched else "unpatched",
+        plural(run.iterations, "step"),
+        run.seconds,
+        _ending(run),
+    )
+
+
+def log_output(number: int, log: Path) -> None:
+    output = tail(log, LOGGED_BYTES).rstrip()
+    if not output:
+        return
+    heading = f"output of run {number}"
+    if log.stat().st_size > LOGGED_BYTES:
+        heading += f" (its last {LOGGED_BYTES} bytes)"
+    logger.debug("%s:\n%s", heading, output)
+
+
+def _manner(setup: Setup, run: Run) -> str:
+    """What tells one run of a program from the next."""
+    manner = "aids: " + ", ".join(sorted(setup.aids)) if setup.aids else "plain run"
+    if setup.jitter:
+        manner += "; jittered"
+    if setup.nudge:
+        manner += "; nudged"
+    if setup.is_repeat:
+        manner += "; repeated"
+    if run.shows("slept"):
+        manner += "; routine loops untraced"
+    return manner
+
+
+def _ending(run: Run) -> str:
+    if run.shows("overslept"):
+        return "needed what it had not traced"
+    if not run.succeeded:
+        return run.problem
+    if run.shows("parted"):
+        return "was stopped at its first difference"
+    return "was cut short by safegrad" if run.stopped else "finished"
