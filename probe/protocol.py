@@ -139,6 +139,7 @@ class Plan(TypedDict):
     # Files that this version has in another state than the disk: where each one's contents are, or None if it lacks it.
     layered: dict[str, str | None]
     scratch: str  # where the program's writes go
+    code_folder: str  # where compiled modules are kept for later runs
     writable: list[str]  # folders that it may really write to
     # A run is stopped once it has had both. With no seconds, it is stopped after exactly that many steps.
     steps: int

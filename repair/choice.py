@@ -109,7 +109,9 @@ class Repair:
     def _offers(self, references: Iterable[Reference], known: Iterable[Offer] = ()) -> list[Offer]:
         """One for each way to train."""
         offers = list(known)
-        for reference in sorted(references, key=self._search_rank):
+        ordered = sorted(references, key=self._search_rank)
+        for done, reference in enumerate(ordered, 1):
+            self.attempts.readings_to_come = len(ordered) - done
             if any(_adds_nothing(reference, offer.reference) for offer in offers):
                 continue
             search = Search(self.judge, reference, self.settings, self.attempts)

@@ -1,5 +1,6 @@
 """Refutes most wrong candidates in one short run, which spares them the judge's runs."""
 
+import math
 from dataclasses import dataclass
 
 from ..analysis.findings import Finding
@@ -78,7 +79,8 @@ class Screen:
         # A run that parts from the reference is refuted by that, whatever faults it has further on.
         if first.run.shows("parted") and not first.run.faults and self._difference(first):
             return first
-        return first.varied(expected=()).surviving()
+        # A candidate that needs an aid which the reference does not has brought a fault of its own.
+        return first.varied(expected=()).surviving(within=self.reference.experiment.setup.aids)
 
     def unsound_part(self, sources: Sources) -> Assessment | None:
         """With the reference's aids for the faults that it leaves, a sound part of a patch changes no gradient."""
@@ -102,12 +104,19 @@ class Screen:
         verdict = self.judge.against(sources, self.reference)
         if verdict.status != "refuted":
             return Assessment(verdict, [])
-        # The fault may lie past the screening horizon, or show only in a plain run.
-        whole = self.reference.experiment.again().of(sources)
-        if sources == self.reference.sources:
-            whole = self.reference.experiment
-        aided = self._showing_faults(whole).run
-        return Assessment(verdict, self._findings(sources, aided, self.deciding(sources).run))
+        plain = self.deciding(sources).run
+        return Assessment(verdict, self._findings(sources, self._explaining(first, plain), plain))
+
+    def _explaining(self, first: Experiment, plain: Run) -> Run:
+        """An observed run in which the faults of the plain run show."""
+        if first.sources == self.reference.sources:
+            return first.run
+        failed_at = plain.failure["iteration"] if plain.failure else math.inf
+        has_reached = not first.run.stopped or failed_at <= first.run.iterations
+        # What compiled code makes of a spent graph shows only with the reference's aids.
+        if has_reached and not first.run.compiled:
+            return first.run
+        return self._showing_faults(self.reference.experiment.again().of(first.sources)).run
 
     def _difference(self, experiment: Experiment) -> str | None:
         if self.reference.is_by_slope:

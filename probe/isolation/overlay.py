@@ -10,12 +10,14 @@ import runpy
 import sys
 import types
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from typing import Any
 
 from ..patches import Patches
 from ..protocol import Plan
+from .code_cache import cached_code
 
 Transform = Callable[[ast.Module, str], ast.Module]
 EXTRA_RECURSION = 10_000
@@ -26,6 +28,7 @@ class Overlay:
         self.texts = plan["overlay"]
         self.files = set(plan["files"])
         self.transforms = transforms
+        self.code_folder = plan["code_folder"]
         self.lacking = {path for path, contents in plan["layered"].items() if contents is None}
         self.added = {path for path in self.texts if not os.path.exists(path)}
         self.after_import: dict[str, Callable[[Any], None]] = {}
@@ -44,18 +47,9 @@ class Overlay:
         else:
             with open(path, "rb") as stream:
                 text = decode_source(stream.read())
-        tree = ast.parse(text, filename)
-
-        # A long sum is a deep tree, which Python compiles from text but not, within its usual limit, from a tree.
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(limit + EXTRA_RECURSION)
-        try:
-            if path in self.files:
-                for transform in self.transforms:
-                    tree = transform(tree, path)
-            return compile(tree, filename, "exec", dont_inherit=True)
-        finally:
-            sys.setrecursionlimit(limit)
+        transforms = self.transforms if path in self.files else []
+        inputs = [filename, text, *(transform.__name__ for transform in transforms)]
+        return cached_code(self.code_folder, inputs, partial(_compiled, text, filename, transforms))
 
     def install(self, patches: Patches) -> None:
         if self.added or self.lacking:
@@ -82,7 +76,9 @@ class Overlay:
 
         def load_module(loader: SourceFileLoader, fullname: str) -> Any:
             filename = loader.get_filename(fullname)
-            return self.compile(filename) if self.covers(filename) else get_code(loader, fullname)
+            # A run writes no bytecode, so Python would compile a fresh checkout again each time.
+            is_ours = self.covers(filename) or os.path.realpath(filename) in self.files
+            return self.compile(filename) if is_ours else get_code(loader, fullname)
 
         def run_module(loader: SourceFileLoader, module: types.ModuleType) -> None:
             exec_module(loader, module)
@@ -136,3 +132,16 @@ class Overlay:
             vars(main)["display"] = print
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         exec(self.compile(main.__file__), vars(main))
+
+
+def _compiled(text: str, filename: str, transforms: list[Transform]) -> types.CodeType:
+    tree = ast.parse(text, filename)
+    # A long sum is a deep tree, which Python compiles from text but not, within its usual limit, from a tree.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + EXTRA_RECURSION)
+    try:
+        for transform in transforms:
+            tree = transform(tree, os.path.realpath(filename))
+        return compile(tree, filename, "exec", dont_inherit=True)
+    finally:
+        sys.setrecursionlimit(limit)

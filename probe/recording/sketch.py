@@ -13,42 +13,64 @@ from ..protocol import Sketch, Tensor
 PROJECTIONS = 8
 # A longer tensor is folded into rows of this width, so that the random directions stay small.
 WIDTH = 2048
-ROWS_PER_CHUNK = 512  # how many are converted to float64 at once
-CHUNK = ROWS_PER_CHUNK * WIDTH
+# How many rows are converted to float64 at once: what a CPU's cache holds, and elsewhere enough for few kernels.
+CPU_ROWS = 32
+DEVICE_ROWS = 512
 
 
-@lru_cache(maxsize=256)
-def _directions(seed: int, length: int, device: torch.device) -> torch.Tensor:
+def _drawn(seed: int, length: int) -> torch.Tensor:
     # A generator of its own leaves the program's random stream alone.
     generator = torch.Generator(device="cpu").manual_seed(seed)
-    drawn = torch.randn(length, PROJECTIONS, generator=generator, dtype=torch.float64, device="cpu")
-    return drawn.to(device)
+    return torch.randn(length, PROJECTIONS, generator=generator, dtype=torch.float64, device="cpu")
+
+
+@lru_cache(maxsize=WIDTH)
+def _directions(length: int, device: torch.device) -> torch.Tensor:
+    """Scaled so that the distance between two tensors' projections estimates that of the tensors."""
+    if length < WIDTH:
+        return _directions(WIDTH, device)[:length]
+    return (_drawn(0, WIDTH) / math.sqrt(PROJECTIONS)).to(device)
+
+
+@lru_cache(maxsize=64)
+def _signs(rows: int, device: torch.device) -> torch.Tensor:
+    return _drawn(1, rows).sign().to(device)
 
 
 def sketch(tensor: torch.Tensor) -> Sketch:
-    """The norm, then projections scaled so that the distance between two of them estimates that of the tensors."""
-    with torch_api.unobserved(), torch_api.outside_transforms(), torch.no_grad():
-        flat = _flat(tensor)
-        across = _directions(0, WIDTH, flat.device)
-        if len(flat) > WIDTH:
-            return _sketch_in_rows(flat, across)
-        flat = flat.double()
-        projections = flat @ across[: len(flat)] / math.sqrt(PROJECTIONS)
-        return [flat.norm().item(), *projections.tolist()]
+    """The norm, then the projections."""
+    with torch_api.unobserved():
+        if not torch_api.in_transform():
+            return _sketch(_flat(tensor))
+        with torch_api.outside_transforms():
+            return _sketch(_flat(tensor))
 
 
-def _sketch_in_rows(flat: torch.Tensor, across: torch.Tensor) -> Sketch:
+def _sketch(flat: torch.Tensor) -> Sketch:
+    length = flat.numel()
+    if length > WIDTH:
+        return _sketch_in_rows(flat)
+    flat = flat.double()
+    projections = flat.matmul(_directions(length, flat.device))
+    return [math.sqrt(flat.dot(flat).item()), *projections.tolist()]
+
+
+def _sketch_in_rows(flat: torch.Tensor) -> Sketch:
     """All rows share their directions. Each gets random signs, or two rows could swap unnoticed."""
-    squares = 0.0
-    total = across.new_zeros(PROJECTIONS)
-    for seed, chunk in enumerate(flat.split(CHUNK), 1):
-        padding = -len(chunk) % WIDTH
-        rows = torch.nn.functional.pad(chunk.double(), (0, padding)).view(-1, WIDTH)
-        signs = _directions(seed, ROWS_PER_CHUNK, flat.device)[: len(rows)].sign()
-        squares += rows.norm().item() ** 2
-        total += (rows @ across * signs).sum(0)
-    projections = total / math.sqrt(PROJECTIONS)
-    return [math.sqrt(squares), *projections.tolist()]
+    directions = _directions(WIDTH, flat.device)
+    rows_at_once = CPU_ROWS if flat.device.type == "cpu" else DEVICE_ROWS
+    squares = []
+    by_row = []
+    for chunk in flat.split(rows_at_once * WIDTH):
+        wide = chunk.double()
+        if padding := -wide.numel() % WIDTH:
+            wide = torch.nn.functional.pad(wide, (0, padding))
+        squares.append(wide.dot(wide))
+        by_row.append(wide.reshape(-1, WIDTH).mm(directions))
+
+    rows = torch.cat(by_row)
+    projections = (rows * _signs(len(rows), flat.device)).sum(0)
+    return [math.sqrt(torch.stack(squares).sum().item()), *projections.tolist()]
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -28,6 +30,7 @@ class Readouts(Observer):
         self.counts: Counter[str] = Counter()  # by line
         self.last_backward = 0  # its clock
         self.current: list[Readout] = []  # of values that were computed from the weights since then
+        self.lines: dict[tuple[CodeType, int], str] = {}  # by the instruction that reads
         self.is_reading = False  # `__repr__` calls `item` and `tolist`
 
     def install(self, patches: Patches) -> None:
@@ -53,12 +56,31 @@ class Readouts(Observer):
                 return method(tensor, *args, **kwargs)
             self.is_reading = True
             try:
-                self._read_out(places.here(), tensor)
+                self._count(sys._getframe(1), tensor)
                 return method(tensor, *args, **kwargs)
             finally:
                 self.is_reading = False
 
         return counting
+
+    def _count(self, caller: FrameType, tensor: torch.Tensor) -> None:
+        """Only some are sketched. For the others, even naming the call path would take too long."""
+        instruction = (caller.f_code, caller.f_lasti)
+        line = self.lines.get(instruction)
+        if line is None:
+            frames = places.here()
+            line = places.line_text(frames)
+            if places.in_project(frames[:1]) and frames[0][0] is caller.f_code:
+                self.lines[instruction] = line
+
+        if not line or self.counts[line] >= MOST_READOUTS:
+            return
+        if self.counts[line] % STRIDE_ASLEEP == 0:
+            self._read_out(places.here(), tensor)
+            return
+        self.counts[line] += 1
+        record = self.faults.record
+        record["readouts"].append(Readout(line=line, iteration=record["iterations"], value=[], may_be_outdated=False))
 
     def _is_the_programs(self) -> bool:
         recorder = self.trace.recorder
@@ -77,12 +99,11 @@ class Readouts(Observer):
         if torch_api.in_transform() or not torch_api.has_values(tensor):
             return
         self.counts[line] += 1
-        is_sketched = not self.trace.sleep.is_asleep or self.counts[line] % STRIDE_ASLEEP == 0
         weighted_at = self.history.storage(tensor).weighted_at
         readout = Readout(
             line=line,
             iteration=self.faults.record["iterations"],
-            value=sketch(tensor) if is_sketched else [],
+            value=sketch(tensor),
             may_be_outdated=weighted_at is not None,
         )
         self.faults.record["readouts"].append(readout)

@@ -21,9 +21,9 @@ from ..recording.recorder import Recorder
 from .history import nodes_alive
 from .instrument import ROUTINE, TURN
 
-# A loop is traced for both this many turns and this many statements, before it counts as routine.
+# A loop is traced for both this many turns and this many statements and operations, before it counts as routine.
 FEWEST_TURNS = 4
-FEWEST_STATEMENTS = 500
+FEWEST_EVENTS = 600
 # The iterations at the start of the window, whose graphs may have been begun asleep.
 WAKING_ITERATIONS = 2
 # These act on operations that no fault marks out, so they have to see every one.
@@ -44,7 +44,7 @@ Install = Callable[[Patches], None]
 
 @dataclass
 class Stretch:
-    """Turns of one loop, one after another, that were all routine. Times are counts of statements."""
+    """Turns of one loop, one after another, that were all routine. Times are counts of statements and operations."""
 
     start: int
     last_turn: int
@@ -104,7 +104,7 @@ class Sleep:
         stretch.turns += 1
         stretch.last_turn = self.clock
         stretch.alive = alive
-        is_routine = stretch.turns >= FEWEST_TURNS and self.clock - stretch.start >= FEWEST_STATEMENTS
+        is_routine = stretch.turns >= FEWEST_TURNS and self.clock - stretch.start >= FEWEST_EVENTS
         if is_routine and self._can_sleep():
             self._fall_asleep(stretch)
 

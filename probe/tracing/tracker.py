@@ -138,6 +138,7 @@ class Tracker(TorchFunctionMode):
         return self._follow(call)
 
     def _follow(self, call: Call) -> Any:
+        self.sleep.clock += 1
         for hook in self.on_call:
             hook(call)
         for hook in self.intercepts:

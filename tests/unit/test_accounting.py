@@ -25,6 +25,7 @@ def observe(tmp_path):
             overlay={},
             layered={},
             scratch=str(tmp_path),
+            code_folder="",
             writable=[],
             steps=100,
             seconds=0,

@@ -22,7 +22,7 @@ WATCHED = ("torch", "functorch", "numpy.random", *sys.stdlib_module_names)
 def plan(*aids, **changes):
     empty = {name: [] for name in ("files", "writable", "constants", "intended")}
     off = dict.fromkeys(("is_tentative", "cuda_on_cpu", "jitter", "forks_ranks"), False)
-    off.update(window=0, may_sleep=True, expected={})
+    off.update(window=0, may_sleep=True, expected={}, code_folder="")
     fields = dict(folder="", scratch="", overlay={}, layered={}, steps=50, seconds=0, nudge=None, **empty, **off)
     return Plan(**{**fields, "aids": list(aids), **changes})
 

@@ -69,12 +69,14 @@ class Experiment:
         steps = reference.records["main"]["steps"]
         return self.varied(expected=tuple((step_key(step), gradient_size(step)) for step in steps))
 
-    def surviving(self) -> "Experiment":
+    def surviving(self, within: frozenset[Aid] | None = None) -> "Experiment":
         """Adds an aid for each exception in turn, so that the run departs from the program only where it must."""
         needed = aids_for(self.run)
+        if within is not None:
+            needed &= within
         if needed <= self.setup.aids:
             return self
-        return self.varied(*needed).surviving()
+        return self.varied(*needed).surviving(within)
 
     def completed(self) -> "Experiment":
         """Goes on where an objection has stopped a tentative run."""

@@ -69,6 +69,8 @@ class Runner:
 
     def __enter__(self) -> Self:
         self.scratch = Path(tempfile.mkdtemp(prefix="safegrad-")).resolve()
+        self.code_folder = self.scratch / "code"
+        self.code_folder.mkdir()
         self.server = Server(self.python, self.variables, self.scratch)
         return self
 
@@ -174,13 +176,15 @@ class Runner:
         # A notebook's file is JSON, so even an unchanged one runs from its text.
         notebooks = [file for file in sources.values() if isinstance(file, Notebook)]
         overlaid = [*changed_files(self.on_disk, sources), *notebooks]
+        shared = environment.shared_folders(self.variables, program.folder)
         return Plan(
             folder=str(folder / "records"),
             files=[str(path) for path in sources],
             overlay={str(file.path): file.text for file in overlaid},
             layered={str(path): contents and str(contents) for path, contents in program.layered},
             scratch=str(folder),
-            writable=[str(folder), *environment.shared_folders(self.variables, program.folder)],
+            code_folder=str(self.code_folder),
+            writable=[str(folder), str(self.code_folder), *shared],
             steps=setup.horizon.steps,
             seconds=setup.horizon.seconds,
             is_tentative=setup.is_tentative,
