@@ -9,6 +9,7 @@ from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import replace
 from ..editing.statements import insert_before, nodes_in
+from .targets import written_variable
 
 TITLE = "write to a copy"
 
@@ -17,7 +18,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if finding.facts.get("reading") in ("update", "scratch"):
         return
     for syntax, writer in project.find(finding.stack("written")[:1]):
-        name = _written_variable(syntax, writer)
+        name = written_variable(syntax, writer)
         if name is None or name == "self":
             continue
         statement = syntax.statement(writer)
@@ -42,27 +43,3 @@ def _own_copy(syntax: Syntax, function: Function, name: str) -> Iterator[Edit]:
     for node in nodes_in(function.body):
         if isinstance(node, ast.Name) and node.id == name:
             yield replace(syntax, node, copy)
-
-
-def _written_variable(syntax: Syntax, node: ast.AST) -> str | None:
-    while not isinstance(node, ast.Name):
-        if isinstance(node, ast.Assign):
-            node = node.targets[0]
-        elif isinstance(node, ast.AugAssign):
-            node = node.target
-        elif isinstance(node, ast.Call):
-            node = _written_part(syntax, node)
-        elif isinstance(node, ast.Subscript | ast.Attribute | ast.Expr):
-            node = node.value
-        else:
-            return None
-    return node.id
-
-
-def _written_part(syntax: Syntax, call: ast.Call) -> ast.expr:
-    """`x.add_(y)` writes to its receiver, and `torch.relu_(x)` to its first argument."""
-    function = call.func
-    is_in_place = isinstance(function, ast.Attribute) and function.attr.endswith("_")
-    if is_in_place and not syntax.qualified(function):
-        return function
-    return call.args[0] if call.args else function

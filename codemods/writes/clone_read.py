@@ -7,6 +7,7 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
+from .targets import is_only_written
 
 TITLE = "clone the read"
 MOST_RESULTS = 2
@@ -17,7 +18,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     # An operation that saves its own result keeps it safe if the program carries on with a copy.
     results = list(project.expressions(finding.expressions("results")))
     for syntax, node, _ in results[:MOST_RESULTS]:
-        if not isinstance(syntax.parents[node], ast.Expr):
+        if not is_only_written(syntax, node):
             yield _cloning("clone the saved result", syntax, [node], 20)
 
     reads = list(project.expressions(finding.expressions("reads")))

@@ -12,6 +12,7 @@ from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
 from ..editing.statements import last_line
 from . import out_of_place
+from .targets import written_variable
 
 TITLE = "copy the tensor where it gets a second name"
 
@@ -21,7 +22,9 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         statement = syntax.statement(write)
         if _is_taken_for_a_function(syntax, write):
             yield from out_of_place.propose(finding, project)
-        name = _written_name(write)
+        name = written_variable(syntax, write)
+        if name is None:
+            continue
         binding = _last_binding(syntax, statement, name)
         if binding is None or not isinstance(binding.value, ast.Name):
             continue
@@ -43,22 +46,6 @@ def _is_taken_for_a_function(syntax: Syntax, write: ast.AST) -> bool:
     if not isinstance(operand, ast.Name) or operand.id in names_bound(statement):
         return False
     return _is_read_next(syntax, statement, operand.id)
-
-
-def _written_name(write: ast.AST) -> str:
-    """The variable at the root of `b[0] = 1`, `b += 1` or `b.add_(1)`."""
-    while not isinstance(write, ast.Name):
-        if isinstance(write, ast.Assign):
-            write = write.targets[0]
-        elif isinstance(write, ast.AugAssign):
-            write = write.target
-        elif isinstance(write, ast.Call):
-            write = write.func
-        elif isinstance(write, ast.Expr | ast.Subscript | ast.Attribute):
-            write = write.value
-        else:
-            return ""
-    return write.id
 
 
 def _mentions(syntax: Syntax, statement: ast.stmt, name: str) -> list[ast.Name]:

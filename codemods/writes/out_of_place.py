@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import libcst as cst
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, dotted, is_true, keyword, parameters_of
+from ...analysis.syntax import Syntax, called_name, dotted, is_true, keyword, last_name, parameters_of
 from ...faults.overwritten.rule import OVERWRITTEN
 from ...probe.protocol import Role
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import (
+    chained,
     drop_keyword,
     insert_at,
     parenthesized,
@@ -25,6 +26,7 @@ from ..editing.expressions import (
 TITLE = "write out of place"
 # Dropping the underscore from these does not give the same operation out of place.
 WITHOUT_TWIN = {"zero_", "fill_", "copy_", "normal_", "uniform_", "random_", "set_", "resize_", "requires_grad_"}
+RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_")
 SUMS = (ast.Add, ast.Sub)
 TIGHTER_THAN_SUMS = (ast.Mult, ast.Div, ast.MatMult, ast.FloorDiv, ast.Mod, ast.Pow)
 # Ranks on either side of that of `clone_read`.
@@ -37,9 +39,8 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         return
     if finding.facts.get("writer") == "broadcast":
         return
-    for syntax, call in project.calls(finding.stack("module")[:1], ""):
-        for edit in _inplace_off(syntax, call):
-            yield Candidate("turn `inplace` off", (edit,), 15)
+    for edit in _settings_off(finding, project):
+        yield Candidate("turn `inplace` off", (edit,), 15)
     yield from at(finding, project, "written")
 
 
@@ -49,31 +50,64 @@ def at(finding: Finding, project: Project, role: Role) -> Iterator[Candidate]:
         if isinstance(writer, ast.Expr):
             writer = writer.value
         if isinstance(writer, ast.AugAssign):
-            edit = _plain_assignment(syntax, writer)
-            yield Candidate(TITLE, (edit,), _rank(finding, syntax, writer, writer.target))
+            yield from _out_of_place_assignment(finding, project, syntax, writer)
         elif isinstance(writer, ast.Call):
             yield from _out_of_place_call(finding, syntax, writer)
 
 
+def has_twin(name: str) -> bool:
+    """Whether a method writes in place, and does the same out of place without its underscore."""
+    return name.endswith("_") and name not in WITHOUT_TWIN
+
+
+def _out_of_place_assignment(
+    finding: Finding, project: Project, syntax: Syntax, writer: ast.AugAssign
+) -> Iterator[Candidate]:
+    if not _indexes_the_tensor(finding, project, syntax, writer.target):
+        edit = _plain_assignment(syntax, writer)
+        yield Candidate(TITLE, (edit,), _rank(finding, syntax, writer, writer.target))
+    elif _saves_itself(finding, syntax, writer):
+        # `x[i] = x[i] ** 2` still writes to `x`, and so over the operand that it now saves.
+        edit = _plain_assignment(syntax, writer, "clone")
+        yield Candidate("compute on a copy of the slice", (edit,), AFTER_THE_CLONE)
+
+
+def _indexes_the_tensor(finding: Finding, project: Project, syntax: Syntax, target: ast.expr) -> bool:
+    """Whether the run shows that the `x` of `x[i]` is the overwritten tensor, and no list that holds it."""
+    if finding.kind != OVERWRITTEN or not isinstance(target, ast.Subscript):
+        return False
+    if finding.facts.get("writer") == "__setitem__":
+        return True
+    sites = (*finding.expressions("results"), *finding.expressions("aliases"))
+    return any(node is target.value for _, node, _ in project.expressions(sites))
+
+
+def _saves_itself(finding: Finding, syntax: Syntax, writer: ast.AST) -> bool:
+    return any(syntax.span(writer).contains(span) for span in finding.stack("saved"))
+
+
 def _rank(finding: Finding, syntax: Syntax, writer: ast.AST, target: ast.expr) -> int:
     """Before the clone only where no caller can rely on the write, and a clone is a detour."""
+    # Out of place this gives a view, and a slice or a result that it reshapes has no other name.
+    if called_name(writer) in RESHAPING and not dotted(target):
+        return BEFORE_THE_CLONE
     base = target.value if isinstance(target, ast.Subscript) else target
     is_local = isinstance(base, ast.Name) and base.id not in parameters_of(syntax.scope(writer))
-    saves_itself = any(syntax.span(writer).contains(span) for span in finding.stack("saved"))
+    saves_itself = _saves_itself(finding, syntax, writer)
     clone_is_a_detour = finding.facts.get("output") or saves_itself or finding.kind != OVERWRITTEN
     if is_local and clone_is_a_detour:
         return BEFORE_THE_CLONE
     return AFTER_THE_CLONE
 
 
-def _plain_assignment(syntax: Syntax, writer: ast.AugAssign) -> Edit:
-    """`x += y` to `x = x + y`."""
+def _plain_assignment(syntax: Syntax, writer: ast.AugAssign, *methods: str) -> Edit:
+    """`x += y` to `x = x + y`, or to `x = x.method() + y`."""
 
     def change(node: cst.AugAssign) -> cst.Assign:
         # libcst calls the operator of `+=` AddAssign, and that of `+` Add.
         operator = getattr(cst, type(node.operator).__name__.removesuffix("Assign"))()
         right = node.value if _value_binds_tighter(writer) else parenthesized(node.value)
-        operation = cst.BinaryOperation(node.target, operator, right)
+        operation = cst.BinaryOperation(chained(node.target, *methods), operator, right)
         return cst.Assign([cst.AssignTarget(node.target)], operation)
 
     return rewrite_statement(syntax, writer, change)
@@ -93,7 +127,7 @@ def _out_of_place_call(finding: Finding, syntax: Syntax, call: ast.Call) -> Iter
     name = called_name(call)
     if keyword(call, "inplace") is not None:
         edit = drop_keyword(syntax, call, "inplace")
-    elif name.endswith("_") and name not in WITHOUT_TWIN:
+    elif has_twin(name):
         edit = replace(syntax, call.func, syntax.text(call.func)[:-1])
     else:
         return
@@ -116,6 +150,31 @@ def _written_by(syntax: Syntax, call: ast.Call) -> ast.expr | None:
         return call.args[0]
     if isinstance(call.func, ast.Attribute):
         return call.func.value
+    return None
+
+
+def _settings_off(finding: Finding, project: Project) -> Iterator[Edit]:
+    """For a module that writes in place, where it was told to."""
+    setter = finding.stack("module")[:1]
+    for syntax, node in project.find(setter):
+        if value := _assigned_to_inplace(syntax, node):
+            yield replace(syntax, value, "False")
+            return
+    for syntax, call in project.calls(setter, ""):
+        yield from _inplace_off(syntax, call)
+
+
+def _assigned_to_inplace(syntax: Syntax, node: ast.AST) -> ast.expr | None:
+    """The value in `layer.inplace = value` or in `setattr(layer, "inplace", value)`."""
+    if isinstance(node, ast.Attribute):
+        node = syntax.statement(node)
+    elif isinstance(node, ast.Expr):
+        node = node.value
+    match node:
+        case ast.Assign(targets=targets) if all(last_name(target) == "inplace" for target in targets):
+            return node.value
+        case ast.Call(func=ast.Name(id="setattr"), args=[_, ast.Constant(value="inplace"), value]):
+            return value
     return None
 
 

@@ -6,10 +6,14 @@ from ..rule import Family, Rule, Symptom
 LEAF = Kind("leaf")
 VIEW = Kind("view")
 FUNCTION_VIEW = Kind("function-view")
+UNTRACKED_VIEW = Kind("untracked-view")
 EXPANDED = Kind("expanded")
 OUT = Kind("out")
 INFERENCE = Kind("inference")
 CAPTURED = Kind("captured")
+UNBATCHED = Kind("unbatched")
+# Under `vmap`, some writes to an unbatched tensor raise this. Anywhere else it is an ordinary error of shapes.
+BROADCAST_ERROR = "doesn't match the broadcast shape"
 
 SG401 = Rule(
     code="SG401",
@@ -37,9 +41,9 @@ SG402 = Rule(
     code="SG402",
     name="write to a view that autograd cannot follow",
     explanation=(
-        "Views from `chunk`, `split`, `unbind` or a loop over a tensor, and outputs of custom Functions and "
-        "of modules with backward hooks, cannot be written to. The fix writes out of place, or takes the "
-        "views one at a time."
+        "Views from `chunk`, `split`, `unbind` or a loop over a tensor, views made under `no_grad`, and outputs of "
+        "custom Functions and of modules with backward hooks, cannot be written to. The fix writes out of place, "
+        "takes the views in a way that autograd can follow, or detaches the one made under `no_grad`."
     ),
     before="a, b = net(x).chunk(2)\na *= 2\n(a * b).sum().backward()\n",
     after="a, b = net(x).chunk(2)\na = a * 2\n(a * b).sum().backward()\n",
@@ -54,6 +58,14 @@ SG402 = Rule(
             codemods=("writes.own_memory", "writes.out_of_place", "writes.clone_before_write"),
         ),
         Symptom(
+            UNTRACKED_VIEW,
+            headline="{} writes to a view that was made under `no_grad`",
+            located_by=("written",),
+            errors=("created in no_grad mode and is being modified",),
+            aid="legal-write",
+            codemods=("writes.detach_view", "writes.out_of_place", "writes.clone_before_write"),
+        ),
+        Symptom(
             VIEW,
             headline="{} writes to one of several views that a single call made",
             located_by=("written",),
@@ -63,7 +75,7 @@ SG402 = Rule(
                 "view was created in no_grad mode",
             ),
             aid="legal-write",
-            codemods=("writes.out_of_place", "writes.clone_before_write", "writes.index_views"),
+            codemods=("writes.out_of_place", "writes.clone_before_write", "writes.index_views", "writes.split_views"),
         ),
     ),
 )
@@ -132,7 +144,8 @@ SG406 = Rule(
     code="SG406",
     name="write to a captured tensor in a transform",
     explanation=(
-        "A function under a `torch.func` transform writes to a tensor from outside it. The fix writes out of place."
+        "A function under a `torch.func` transform writes to a tensor from outside it, or under `vmap` to one that "
+        "is not batched. The fix writes out of place, or makes the tensor from a batched one."
     ),
     before=(
         "def shifted(z, total=torch.ones(4, 3)):\n"
@@ -158,6 +171,14 @@ SG406 = Rule(
             errors=("would mutate a captured Tensor",),
             aid="legal-write",
             codemods=("writes.out_of_place", "writes.clone_before_write"),
+        ),
+        Symptom(
+            UNBATCHED,
+            headline="{} writes batched values to a tensor that `vmap` has not batched",
+            located_by=("written",),
+            errors=("is not possible because there exists a Tensor `other`",),
+            aid="legal-write",
+            codemods=("writes.batch_tensor", "writes.out_of_place"),
         ),
     ),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,24 +17,24 @@ from ...probe.protocol import Kind, RecordedSite, Role, SiteRole
 from ...probe.tracing.history import Operation, before, map_tensors, sites, tensors_in
 from .inference import Inference
 from .leaf_writes import LeafWrites
-from .rule import CAPTURED, EXPANDED, FUNCTION_VIEW, INFERENCE, LEAF, OUT, VIEW
+from .rule import CAPTURED, EXPANDED, FUNCTION_VIEW, INFERENCE, LEAF, OUT, UNBATCHED, UNTRACKED_VIEW, VIEW
+from .segments import watch_segments
+from .stand_ins import StandIn, StandIns
+from .unbatched import UnbatchedWrites
+from .untracked_views import UntrackedViews
 
 SPLITTING = ("unbind", "chunk", "split")
+# These give several views too, each as if from a call of its own.
+SLICING = ("tensor_split", "hsplit", "vsplit", "dsplit")
 EXPANDING = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid")
-
-
-class StandIn(NamedTuple):
-    """Until the next backward, a copy takes the place of a tensor that cannot be written to."""
-
-    base: torch.Tensor
-    copy: torch.Tensor
-    is_scratch: bool  # whether the tensor then takes the copy's values
 
 
 class LegalWrites(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.stand_ins: dict[int, StandIn] = {}  # by the id of the base
+        self.stand_ins = StandIns()
+        self.unbatched = UnbatchedWrites(self.faults, self.stand_ins)
+        self.untracked = UntrackedViews(self.faults)
         self.scratch_leaves: list[torch.Tensor] = []
         self.leaf_writes = LeafWrites(self.faults, self.ledger)
         # For a view that came with others from one call: that call, and the view's version then.
@@ -42,6 +42,9 @@ class LegalWrites(Observer):
         self.inference = Inference(self.history, self.faults)
 
     def install(self, patches: Patches) -> None:
+        if "legal-write" in self.aids:
+            watch_segments(patches, self.history)
+            self.unbatched.install(patches)
         if "copy-function-views" in self.aids:
             self._copy_function_views(patches)
         if "inference-as-no-grad" in self.aids:
@@ -50,13 +53,15 @@ class LegalWrites(Observer):
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if call.is_in_step and "legal-write" not in self.aids:
             return run(call)
-        if self.stand_ins:
-            call = self._with_stand_ins(call)
+        if self.stand_ins.by_base:
+            call = self.stand_ins.applied_to(call)
+        if self.untracked.detached or self.untracked.writes:
+            call = self.untracked.applied_to(call)
         try:
             result = run(call)
         except RuntimeError as error:
-            kind = kind_of(error)
-            if "legal-write" not in self.aids or kind not in (LEAF, CAPTURED, OUT):
+            kind = UNBATCHED if self.unbatched.explains(error, call) else kind_of(error)
+            if "legal-write" not in self.aids or not self._can_make_legal(kind):
                 raise
         else:
             return self._writable(result, call.operation)
@@ -64,10 +69,10 @@ class LegalWrites(Observer):
             return self._copy_into_out(call)
         return self._write_legally(call, kind)
 
-    def _with_stand_ins(self, call: Call) -> Call:
-        """Another call, so that the other observers still see the program's own tensors."""
-        args, kwargs = map_tensors(self._stand_in, (call.args, call.kwargs))
-        return Call(call.operation, call.function, args, kwargs)
+    def _can_make_legal(self, kind: Kind) -> bool:
+        if kind == UNBATCHED:
+            return bool(self.unbatched.running)
+        return kind in (LEAF, CAPTURED, OUT, UNTRACKED_VIEW)
 
     def _copy_into_out(self, call: Call) -> Any:
         frames = call.operation.frames
@@ -83,6 +88,15 @@ class LegalWrites(Observer):
         write = call.operation
         target, *others = tensors_in([*call.args, *call.kwargs.values()])
         base = torch_api.base_of(target)
+        if kind == UNBATCHED:
+            self.unbatched.admit(write, base, others)
+            return self.stand_ins.applied_to(call).run()
+        if kind == UNTRACKED_VIEW:
+            if not (base.is_leaf and base.requires_grad):
+                self.untracked.admit(write, target)
+                return self.untracked.applied_to(call).run()
+            kind = LEAF
+
         reading = "copy" if kind == CAPTURED else self.leaf_writes.reading(base, others, write)
         stacks: dict[Role, places.Frames] = {
             "made": self.history.storage(base).made_leaf,
@@ -95,8 +109,8 @@ class LegalWrites(Observer):
         if reading == "update":
             with torch.no_grad():
                 return call.run()
-        self.stand_ins[id(base)] = StandIn(base, base.clone(), is_scratch=reading == "scratch")
-        return self._with_stand_ins(call).run()
+        self.stand_ins.add(StandIn(base, base.clone(), is_scratch=reading == "scratch"))
+        return self.stand_ins.applied_to(call).run()
 
     def _writable(self, result: Any, operation: Operation) -> Any:
         if "own-memory" in self.aids and operation.name in EXPANDING:
@@ -105,22 +119,9 @@ class LegalWrites(Observer):
             return map_tensors(_single_view, result)
         return result
 
-    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        stand_in = self.stand_ins.get(id(torch_api.base_of(tensor)))
-        if stand_in is None:
-            return tensor
-        if stand_in.base is tensor:
-            return stand_in.copy
-        # The same view, of the copy.
-        offset = tensor.storage_offset() - stand_in.base.storage_offset()
-        return stand_in.copy.as_strided(tensor.shape, tensor.stride(), offset)
-
     def after_backward(self, backward: BackwardCall) -> None:
-        for base, copy, is_scratch in self.stand_ins.values():
-            if is_scratch:
-                base.data.copy_(copy.detach())
-                self.scratch_leaves.append(base)
-        self.stand_ins.clear()
+        self.scratch_leaves += self.stand_ins.release()
+        self.untracked.writes.clear()
         self.trace.recorder.ignored = {id(leaf) for leaf in self.scratch_leaves}
 
     def on_operation(self, call: Call) -> None:
@@ -132,6 +133,10 @@ class LegalWrites(Observer):
             self._check_write(tensor, operation)
         if "legal-write" in self.aids and torch.is_grad_enabled():
             self._note_split_views(operation, call.inputs, call.results)
+        if "legal-write" in self.aids and operation.is_view:
+            self.untracked.note_views(call)
+        if self.unbatched.running:
+            self.unbatched.note(call)
 
         if self.inference.depth:
             self._restrict_new_storages(call, INFERENCE)
@@ -153,7 +158,7 @@ class LegalWrites(Observer):
             return not self.inference.depth
         if restriction == FUNCTION_VIEW:
             return tensor.requires_grad and torch.is_grad_enabled()
-        return restriction == EXPANDED
+        return restriction in (EXPANDED, LEAF)
 
     def _restrict_new_storages(self, call: Call, kind: Kind) -> None:
         sources = {torch_api.address(tensor) for tensor in call.inputs}
@@ -171,7 +176,8 @@ class LegalWrites(Observer):
                     self._report(VIEW, origin, writes[-1], tensor)
 
         # A view of such a view is restricted like it.
-        if operation.is_view and (origin or len(results) > 1 or operation.name in SPLITTING):
+        is_split = operation.name in SPLITTING or (len(results) > 1 and operation.name not in SLICING)
+        if operation.is_view and (origin or is_split):
             for result in results:
                 if torch_api.base_of(result) is not result:
                     self.split_views[result] = (origin or operation, torch_api.version(result))

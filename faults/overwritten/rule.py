@@ -30,7 +30,9 @@ SG101 = Rule(
                 "writes.clone_read",
                 "writes.out_of_place",
                 "writes.clone_before_write",
+                "writes.unchain",
                 "writes.ddp_buffers",
+                "writes.own_statistics",
                 "writes.defer_write",
             ),
             silent_code="SG102",
@@ -43,8 +45,9 @@ SG102 = Rule(
     code="SG102",
     name="saved tensor silently overwritten",
     explanation=(
-        "As SG101, but the write went through `.data`, numpy or DistributedDataParallel, where autograd "
-        "cannot see it. Nothing is raised, and the gradients are wrong."
+        "As SG101, but autograd cannot see the write: it went through `.data`, numpy or DistributedDataParallel, "
+        "updated frozen BatchNorm statistics, or lies in a checkpoint that is not reentrant. "
+        "Nothing is raised, and the gradients are wrong."
     ),
     before="loss = net(x).square().sum()\nx.data.zero_()\nloss.backward()\n",
     after="loss = net(x.clone()).square().sum()\nx.data.zero_()\nloss.backward()\n",

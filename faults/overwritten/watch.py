@@ -13,8 +13,20 @@ from ...probe import places, torch_api
 from ...probe.observer import Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Fact, RecordedSite, Role, SiteRole
-from ...probe.tracing.history import COMPACT, SELF_UPDATING, Operation, Storage, before, between, extent, sites, tick
+from ...probe.tracing.history import (
+    COMPACT,
+    SELF_UPDATING,
+    Operation,
+    Storage,
+    append,
+    before,
+    between,
+    extent,
+    sites,
+    tick,
+)
 from ..illegal_write.rule import INFERENCE
+from .recomputation import RecomputedTensors, observe_recomputation
 from .rule import OVERWRITTEN
 
 VERSION_ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -48,10 +60,15 @@ class Snapshots(Observer):
         # Writes that autograd did not notice: those that the program may yet take back, and whether it always has.
         self.unsettled: list[tuple[str, Saved]] = []
         self.is_undone: dict[str, bool] = {}
+        self.recomputed = RecomputedTensors(self._pack_recomputed, self.unpack)
+        # By address: the last forward that updated running statistics, which leaves their version alone.
+        self.updates: dict[int, Operation] = {}
 
     def install(self, patches: Patches) -> None:
         torch_api.hook_saved_tensors(patches, self.pack, self.unpack)
         torch_api.wrap_own_hooks(patches, self._around_own_hooks)
+        observe_recomputation(patches, lambda: self.backward and self.trace.recorder.listener)
+        self.recomputed.install(patches)
 
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if call.is_in_step:
@@ -59,11 +76,25 @@ class Snapshots(Observer):
         self.operation = call.operation
         self.packed = []
         try:
-            return run(call)
+            return self._recompute(call, run) if self.recomputed.depth else run(call)
         finally:
             self.operation = None
 
+    def _recompute(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        """A checkpoint raises inside the last operation that saves a tensor, which may have written by then."""
+        versions = [torch_api.version(tensor) for tensor in call.inputs]
+        try:
+            return run(call)
+        except Exception:
+            for tensor, old in zip(call.inputs, versions):
+                if torch_api.version(tensor) != old:
+                    append(self.history.storage(tensor).writes, call.operation)
+            raise
+
     def on_operation(self, call: Call) -> None:
+        if call.operation.name in SELF_UPDATING:
+            for statistic in call.inputs[1:]:
+                self.updates[torch_api.address(statistic)] = call.operation
         is_view = call.operation.is_view
         if self.packed and not is_view:
             versions = {torch_api.address(each): torch_api.version(each) for each in call.results}
@@ -95,6 +126,11 @@ class Snapshots(Observer):
 
         return pack_copy, unpack_copy
 
+    def _pack_recomputed(self, tensor: torch.Tensor) -> tuple[Saved, torch.Tensor]:
+        saved = self.pack(tensor)
+        saved.is_hooked = True
+        return saved, saved.copy
+
     @contextlib.contextmanager
     def during(self, backward: Operation, stale_before: int, is_meant_to_fail: bool) -> Iterator[None]:
         self.backward = backward
@@ -107,6 +143,7 @@ class Snapshots(Observer):
             yield
         finally:
             self.backward = None
+            self.recomputed.kept.clear()
 
         for saved, version in self.lent:
             if torch_api.version(saved.copy) != version:
@@ -155,6 +192,9 @@ class Snapshots(Observer):
             if not is_newer and self._is_meant(saved):
                 return saved.live
             self._report(saved, noticed, self.backward)
+            if self.recomputed.depth:
+                # A checkpoint's input, to which the recomputation may write again.
+                return saved.copy.clone()
             if saved.operation.name == "apply":
                 self.lent.append((saved, torch_api.version(saved.copy)))
         return saved.copy
@@ -200,8 +240,14 @@ class Snapshots(Observer):
             return
 
         self.savers.add(saved.operation)
-        write = writes[0] if writes else Operation("unseen", ())
+        write = writes[0] if writes else self._hidden_write(saved)
         self._add_fault(saved, storage, write, backward, noticed)
+
+    def _hidden_write(self, saved: Saved) -> Operation:
+        update = self.updates.get(torch_api.address(saved.live))
+        if update and update.clock > saved.operation.clock and saved.operation.name == f"frozen_{update.name}":
+            return update
+        return Operation("unseen", ())
 
     def _add_fault(self, saved: Saved, storage: Storage, write: Operation, backward: Operation, noticed: bool) -> None:
         saver = saved.operation

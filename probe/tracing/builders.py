@@ -1,7 +1,8 @@
-"""Remembers where each module was built, for a write that its settings cause, such as `inplace=True`."""
+"""Remembers where each module got its settings, for a write that they cause, such as `inplace=True`."""
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..observer import Call, Observer, Trace
 from ..patches import Patches
 from .history import Operation, append
 
-# An attribute that says where a module was built. Its copies inherit it.
+# An attribute that says where a module was built, or last given `inplace`. Its copies inherit it.
 BUILDER = "_safegrad_builder"
 
 
@@ -25,6 +26,15 @@ class Builders(Observer):
     def install(self, patches: Patches) -> None:
         torch_api.watch_modules(patches, self._note_module)
         torch_api.watch_buffer_broadcast(patches, self._note_broadcast)
+        assign = torch.nn.Module.__setattr__
+
+        @functools.wraps(assign)
+        def watched(module: torch.nn.Module, name: str, value: Any) -> None:
+            assign(module, name, value)
+            if name == "inplace":
+                self._note_module(module)
+
+        patches.replace(torch.nn.Module, "__setattr__", watched)
 
     def before_operation(self, call: Call) -> None:
         if call.kwargs.get("inplace") or call.operation.name.endswith("_"):
