@@ -7,6 +7,7 @@ import libcst as cst
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, dotted, is_true, keyword, last_name, parameters_of
+from ...faults.illegal_write.rule import EXPANDED, UNBATCHED
 from ...faults.overwritten.rule import OVERWRITTEN
 from ...probe.protocol import Role
 from ...source.text import Edit
@@ -91,6 +92,9 @@ def _rank(finding: Finding, syntax: Syntax, writer: ast.AST, target: ast.expr) -
     # Out of place this gives a view, and a slice or a result that it reshapes has no other name.
     if called_name(writer) in RESHAPING and not dotted(target):
         return BEFORE_THE_CLONE
+    # `x[i] = x[i] + y` is refused like `x[i] += y`, unless `x` is a list.
+    if isinstance(target, ast.Subscript) and finding.kind in (EXPANDED, UNBATCHED):
+        return AFTER_THE_CLONE
     base = target.value if isinstance(target, ast.Subscript) else target
     is_local = isinstance(base, ast.Name) and base.id not in parameters_of(syntax.scope(writer))
     saves_itself = _saves_itself(finding, syntax, writer)

@@ -17,7 +17,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, writer in project.find(finding.stack("written")[:1]):
         target, links = _chain(syntax, writer)
         if len(links) > 1 and dotted(target):
-            assignment = insert_at(syntax, _start(syntax, target), f"{syntax.text(target)} = ")
+            assignment = insert_at(syntax, start_of(syntax, links[0]), f"{syntax.text(target)} = ")
             yield Candidate(TITLE, (assignment, *_twins(syntax, links)), 32)
 
     # A write that saves its own result has no read to clone, and other names may have to see it.
@@ -27,7 +27,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         target, links = _chain(syntax, saver)
         if not links or not isinstance(target, ast.expr):
             continue
-        opening = insert_at(syntax, _start(syntax, target), f"{syntax.text(target)}.copy_(")
+        opening = insert_at(syntax, start_of(syntax, links[0]), f"{syntax.text(target)}.copy_(")
         closing = insert_at(syntax, end_of(syntax, links[0]), ")")
         edits = (opening, *_twins(syntax, links), closing)
         yield Candidate(COPY_TITLE, edits, 52)
@@ -50,10 +50,6 @@ def _chain(syntax: Syntax, node: ast.AST) -> tuple[ast.AST, list[ast.Call]]:
     if not dotted(target) and not isinstance(target, ast.Subscript):
         return node, []
     return target, links
-
-
-def _start(syntax: Syntax, target: ast.AST) -> int:
-    return start_of(syntax, syntax.statement(target))
 
 
 def _twins(syntax: Syntax, links: list[ast.Call]) -> list[Edit]:
