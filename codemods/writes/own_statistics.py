@@ -20,15 +20,18 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     # A call that the updating forward makes too would update the copies.
     updating = finding.stack("written")
     saved = finding.stack("saved")
-    own = [(span, callee) for span, callee in zip(saved, (None, *saved), strict=False) if span not in updating]
+    with_callees = zip(saved, (None, *saved), strict=False)
+    own = [(span, callee) for span, callee in with_callees if span not in updating]
     for span, callee in own[:MOST_CALLS]:
         for syntax, call in project.calls([span], ""):
-            is_function = syntax.qualified(call.func).startswith("torch.") or _calls_by_name(call, callee, project)
-            if is_function or not dotted(call.func):
+            module = dotted(call.func)
+            is_torchs = syntax.qualified(call.func).startswith("torch.")
+            if not module or is_torchs or _calls_by_name(call, callee, project):
                 continue
             torch, imports = module_name(syntax, "torch")
-            copies = f"{{name: buffer.clone() for name, buffer in {syntax.text(call.func)}.named_buffers()}}"
-            yield Candidate(TITLE, (*imports, *call_functionally(syntax, call, copies, torch)), 18)
+            copies = f"{{name: buffer.clone() for name, buffer in {module}.named_buffers()}}"
+            edits = call_functionally(syntax, call, copies, torch)
+            yield Candidate(TITLE, (*imports, *edits), 18)
 
 
 def _calls_by_name(call: ast.Call, callee: Span | None, project: Project) -> bool:

@@ -66,7 +66,8 @@ def _running_sums(syntax: Syntax, sizes: list[ast.expr]) -> str:
     sums = []
     for end in range(1, len(sizes) + 1):
         terms = sizes[:end]
-        numbers = [term.value for term in terms if isinstance(term, ast.Constant) and isinstance(term.value, int)]
+        constants = [term.value for term in terms if isinstance(term, ast.Constant)]
+        numbers = [value for value in constants if isinstance(value, int)]
         if len(numbers) == len(terms):
             sums.append(str(sum(numbers)))
         else:

@@ -26,7 +26,7 @@ class UntrackedViews:
 
     def note_views(self, call: Call) -> None:
         source = call.inputs[0]
-        root = self.roots.get(source, source)
+        root = self._root_of(source)
         for result in call.results:
             if result is source:
                 continue
@@ -36,7 +36,7 @@ class UntrackedViews:
                 self.roots[result] = root
 
     def admit(self, write: Operation, view: torch.Tensor) -> None:
-        root = self.roots.get(view, view)
+        root = self._root_of(view)
         stacks: dict[Role, places.Frames] = {"written": write.frames, "module": write.module}
         if root in self.made:
             stacks["made"] = self.made[root].frames
@@ -51,8 +51,12 @@ class UntrackedViews:
         args, kwargs = map_tensors(self._stand_in, (call.args, call.kwargs))
         return Call(call.operation, call.function, args, kwargs)
 
+    def _root_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        root = self.roots.get(tensor)
+        return tensor if root is None else root
+
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        root = self.roots.get(tensor, tensor)
+        root = self._root_of(tensor)
         detached = self.detached.get(root)
         if detached is None:
             return tensor
@@ -63,7 +67,7 @@ class UntrackedViews:
     def _check_use(self, tensor: torch.Tensor) -> None:
         """The base sees the written values, and nothing says whether it is to pass on their gradient."""
         write = self.writes.get(torch_api.base_of(tensor))
-        root = self.roots.get(tensor, tensor)
+        root = self._root_of(tensor)
         if write is not None and root not in self.made and root not in self.detached:
             view = f"the view written at {places.describe(write.frames)}"
             self.faults.give_up(f"{view} was made under `no_grad`, and its base is used afterwards")
