@@ -50,6 +50,9 @@ def _is_same(first: Finding, second: Finding) -> bool:
     """One statement can be several operations, as `x[i] += y` is."""
     if (first.kind, first.stacks.keys()) != (second.kind, second.stacks.keys()):
         return False
+    # An operation in place may save both an operand and its result, and each needs an edit.
+    if first.facts.get("output") != second.facts.get("output"):
+        return False
     if first.span != second.span and first.expressions("reads"):
         return False
     return all(_nested(stack[0], second.stacks[role][0]) for role, stack in first.stacks.items())

@@ -6,6 +6,7 @@ import os
 import textwrap
 import traceback
 
+from ..faults.illegal_write.rule import BROADCAST_ERROR, UNBATCHED
 from ..faults.registry import SYMPTOMS
 from .places import raised_at, resolve
 from .protocol import NO_CUDA, OTHER, Failure, Kind
@@ -28,6 +29,8 @@ def kind_of(error: BaseException) -> Kind:
     for symptom in SYMPTOMS.values():
         if any(fragment in message for fragment in symptom.errors):
             return symptom.kind
+    if BROADCAST_ERROR in message and _passed_through_vmap(error):
+        return UNBATCHED
     if any(fragment in message for fragment in NO_CUDA_ERRORS):
         return NO_CUDA
     return OTHER
@@ -44,6 +47,11 @@ def describe_failure(error: BaseException, step: int, iteration: int) -> Failure
         iteration=iteration,
         in_compiler=_passed_through_compiler(error),
     )
+
+
+def _passed_through_vmap(error: BaseException) -> bool:
+    vmap = os.path.join("_functorch", "vmap.py")
+    return any(frame.filename.endswith(vmap) for frame in traceback.extract_tb(error.__traceback__))
 
 
 def _passed_through_compiler(error: BaseException) -> bool:

@@ -240,6 +240,28 @@ def wrap_own_hooks(patches: Patches, wrap: Callable[[Any, Any], tuple[Any, Any]]
     patches.replace(kind, "__init__", wrapping)
 
 
+def wrap_checkpoint_hooks(patches: Patches, wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """The same for the hooks of checkpointing: those of its forward, and those under which it recomputes."""
+    kind = torch.autograd.graph.saved_tensors_hooks
+    initialise = kind.__init__
+
+    def wrapping(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        if type(hooks).__module__ == "torch.utils.checkpoint":
+            pack_hook, unpack_hook = wrap(pack_hook, unpack_hook)
+        initialise(hooks, pack_hook, unpack_hook)
+
+    patches.replace(kind, "__init__", wrapping)
+
+
+def is_entered(mode: torch.overrides.TorchFunctionMode) -> bool:
+    """Whether a mode is on this thread's stack."""
+    return any(mode is other for other in torch.overrides._get_current_function_mode_stack())
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def replace_disable(patches: Patches, wrap: Callable[[Any], Any]) -> None:
     """`torch.compiler.disable` gives what `wrap` makes of its argument, unless that is None."""
     disable = torch._dynamo.disable

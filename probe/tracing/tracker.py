@@ -22,7 +22,7 @@ from .aliases import Aliases
 from .builders import Builders
 from .dormant import Dormant
 from .fault_log import FaultLog
-from .history import SELF_UPDATING, History, Operation, append, results_of
+from .history import SELF_UPDATING, History, Operation, append, node_of, results_of
 from .ledger import Ledger
 from .precision import Precision, Widening
 from .readouts import Readouts
@@ -205,7 +205,7 @@ class Tracker(TorchFunctionMode):
                 self.history.storage(result).made_leaf = operation.frames
             if not (result.requires_grad and torch.is_grad_enabled()):
                 continue
-            mark = self.history.mark(result.grad_fn, operation)
+            mark = self.history.mark(node_of(result), operation)
             if mark is not None and mark.operation is operation and mark.output is None:
                 mark.output = index - result.output_nr
 
