@@ -1,98 +1,106 @@
-"""What `safegrad fix` costs, as ratios to one plain run of the fixed program. Linux only. Takes names of sections."""
+"""What `safegrad fix` costs, as ratios to one plain run of the fixed program. Takes names of sections."""
 
-import contextlib
-import json
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from measuring import Cost, fix, fix_and_run, measure, project, start_up
+
+from safegrad.repair.programs import repair_programs
+from safegrad.repair.settings import Settings
+from safegrad.source.discovery import load
 from safegrad.verification.running.runner import Runner
-from safegrad.verification.running.runs import Horizon, Program, Setup
+from safegrad.verification.running.runs import Horizon, Program
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-SAMPLING = 0.05  # seconds
 REPEATS = 5
 
+GROWING = """\
+import torch
 
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    memory: float  # MiB: the peak, over time, of the sum over all its processes
-
-
-def _memory(process: int) -> float:
-    """Proportional set sizes count the pages that a fork shares with its parent once."""
-    with contextlib.suppress(OSError, IndexError):
-        own = int(Path(f"/proc/{process}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) / 1024
-        children = (
-            pid for path in Path(f"/proc/{process}/task").glob("*/children") for pid in path.read_text().split()
-        )
-        return own + sum(_memory(int(child)) for child in children)
-    return 0.0
-
-
-def measure(folder: Path, *arguments: str) -> tuple[Cost, str]:
-    with tempfile.TemporaryFile("w+") as output:
-        start, peak = time.perf_counter(), 0.0
-        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=output, stderr=output)
-        while process.poll() is None:
-            peak = max(peak, _memory(process.pid))
-            time.sleep(SAMPLING)
-        cost = Cost(time.perf_counter() - start, peak)
-        output.seek(0)
-        text = output.read()
-    if process.returncode:
-        sys.exit(f"{arguments} failed:\n{text}")
-    return cost, text
+torch.manual_seed(0)
+weights = [torch.randn(16, requires_grad=True) for _ in range({tensors})]
+optimizer = torch.optim.SGD(weights, 0.01)
+for h in torch.randn(10, 16):
+    h = h * torch.stack(weights).mean(0)
+    for _ in range({operations}):
+        h = h + 0.001 * h.sin()
+{sites}    optimizer.zero_grad()
+    h.sum().backward()
+    optimizer.step()
+"""
+FAULTY_SITE = "    h = h.tanh()\n    h *= 1.{:03}\n"
 
 
-@contextlib.contextmanager
-def project(text: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "train.py").write_text(text)
-        yield Path(folder).resolve()
+def program(name: str) -> str:
+    return (ROOT / "bench" / "programs" / name).read_text()
 
 
-def fix_and_run(folder: Path, *arguments: object) -> tuple[Cost, Cost]:
-    command = ("train.py", *map(str, arguments))
-    fixing, report = measure(folder, "-m", "safegrad", "fix", ".", "--", sys.executable, *command)
-    if "\nverified on" not in report:
-        sys.exit(f"no verified fix:\n{report}")
-    return fixing, measure(folder, *command)[0]
-
-
-def large(label: str, name: str, *arguments: object) -> float:
-    with project((ROOT / "bench" / "programs" / name).read_text()) as folder:
+def large(label: str, name: str, *arguments: object) -> Cost:
+    with project(program(name)) as folder:
         fixing, plain = fix_and_run(folder, *arguments)
-    print(
-        f"{label}: {fixing.seconds / plain.seconds:.1f}x the time ({fixing.seconds:.0f} s), "
-        f"{fixing.memory / plain.memory:.2f}x the memory ({fixing.memory:.0f} MiB)"
-    )
-    return fixing.seconds
+    of_fix, of_plain = start_up()
+    runs = (fixing.seconds - of_fix) / (plain.seconds - of_plain)
+    with_start_up = f"{fixing.seconds / plain.seconds:.1f} with start-up, {fixing.seconds:.0f} s"
+    memory = f"{fixing.memory / plain.memory:.2f}x the memory ({fixing.memory:.0f} MiB)"
+    print(f"{label}: {runs:.1f} plain runs ({with_start_up}), {memory}")
+    return fixing
 
 
 def small() -> None:
     from harness import repairs
 
     ratios = []
-    for case in repairs()[::4]:
+    for case in repairs()[::8]:
         with project(case.values[0].written) as folder:
             fixing, plain = fix_and_run(folder)
         ratios.append(fixing.seconds / plain.seconds)
     print(f"{len(ratios)} small programs: median {statistics.median(ratios):.1f}x the time, at most {max(ratios):.1f}x")
 
 
+def candidates() -> None:
+    from harness import cases, eager_repairs
+
+    with Runner({}, sys.executable, "auto", Horizon(), 600) as runner:
+        repaired = [_candidates(runner, case.values[0].written) for case in eager_repairs()]
+        others = [_candidates(runner, case.values[0].written) for case in cases("chosen.txt") + cases("declined.txt")]
+    median = statistics.median(repaired)
+    print(f"candidates for {len(repaired)} repaired cases: median {median:g}, at most {max(repaired)}")
+    print(f"candidates for {len(others)} declined cases: at most {max(others)}")
+
+
+def _candidates(runner: Runner, text: str) -> int:
+    said: list[str] = []
+    with project(text) as folder:
+        sources, _ = load([folder])
+        repair_programs(runner, [Program(("python", "train.py"), folder)], sources, Settings(), said.append)
+    return sum(line.startswith("trying") for line in said)
+
+
+def actor_critic() -> None:
+    large("actor-critic with two faults, after 5,000 steps of acting", "actor_critic.py", 5000, 10)
+
+
+def late() -> None:
+    at_5000 = large("a fault at step 5,000", "late.py", 5000)
+    with project(program("late.py")) as folder:
+        at_500 = fix(folder, 500)
+    print(f"against a fault at step 500: {at_5000.memory / at_500.memory:.2f}x the memory")
+
+
 def transformer() -> None:
     large("100M-parameter Transformer, 4 steps", "transformer.py", 768, 14, 4)
+
+
+def ranks() -> None:
+    with project(program("ranks.py")) as folder:
+        fixing, plain = fix_and_run(folder)
+    print(f"two ranks, with start-up: {fixing.seconds / plain.seconds:.1f} plain runs ({fixing.seconds:.0f} s)")
 
 
 def surface() -> None:
@@ -102,16 +110,18 @@ def surface() -> None:
 
 
 def scaling() -> None:
-    sizes = {"base": (128, 3, 5), "10x the steps": (128, 3, 50), "10x the parameters": (464, 3, 5)}
-    seconds = {label: large(label, "transformer.py", *size) for label, size in sizes.items()}
-    fixed = (ROOT / "bench" / "programs" / "transformer.py").read_text().replace("hidden +=", "hidden = hidden +")
-    with project(fixed) as folder, Runner({}, sys.executable, "auto", Horizon(), 600) as runner:
-        programs = (Program(("python", "train.py", *map(str, size)), folder) for size in sizes.values())
-        runs = (runner.run(program, {}, Setup(Horizon())) for program in programs)
-        records = dict(zip(sizes, (len(json.dumps(run.records)) for run in runs), strict=True))
-    for label in list(sizes)[1:]:
-        print(f"{label}: {seconds[label] / seconds['base']:.1f}x the time of the base, ", end="")
-        print(f"{records[label] / records['base']:.1f}x its record")
+    """Each size is large enough for its own work to outweigh that of starting the runs."""
+    for what, size in {"operations": 100, "sites": 5, "tensors": 50}.items():
+        ratio = _growing(**{what: 10 * size}) / _growing(**{what: size})
+        print(f"ten times the {what}: {ratio:.1f}x the time")
+
+
+def _growing(operations: int = 1, sites: int = 1, tensors: int = 1) -> float:
+    faulty = "".join(FAULTY_SITE.format(number + 1) for number in range(sites))
+    with project(GROWING.format(operations=operations, sites=faulty, tensors=tensors)) as folder:
+        seconds = fix(folder).seconds
+    of_fix, _ = start_up()
+    return seconds - of_fix
 
 
 def patched() -> None:
@@ -130,6 +140,7 @@ def patched() -> None:
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (small, transformer, surface, scaling, patched)}
+    in_order = (small, candidates, actor_critic, late, transformer, ranks, surface, scaling, patched)
+    sections = {section.__name__: section for section in in_order}
     for wanted in sys.argv[1:] or sections:
         sections[wanted]()

@@ -101,7 +101,9 @@ def repair(runner, folder, text, **settings):
     """The result for a one-file program, and its patched text."""
     sources, _ = load([write(folder, {"main.py": text})])
     program = Program(("python", "main.py"), folder)
-    [(_, result)] = repair_programs(runner, [program], sources, Settings(**settings), lambda _: None)
+    said = []
+    [(_, result)] = repair_programs(runner, [program], sources, Settings(**settings), said.append)
+    assert sum(line.startswith("trying") for line in said) <= 12
     return result, (result.after or sources)[folder / "main.py"].text
 
 
