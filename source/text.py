@@ -11,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from .errors import InputError
+from .memory import is_too_large_to_parse
 
 SUFFIXES = (".py", ".ipynb")
 # Python's parser takes seconds and hundreds of megabytes for this much.
@@ -83,6 +84,7 @@ class SourceFile:
 
     @cached_property
     def tree(self) -> ast.Module:
+        refuse_if_out_of_memory(self.path, self.text)
         try:
             return parse(self.text)
         except SyntaxError as error:
@@ -100,6 +102,17 @@ class SourceFile:
     def cell_and_line(self, line: int) -> tuple[int | None, int]:
         """Where the user sees a line of the text: only a notebook has cells."""
         return None, line
+
+    def shown_character(self, line: int, column: int) -> int:
+        """As `character`, in the line that the user sees: a notebook's may start with a magic."""
+        return self.character(line, column)
+
+    def as_written(self, text: str) -> str:
+        """Whole lines of the text, as the user sees them."""
+        return text
+
+    def is_stored_as(self, data: bytes) -> bool:
+        return self.decode(self.path, data) == self
 
     def parses(self) -> bool:
         try:
@@ -142,8 +155,11 @@ def parse(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(text)
-    except (RecursionError, MemoryError):
+    except RecursionError:
         raise SyntaxError("nested too deeply for Python's parser") from None
+    except (MemoryError, SystemError):
+        # The parser has one error for a full stack and for a full memory, and at times sets none.
+        raise SyntaxError("nested too deeply for Python's parser, or too large for the memory") from None
     except ValueError as error:
         raise SyntaxError(str(error)) from None
 
@@ -151,6 +167,12 @@ def parse(text: str) -> ast.Module:
 def refuse_if_large(path: Path, size: int, most: int = MOST_CODE_BYTES) -> None:
     if size > most:
         raise InputError(f"{shown(path)}: larger than the limit of {most // 10**6} MB; leave it out with --exclude")
+
+
+def refuse_if_out_of_memory(path: Path, text: str) -> None:
+    if is_too_large_to_parse(text):
+        advice = "raise the limit, or leave it out with --exclude"
+        raise InputError(f"{shown(path)}: too large to parse within the limit on memory; {advice}")
 
 
 def apply_edits(sources: Sources, edits: Iterable[Edit]) -> Sources:
