@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from ..source.errors import InputError
+from ..source.errors import InputError, TooManyScripts
 from .output import terminal
 
 ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
@@ -26,6 +26,9 @@ def main() -> None:
     except BrokenPipeError:
         # The reader has left, as `head` does. Exiting the usual way would flush, and fail again.
         os._exit(1)
+    except MemoryError:
+        terminal.show_errors(["safegrad ran out of memory; leave large files out with --exclude"])
+        sys.exit(2)
     except Exception:
         traceback.print_exc()
         print("error: safegrad itself failed, which is a bug", file=sys.stderr)
@@ -62,4 +65,24 @@ def _run(arguments: list[str]) -> None:
     dashes = arguments.index("--") if "--" in arguments else len(arguments)
     own_arguments = arguments[:dashes]
     command_to_run = tuple(arguments[dashes + 1 :])
-    application(own_arguments)(own_arguments, prog_name="safegrad", obj=command_to_run)
+    app = application(own_arguments)
+    try:
+        app(own_arguments, prog_name="safegrad", obj=command_to_run)
+    except TooManyScripts as many:
+        if not _may_ask(own_arguments):
+            raise
+        from .prompts import pick_scripts
+
+        picked = pick_scripts(many.commands)
+        if not picked:
+            raise InputError("no script was chosen, so none was run") from None
+        # A script that is named beside its folder is run, and the other scripts there are not.
+        app([*own_arguments, *map(str, picked)], prog_name="safegrad", obj=command_to_run)
+
+
+def _may_ask(arguments: list[str]) -> bool:
+    if arguments[:1] != ["fix"] or not os.isatty(0):
+        return False
+    # Some CI services give a job a terminal, at which nobody sits.
+    is_watched = sys.stderr.isatty() and not os.environ.get("CI")
+    return is_watched or "--interactive" in arguments

@@ -1,7 +1,8 @@
-"""The questions of `--interactive`. They go to stderr, so that stdout can still hold a diff or JSON."""
+"""The questions for a user at a terminal. They go to stderr, so that stdout can still hold a diff or JSON."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from ..repair.report import Result
 from ..source.text import Sources
@@ -16,6 +17,29 @@ ANSWERS = {
 QUIT_CHOOSING = "take none, nor any later patch"
 # The answers that also hold for every later patch, and whether they accept it.
 STANDING_ANSWERS = {"all": True, "quit": False}
+
+
+def pick_scripts(commands: Mapping[Path, str]) -> list[Path]:
+    """Asks which of many training scripts to run. `commands` has the command of each, in words."""
+    by_number = {str(number): script for number, script in enumerate(commands, start=1)}
+    listed = [f"{number:>4}  {commands[script]}" for number, script in by_number.items()]
+    terminal.show([f"{len(commands)} scripts train:", *listed], sys.stderr)
+    while True:
+        typed = _answer_to("Which ones should run?", ("numbers", "all", "quit"))
+        numbers = typed.replace(",", " ").split()
+        if typed and "all".startswith(typed):
+            return list(commands)
+        if typed and "quit".startswith(typed):
+            return []
+        if numbers and all(number in by_number for number in numbers):
+            return [by_number[number] for number in numbers]
+        terminal.show([f"   type numbers from 1 to {len(commands)}, such as `1 3`"], sys.stderr)
+
+
+def _answer_to(question: str, answers: Sequence[str]) -> str:
+    print(f"{question} [{'/'.join(answers)}] ", end="", file=sys.stderr, flush=True)
+    line = sys.stdin.readline()
+    return line.strip().lower() if line else "quit"  # Ctrl-D gives no line at all.
 
 
 class Prompts:
@@ -54,9 +78,7 @@ class Prompts:
     def _ask(self, question: str, answers: dict[str, str]) -> str:
         """Asks until the start of an answer is typed. `answers` has what each one means."""
         while True:
-            print(f"{question} [{'/'.join(answers)}] ", end="", file=sys.stderr, flush=True)
-            line = sys.stdin.readline()
-            typed = line.strip().lower() if line else "quit"  # Ctrl-D gives no line at all.
+            typed = _answer_to(question, list(answers))
             for answer in answers:
                 if typed and answer.startswith(typed):
                     self.standing_answer = STANDING_ANSWERS.get(answer, self.standing_answer)

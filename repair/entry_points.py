@@ -1,30 +1,86 @@
 """Chooses the programs to run."""
 
-import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..analysis.entry_points import training_scripts
-from ..source.text import Sources
+from ..source.errors import TooManyScripts
+from ..source.text import Sources, shown
 from ..verification.running.runs import Program
+from .launching import import_root, ways_to_start
+from .report import Result
 from .settings import Settings
 
+MOST_UNASKED = 4  # scripts that are run without the user naming any
+MOST_LISTED = 5  # in the note on those that were not run
 
-def programs(paths: Sequence[Path], sources: Sources, settings: Settings) -> list[Program]:
-    """A script runs in the folder that was given, or beside the file that was."""
+
+@dataclass(frozen=True)
+class EntryPoint:
+    ways: tuple[Program, ...]  # to start it, the likeliest first
+    is_named: bool  # by the user, and not found in a folder
+
+
+def entry_points(paths: Sequence[Path], sources: Sources, settings: Settings) -> tuple[list[EntryPoint], list[Result]]:
+    """What to run, and a note on the scripts that train and are left out."""
     if settings.run:
-        return [Program(settings.run, command_folder(settings))]
-    folders = [path.resolve() if path.is_dir() else path.resolve().parent for path in paths]
-    found = []
-    for script in training_scripts(sources):
-        folder = next(folder for folder in folders if script.is_relative_to(folder))
-        name = os.path.relpath(script, folder)
-        if name.startswith("-"):
-            # Python would read it as a flag.
-            name = os.path.join(".", name)
-        found.append(Program(("python", name), folder))
-    return found
+        program = Program(settings.run, command_folder(settings))
+        return [EntryPoint((program,), is_named=True)], []
+
+    given = [path.resolve() for path in paths]
+    scripts = {script: _folder_of(script, given) for script in training_scripts(sources)}
+    named = [script for script in scripts if script in given]
+    of_libraries = _in_libraries(scripts, sources)
+    found = [script for script in scripts if script not in given and script not in of_libraries]
+    if any(not set(script.parents).isdisjoint(given) for script in named):
+        # To name a script along with its folder is to choose it.
+        found = []
+    if len(found) > MOST_UNASKED:
+        ways = {script: ways_to_start(sources[script], scripts[script]) for script in found}
+        raise TooManyScripts({script: _described(first) for script, (first, *_) in ways.items()})
+
+    chosen, left_out = [], []
+    for script, folder in scripts.items():
+        if script in named or script in found:
+            chosen.append(EntryPoint(ways_to_start(sources[script], folder), script in named))
+        else:
+            left_out.append(script)
+    return chosen, [_not_run(left_out)] if left_out else []
 
 
 def command_folder(settings: Settings) -> Path:
     return settings.origins.get("run", Path.cwd())
+
+
+def _described(program: Program) -> str:
+    where = "" if program.folder == Path.cwd() else f" in {shown(program.folder)}"
+    return f"`{program}`{where}"
+
+
+def _folder_of(script: Path, given: list[Path]) -> Path:
+    """The folder that was given, or that of the file that was."""
+    folders = (path if path.is_dir() else path.parent for path in given)
+    return next(folder for folder in folders if script.is_relative_to(folder))
+
+
+def _in_libraries(scripts: dict[Path, Path], sources: Sources) -> set[Path]:
+    """A package with a training script beside it, or above it, is that script's library."""
+    roots = {script: import_root(sources[script], folder) for script, folder in scripts.items()}
+    homes = {script.parent for script, root in roots.items() if root is None}
+    in_libraries = set()
+    for script, root in roots.items():
+        # A module may be run as a file, and still lie in a package.
+        packages = [folder for folder in script.parents if folder / "__init__.py" in sources]
+        if root is not None:
+            packages.append(script.parent)
+        if any(not homes.isdisjoint(package.parents) for package in packages):
+            in_libraries.add(script)
+    return in_libraries
+
+
+def _not_run(scripts: list[Path]) -> Result:
+    listed = ", ".join(map(shown, scripts[:MOST_LISTED]))
+    if len(scripts) > MOST_LISTED:
+        listed += f" and {len(scripts) - MOST_LISTED} more"
+    return Result("clean", f"note: not run: {listed}; to run one, give its command after `--`")

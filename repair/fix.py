@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..source.changes import DiskState, refuse_changed
 from ..source.discovery import load
-from ..source.text import Sources
+from ..source.text import Sources, changed_files
 from ..source.writing import write_patch
+from ..verification.examination import Examination
 from ..verification.verdicts import plural
-from .entry_points import programs
+from .entry_points import entry_points
 from .examine import start_runner
 from .reach import unrefuted
 from .report import Report, Result
 from .review import Reviewer
 from .settings import Progress, Settings
+from .starting import starts, with_notes
 
 
 def fix(
@@ -24,24 +27,28 @@ def fix(
     reviewer: Reviewer | None,
 ) -> Report:
     sources, problems = load(paths, settings.exclusion)
-    to_run = programs(paths, sources, settings) if verify else []
+    disk = DiskState(sources)
+    to_run, notes = entry_points(paths, sources, settings) if verify else ([], [])
 
-    outcomes = []
+    found, examined = [], []
     # `--device cuda` without a GPU is an error even if there is nothing to run.
     if to_run or (verify and settings.device == "cuda"):
-        with start_runner(sources, settings) as runner:
+        with disk, start_runner(sources, settings) as runner:
             # libcst is imported while the runner's process imports torch,
             # and not at all where nothing is rewritten.
             from .programs import repair_programs
 
-            outcomes = repair_programs(runner, to_run, sources, settings, progress, reviewer)
-    results = [result for _, result in outcomes]
+            found, sources = starts(runner, to_run, sources)
+            programs = [start.program for start in found]
+            outcomes = repair_programs(runner, programs, sources, settings, progress, reviewer)
+        examined = [(judge.examination, result) for judge, result in outcomes]
+        refuse_changed(path for path in disk.changed() if _may_have_run(path, examined))
+    results = with_notes(found, examined)
     # Each patch includes those before it.
     patched = sources
     for result in results:
         patched = result.after or patched
 
-    examined = [(judge.examination, result) for judge, result in outcomes]
     unreached = unrefuted(sources, patched, examined, settings)
     if unreached:
         from .unverified import patch_statically
@@ -52,9 +59,26 @@ def fix(
     elif not to_run and not problems:
         results.append(_nothing_was_run(sources, verify))
 
+    report = Report((*results, *notes), sources, patched, tuple(problems), write)
+    if reported := _reported_files(report):
+        refuse_changed(path for path in disk.changed() if path in reported)
     if write:
         write_patch(sources, patched)
-    return Report(tuple(results), sources, patched, tuple(problems), write)
+    return report
+
+
+def _may_have_run(path: Path, examined: list[tuple[Examination, Result]]) -> bool:
+    """Only an observed run shows which files a program loads, and only as far as it goes."""
+    for examination, result in examined:
+        aided = examination.aided
+        if not result.is_settled or not aided or not aided.succeeded or aided.ran(path):
+            return True
+    return False
+
+
+def _reported_files(report: Report) -> set[Path]:
+    patched = {file.path for file in changed_files(report.original, report.patched)}
+    return patched | {finding.span.path for finding in report.findings}
 
 
 def _nothing_was_run(sources: Sources, verify: bool) -> Result:

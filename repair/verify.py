@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..source.changes import DiskState, refuse_changed
 from ..source.discovery import load
 from ..source.errors import InputError
 from ..source.text import Sources, changed_files, shown
@@ -13,15 +14,16 @@ from ..verification.examination import Examination
 from ..verification.judge import Judge, TooShort
 from ..verification.oracles.references import Reference
 from ..verification.running.runner import Runner
-from ..verification.running.runs import Layered
+from ..verification.running.runs import Layered, Program
 from ..verification.verdicts import Verdict
 from . import log, revisions
 from .all_clear import cut_short, without_fault
-from .entry_points import programs
+from .entry_points import EntryPoint, entry_points
 from .examine import examine, examined_judges, findings_of, start_runner
 from .explanation import other_sound_readings, reading_lines
 from .report import Report, Result
 from .settings import Progress, Settings
+from .starting import in_working_order, starts, with_notes
 
 # No program reads these, so it is no surprise that a run does not.
 DOCUMENTS = (".md", ".rst", ".adoc", ".diff", ".patch", ".orig")
@@ -37,6 +39,7 @@ def verify(old: Path, new: Path, settings: Settings, progress: Progress) -> Repo
     """Both versions run in OLD's place. What git ignores, such as data, is OLD's for both."""
     before, old_problems = load([old], settings.exclusion)
     after, new_problems = load([new], (new.resolve(), settings.exclude))
+    disk = DiskState(before, after)
     if old.is_dir() != new.is_dir():
         raise InputError("OLD and NEW must be two files or two folders")
     others = {}
@@ -48,13 +51,14 @@ def verify(old: Path, new: Path, settings: Settings, progress: Progress) -> Repo
     deleted = dict.fromkeys(before.keys() - patched.keys())
     new_version = Version(patched, (*others.items(), *deleted.items()))
     changed = [path for path, contents in others.items() if contents]
-    return _judge(old, before, Version(before), new_version, changed, settings, progress)
+    return _judge(old, before, disk, Version(before), new_version, changed, settings, progress)
 
 
 def verify_against(revision: str, path: Path, settings: Settings, progress: Progress) -> Report:
     """Judges the files under a path, as they are now, against what they were at a git revision."""
     after, problems = load([path], settings.exclusion)
     _refuse(problems)
+    disk = DiskState(after)
     root = path.resolve()
     commit = revisions.commit_of(revision, root)
     before = revisions.sources_at(commit, root, after)
@@ -65,7 +69,7 @@ def verify_against(revision: str, path: Path, settings: Settings, progress: Prog
         others = revisions.other_files_at(commit, root, Path(scratch)) if root.is_dir() else {}
         old_version = Version(before, tuple(others.items()))
         changed = [file for file in others if file.exists()]
-        return _judge(path, after, old_version, Version(after), changed, settings, progress)
+        return _judge(path, after, disk, old_version, Version(after), changed, settings, progress)
 
 
 def _moved(sources: Sources, origin: Path, destination: Path) -> Sources:
@@ -84,6 +88,7 @@ def _refuse(problems: list[str]) -> None:
 def _judge(
     path: Path,
     on_disk: Sources,
+    disk: DiskState,
     old: Version,
     new: Version,
     changed: list[Path],
@@ -91,14 +96,20 @@ def _judge(
     progress: Progress,
 ) -> Report:
     """`changed` has the files, other than Python, that the new version changes or adds."""
-    found = programs([path], old.sources, settings)
-    if not found:
+    entries, notes = entry_points([path], old.sources, settings)
+    if not entries:
         advice = "name a command after `--`"
         raise InputError(f"no script in {shown(path.resolve())} reaches a backward; {advice}")
-    to_run = [replace(program, layered=old.layered) for program in found]
+    entries = [_laid_over(entry, old.layered) for entry in entries]
 
-    results = []
-    with start_runner(on_disk, settings) as runner:
+    examined = []
+    with disk, start_runner(on_disk, settings) as runner:
+        found, old_sources = starts(runner, entries, old.sources)
+        to_run = [start.program for start in found]
+        if changed_files(old.sources, old_sources):
+            new = _in_working_order(runner, to_run, new)
+        old = replace(old, sources=old_sources)
+
         judges = examined_judges(runner, to_run, old.sources, settings, progress)
         for judge in judges:
             judge.others = [other for other in judges if other is not judge]
@@ -106,8 +117,22 @@ def _judge(
             judge.must_be_opened = tuple(file for file in changed if file.suffix not in DOCUMENTS)
         for judge in judges:
             progress(f"running `{judge.examination.program}` with the patch")
-            results.append(_far_enough_result(runner, judge, old, new))
-    return Report(tuple(results), old.sources, old.sources)
+            result = _far_enough_result(runner, judge, old, new)
+            examined.append((judge.examination, result))
+    refuse_changed(disk.changed())
+    return Report((*with_notes(found, examined), *notes), old.sources, old.sources)
+
+
+def _laid_over(entry: EntryPoint, layered: Layered) -> EntryPoint:
+    return replace(entry, ways=tuple(replace(program, layered=layered) for program in entry.ways))
+
+
+def _in_working_order(runner: Runner, to_run: list[Program], new: Version) -> Version:
+    """For the new version of a notebook whose old version needs its execution counts."""
+    sources = new.sources
+    for program in to_run:
+        sources, _ = in_working_order(runner, replace(program, layered=new.layered), sources)
+    return replace(new, sources=sources)
 
 
 def _far_enough_result(runner: Runner, judge: Judge, old: Version, new: Version) -> Result:

@@ -3,6 +3,7 @@
 import io
 import re
 
+from . import timing
 from .text import parse
 
 COMMENT = "# safegrad: not run: "
@@ -39,14 +40,15 @@ def hidden(source: str) -> str:
             index = min(error.lineno or 1, len(lines)) - 1
             if not OWN_LINE.match(lines[index]):
                 raise
-            _hide(lines, index)
+            if not _unwrap_timed(lines, index):
+                _hide(lines, index)
         else:
             return "".join(lines)
 
 
 def restored(text: str) -> str:
     """The cell again, from the text below the added line."""
-    return text.replace(HIDDEN, "").replace(COMMENT, "")
+    return timing.restored(text).replace(HIDDEN, "").replace(COMMENT, "")
 
 
 def _holds_no_python(source: str) -> bool:
@@ -56,11 +58,37 @@ def _holds_no_python(source: str) -> bool:
     return LONE_COMMAND.fullmatch(source) is not None
 
 
+def _unwrap_timed(lines: list[str], index: int) -> bool:
+    """Leaves only the code of a `%time` line. False for any other line."""
+    end = index + 1
+    while timing.is_continued(lines[end - 1]) and end < len(lines):
+        end += 1
+    written = "".join(lines[index:end])
+    code = timing.as_code(written, _is_in_function(lines, index))
+    above = lines[index - 1]
+    if code is None or timing.restored(above + code) != timing.restored(above) + written:
+        return False
+    lines[index:end] = io.StringIO(code, newline="").readlines()
+    return True
+
+
+def _is_in_function(lines: list[str], index: int) -> bool:
+    depth = len(lines[index]) - len(lines[index].lstrip())
+    for line in reversed(lines[:index]):
+        code = line.lstrip()
+        indent = len(line) - len(code)
+        if code and not code.startswith(("#", ")")) and indent < depth:
+            if code.startswith(("def ", "async def ")):
+                return True
+            depth = indent
+    return False
+
+
 def _hide(lines: list[str], index: int) -> None:
     """Hides a line, and those that a backslash joins to it."""
     code = lines[index].lstrip()
     lines[index] = lines[index].removesuffix(code) + HIDDEN + code
-    while lines[index].rstrip("\r\n").endswith("\\") and index + 1 < len(lines):
+    while timing.is_continued(lines[index]) and index + 1 < len(lines):
         index += 1
         # A comment alone, unlike a second `pass`, fits a block of any depth.
         lines[index] = COMMENT + lines[index]

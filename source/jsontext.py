@@ -39,6 +39,19 @@ def member(text: str, start: int, key: str) -> Extent:
     return values[key]
 
 
+def line_start(text: str, value: Extent, line: int) -> int:
+    """Where the string starts that holds a line, from 1, of a string or an array of strings."""
+    start = value.start
+    if text[start] != "[":
+        return start
+    lines_before = 0
+    for start, end in items(text, value.start):
+        lines_before += json.loads(text[start:end]).count("\n")
+        if lines_before >= line:
+            break
+    return start
+
+
 def respelled(old: str, text: str, ensure_ascii: bool) -> str:
     """The JSON for `text`, laid out like `old`, which is a string or an array of lines."""
     old_lines = list(items(old, 0)) if old.startswith("[") else []

@@ -1,15 +1,16 @@
 """A Jupyter notebook as one program. Edits to it change only their own lines of the JSON."""
 
+import ast
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from . import ipython, jsontext
+from . import ipython, jsontext, timing
 from .errors import InputError
-from .text import SourceFile, refuse_if_large, shown
+from .text import SourceFile, parse, refuse_if_large, refuse_if_out_of_memory, shown
 
 # The line below a heading, mostly blank, keeps it from being taken for a comment
 # on the cell's first statement.
@@ -23,6 +24,7 @@ class Notebook(SourceFile):
     """`text` is the code cells in order, each under a heading, with IPython's own lines hidden."""
 
     stored: str = field(default="", repr=False)
+    order: tuple[int, ...] = ()  # the numbers of the code cells, as they run
 
     @classmethod
     def decode(cls, path: Path, data: bytes) -> "Notebook":
@@ -37,7 +39,29 @@ class Notebook(SourceFile):
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{shown(path)}: not a notebook of format 4: {error}") from None
         refuse_if_large(path, sum(map(len, cells.values())))
-        return cls(path, _program(path, cells), encoding, stored)
+        refuse_if_out_of_memory(path, "\n".join(cells.values()))
+        return cls(path, _program(path, cells), encoding, stored, tuple(cells))
+
+    def in_counted_order(self) -> "Notebook | None":
+        """With the cells in the order in which Jupyter last ran them. None if that is the same."""
+        stored_cells = json.loads(self.stored)["cells"] if self.order else []
+        ranks = {}
+        latest = 0
+        for number in sorted(self.order):
+            count = stored_cells[number - 1].get("execution_count")
+            # People run the imports at the top again, each time that they add one.
+            is_leading_import = latest == 0 and _only_imports(self.cells[number])
+            if not isinstance(count, int) or is_leading_import:
+                # It follows all the cells above it.
+                count = latest
+            ranks[number] = count
+            latest = max(latest, count)
+
+        order = tuple(sorted(ranks, key=ranks.__getitem__))
+        if order == self.order:
+            return None
+        text = _program(self.path, {number: self.cells[number] for number in order})
+        return replace(self, text=text, order=order)
 
     @cached_property
     def cells(self) -> dict[int, str]:
@@ -64,25 +88,49 @@ class Notebook(SourceFile):
                 return cell, max(line - heading_line - 1, 1)
         return None, max(line - 1, 1)
 
+    def shown_character(self, line: int, column: int) -> int:
+        index = self.character(line, column)
+        return index + timing.shift(self.lines[line - 1], index)
+
+    def as_written(self, text: str) -> str:
+        return ipython.restored(text)
+
+    def is_stored_as(self, data: bytes) -> bool:
+        return data == self.stored.encode(self.encoding)
+
+    def stored_line(self, line: int) -> int:
+        """The line of the JSON that holds a line of the text."""
+        cell, line_in_cell = self.cell_and_line(line)
+        if cell is None:
+            return 1
+        start = jsontext.line_start(self.stored, self._source_extent(cell), line_in_cell)
+        return self.stored.count("\n", 0, start) + 1
+
+    @cached_property
+    def _cell_extents(self) -> list[jsontext.Extent]:
+        cell_array = jsontext.member(self.stored, 0, "cells")
+        return list(jsontext.items(self.stored, cell_array.start))
+
+    def _source_extent(self, cell: int) -> jsontext.Extent:
+        return jsontext.member(self.stored, self._cell_extents[cell - 1].start, "source")
+
     def parses(self) -> bool:
         """An edit across cells can give a program that no notebook holds, and none can store."""
         try:
             reloaded = _program(self.path, self.cells)
         except InputError:
             return False
-        if list(self.cells) != list(_code_cells(self.stored)):
+        if tuple(self.cells) != self.order:
             return False
         return _filled_lines(reloaded) == _filled_lines(self.text) and super().parses()
 
     def encode(self) -> bytes:
         stored = self.stored
-        cell_array = jsontext.member(stored, 0, "cells")
-        cells = list(jsontext.items(stored, cell_array.start))
         # From the last cell up, so that the places of the cells above stay true.
         for number, old_source in reversed(_code_cells(stored).items()):
             source = self.cells[number]
             if source != old_source:
-                start, end = jsontext.member(stored, cells[number - 1].start, "source")
+                start, end = self._source_extent(number)
                 spelled = jsontext.respelled(stored[start:end], source, self.stored.isascii())
                 stored = stored[:start] + spelled + stored[end:]
         return stored.encode(self.encoding)
@@ -115,6 +163,12 @@ def _program(path: Path, cells: dict[int, str]) -> str:
             line = (error.lineno or 2) - 1  # without the line that `hidden` adds
             raise InputError(f"{shown(path)}:cell {number}:{line}: syntax error: {error.msg}") from None
     return "".join(pieces)
+
+
+def _only_imports(source: str) -> bool:
+    """A hidden line is a `pass`."""
+    statements = parse(ipython.hidden(source)).body
+    return all(isinstance(node, ast.Import | ast.ImportFrom | ast.Pass) for node in statements)
 
 
 def _filled_lines(text: str) -> list[str]:

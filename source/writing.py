@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from .discovery import decode
 from .errors import InputError
 from .text import SourceFile, Sources, changed_files, shown
 
@@ -28,7 +27,7 @@ def _obstacle(old: SourceFile, new: SourceFile) -> str | None:
     if not new.parses():
         return "would not parse with the patch"
     stored = old.path.read_bytes()
-    if decode(old.path, stored) != old:
+    if not old.is_stored_as(stored):
         return "changed while safegrad ran"
     if stored != old.encode():
         return f"has characters that {old.encoding} would store differently"

@@ -12,6 +12,7 @@ from ...analysis.findings import Finding
 from ...faults.registry import BY_CODE, RULES
 from ...repair.report import Report, Result
 from ...source.diffs import hunks
+from ...source.notebook import Notebook
 from ...source.text import Sources, Span, shown
 from .text import evidence, position, verdict_texts
 
@@ -108,11 +109,12 @@ def _json_edits(result: Result) -> Iterator[dict[str, Any]]:
     """The whole patch that the verdict is about, which the findings of one result share."""
     for hunk in hunks(result.before, result.after):
         cell, row = result.before[hunk.path].cell_and_line(hunk.old.start)
-        new_lines = result.after[hunk.path].lines[hunk.new.start - 1 : hunk.new.stop - 1]
+        after = result.after[hunk.path]
+        new_lines = after.lines[hunk.new.start - 1 : hunk.new.stop - 1]
         yield {
             "filename": str(hunk.path),
             "cell": cell,
-            "content": "".join(new_lines),
+            "content": after.as_written("".join(new_lines)),
             "location": {"row": row, "column": 1},
             "end_location": {"row": row + len(hunk.old), "column": 1},
         }
@@ -225,18 +227,24 @@ def _sarif_message(text: str) -> dict[str, str]:
 
 
 def _sarif_location(span: Span, sources: Sources) -> dict[str, Any]:
-    cell, start, end = _range(span, sources)
     name = Path(shown(span.path))
     uri = name.as_uri() if name.is_absolute() else quote(bytes(name))
-    location: dict[str, Any] = {"artifactLocation": {"uri": uri}}
-    if cell is None:
-        location["region"] = {
-            "startLine": start["row"],
-            "startColumn": start["column"],
-            "endLine": end["row"],
-            "endColumn": end["column"],
-        }
+    location = {"artifactLocation": {"uri": uri}, "region": _sarif_region(span, sources)}
     return {"physicalLocation": location}
+
+
+def _sarif_region(span: Span, sources: Sources) -> dict[str, int]:
+    file = sources.get(span.path)
+    if isinstance(file, Notebook):
+        # A viewer shows the file itself, which is JSON.
+        return {"startLine": file.stored_line(span.line), "endLine": file.stored_line(span.end_line)}
+    _, start, end = _range(span, sources)
+    return {
+        "startLine": start["row"],
+        "startColumn": start["column"],
+        "endLine": end["row"],
+        "endColumn": end["column"],
+    }
 
 
 FORMATS = {"json": as_json, "github": as_github, "sarif": as_sarif}

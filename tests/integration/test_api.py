@@ -74,6 +74,39 @@ def test_a_file_saved_during_the_run_is_not_overwritten(project):
     assert (project / "train.py").read_text() == FAULTY + "# newer\n"
 
 
+def saving(folder, *versions):
+    """A `progress` that saves each version in turn as the first run starts."""
+    pending = list(versions)
+
+    def save(_message):
+        while pending:
+            write(folder, pending.pop(0))
+
+    return save
+
+
+@pytest.mark.parametrize("texts", [[MENDED], ["def ("], [MENDED, FAULTY]], ids=["mended", "broken", "taken back"])
+def test_there_is_no_verdict_on_a_file_that_was_saved_during_the_run(texts, project):
+    with pytest.raises(safegrad.InputError, match="train.py changed while safegrad ran"):
+        safegrad.fix(".", write=False, progress=saving(project, *({"train.py": text} for text in texts)))
+
+
+@pytest.mark.parametrize("name", ["train.py", "new.py"])
+def test_verify_has_no_verdict_if_either_version_was_saved(name, project):
+    write(project, {"new.py": MENDED})
+    with pytest.raises(safegrad.InputError, match=f"{name} changed while safegrad ran"):
+        safegrad.verify("train.py", "new.py", progress=saving(project, {name: MENDED + "# newer\n"}))
+
+
+def test_a_saved_module_stops_the_patch_only_if_the_program_loads_it(project):
+    write(project, {"train.py": "import used\n" + FAULTY, "used.py": "a = 1\n", "unused.py": "a = 1\n"})
+    with pytest.raises(safegrad.InputError, match="used.py changed while safegrad ran"):
+        safegrad.fix(".", progress=saving(project, {"used.py": "a = 22\n"}))
+    assert (project / "train.py").read_text().endswith(FAULTY)
+    assert safegrad.fix(".", progress=saving(project, {"unused.py": "a = 22\n"})).exit_code == 0
+    assert (project / "train.py").read_text().endswith(MENDED)
+
+
 @pytest.mark.parametrize(("answer", "status"), [(True, "verified"), (False, "not fixed")])
 def test_a_reviewer_sees_every_finding_once(answer, status, project):
     reviewer = Answers(answer, answer)

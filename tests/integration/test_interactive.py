@@ -19,7 +19,7 @@ END_OF_INPUT = "\x04"
 def on_terminal(arguments, folder, answers=(), stdout=None, **variables):
     """Types each answer at its question. Returns the exit code, and the screen up to each question and the end."""
     keyboard, terminal = pty.openpty()
-    environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "", **variables}
+    environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "", "CI": "", **variables}
     command = [sys.executable, "-m", "safegrad", *arguments.split()]
     streams = {"stdin": terminal, "stdout": stdout or terminal, "stderr": terminal}
     process = subprocess.Popen(command, cwd=folder, env=environment, **streams)
@@ -101,6 +101,20 @@ def test_each_answer(answers, changed, tmp_path):
     assert code == 1 and "+++ a.py" in screens[0] and "b.py" not in screens[0]
     if not changed:
         assert "leave it out" in screens[1] and "the patch was declined" in screens[-1]
+
+
+@pytest.mark.parametrize(("answers", "changed"), [(["9", "2, 4"], "bd"), (["quit"], "")])
+def test_many_scripts_are_a_question(answers, changed, tmp_path):
+    # Only a run finds this fault, so the scripts that are left out have no finding.
+    hidden = FAULTY.replace("x.add_(1)", "eval('x').add_(1)")
+    code, screens = on_terminal("fix .", write(tmp_path, {f"{name}.py": hidden for name in "abcde"}), answers)
+    assert "   5  `python e.py`" in screens[0] and code == (0 if changed else 2)
+    assert [name for name in "abcde" if (tmp_path / f"{name}.py").read_text() != hidden] == list(changed)
+
+
+def test_ci_is_not_asked_which_script_to_run(tmp_path):
+    code, [screen] = on_terminal("fix .", write(tmp_path, {f"{name}.py": FAULTY for name in "abcde"}), CI="true")
+    assert code == 2 and "5 scripts train, so none was run" in screen
 
 
 def test_a_piped_diff_holds_only_what_was_accepted(tmp_path):

@@ -91,7 +91,81 @@ def test_machine_formats_name_the_cell(tmp_path):
         2,
     )
     assert "file=a.ipynb::cell 5, line 2: " in report("github")
-    assert '"text": "cell 5, line 2: ' in report("sarif") and "startLine" not in report("sarif")
+    assert '"text": "cell 5, line 2: ' in report("sarif")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sarif_points_at_the_line_of_the_json(layout, tmp_path):
+    done = cli("check", ".", "--output-format", "sarif", cwd=write(tmp_path, {"a.ipynb": LAYOUTS[layout]}))
+    (result,) = json.loads(done.stdout)["runs"][0]["results"]
+    places = [*result["locations"], *result["relatedLocations"]]
+    lines = [LAYOUTS[layout].split("\n")[place["physicalLocation"]["region"]["startLine"] - 1] for place in places]
+    quoted = ["(w * x).sum()  #", "(w * x).sum()  #", "x.add_(1)", "loss.backward()"]
+    assert all(code in line for code, line in zip(quoted, lines, strict=True))
+
+
+@pytest.mark.parametrize("timed", ["%time loss = (w * x).sum()  # note", "loss = %time (w * x).sum()"])
+def test_a_timed_line_runs_and_is_patched(timed, tmp_path, runner):
+    text = FAULTY.replace("loss = (w * x).sum()", timed).replace("loss.backward", "%timeit -n1 -r 1 loss.backward")
+    right = text.replace("w * x", "w * x.clone()")
+    write(tmp_path, {"a.ipynb": saved(text)})
+    done = cli("fix", ".", "--output-format", "json", cwd=tmp_path, runner=runner)
+    (found,) = json.loads(done.stdout)
+    assert found["verdict"]["status"] == "verified" and sources((tmp_path / "a.ipynb").read_text()) == [right]
+    assert found["fix"]["edits"][0]["content"] == right.splitlines(keepends=True)[4]
+
+
+def test_a_line_can_be_added_below_a_timed_one(tmp_path, runner):
+    text = CARRYING.replace("opt.step()", "%time opt.step()")
+    assert cli("fix", ".", cwd=write(tmp_path, {"a.ipynb": saved(text)}), runner=runner).returncode == 0
+    assert sources((tmp_path / "a.ipynb").read_text()) == [text + "    h = h.detach()\n"]
+
+
+@pytest.mark.parametrize("cell", ["%time f(x)", "y = %time f(x)", "%timeit -n 2 y = f(x)", "t = %timeit -o f(x)"])
+def test_a_column_on_a_timed_line_is_the_cells(cell):
+    notebook = Notebook.decode(PATH, saved(cell).encode())
+    assert notebook.shown_character(3, notebook.lines[2].index("f(x)")) == cell.index("f(x)")
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_a_patch"),
+    [("%time h *= 2", True), ("%timeit h *= 2", False), ("def f(h):\n    if h:\n        %time h *= 2", False)],
+)
+def test_a_patch_may_not_bind_a_name_that_ipython_would_throw_away(cell, is_a_patch):
+    notebook = Notebook.decode(PATH, saved(cell).encode())
+    start = notebook.text.index("*=")
+    assert notebook.edited([Edit(PATH, start, start + 2, "= h *")]).parses() == is_a_patch
+
+
+def counted(*cells):
+    return saved(*(new_code_cell(source, execution_count=count) for count, source in cells))
+
+
+IMPORT, _, MAKE_W, MAKE_X, *TRAIN = FAULTY.splitlines()
+SHUFFLED = counted((9, IMPORT), (2, MAKE_W), (5, "\n".join(TRAIN)), (None, "w.grad.sum()"), (3, MAKE_X))
+
+
+def test_execution_counts_are_followed_if_top_to_bottom_fails(tmp_path, runner):
+    done = cli("fix", "a.ipynb", cwd=write(tmp_path, {"a.ipynb": SHUFFLED}), runner=runner)
+    assert (done.returncode, (tmp_path / "a.ipynb").read_text()) == (0, SHUFFLED.replace("w * x", "w * x.clone()"))
+    assert "SG101 a.ipynb:cell 3:1:13" in done.stdout and "execution counts: 1, 2, 5, 3, 4" in done.stdout
+
+    write(tmp_path, {"old.ipynb": SHUFFLED, "wrong.ipynb": SHUFFLED.replace("w * x", "w * 2")})
+    assert "verified on" in cli("verify", "old.ipynb", "a.ipynb", cwd=tmp_path, runner=runner).stdout
+    assert "refuted on" in cli("verify", "old.ipynb", "wrong.ipynb", cwd=tmp_path, runner=runner).stdout
+
+
+def test_execution_counts_are_not_followed_if_top_to_bottom_reaches_the_fault(tmp_path, runner):
+    # In the order of the counts there is no fault.
+    text = counted((1, FAULTY.partition("x.add_")[0]), (3, "x.add_(1)"), (2, "loss.backward()"))
+    done = cli("fix", ".", cwd=write(tmp_path, {"a.ipynb": text}), runner=runner)
+    assert "verified on" in done.stdout and "execution counts" not in done.stdout
+
+
+def test_a_notebook_that_fails_in_both_orders_says_so(tmp_path, runner):
+    write(tmp_path, {"a.ipynb": SHUFFLED.replace(MAKE_X, "x = undefined")})
+    done = cli("fix", ".", cwd=tmp_path, runner=runner)
+    assert done.returncode == 1 and "a.ipynb:cell 3:1 with NameError" in done.stdout and "fails too" in done.stdout
 
 
 def test_a_new_line_lands_in_its_cell(tmp_path, runner):
@@ -134,7 +208,14 @@ def test_verify_takes_two_notebooks(tmp_path, runner):
         ("n = len('''\n!ab''')", 4),
         ("%%capture out\nn = 1", 1),
         ("%%writefile model.py\nn = 1", 0),
-        ("%time n = 1", 0),
+        ("%time n = 1", 1),
+        ("n = %time 1 + 1  # note\r\n", 2),
+        ("for i in (1, 2):\n    %time n += i", 3),
+        ("%time for i in (1, 2): n += i", 3),
+        ("%time n = 1 + \\\n  2\nn += 1", 4),
+        ("seen = []\nt = %timeit -o -n 5 -r2 seen.append(1)\nn = len(seen)", 1),
+        ("seen = []\n%timeit n = seen.append(1)\nn += len(seen)", 1),
+        ("%time\n%time !ls\n%time # nothing\n%timer n = 1", 0),
         ("cd /content/drive", 0),
         ("ls -la\n", 0),
         ("cd = 2\ncd /= 2\nn = cd", 1),
