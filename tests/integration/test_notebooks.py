@@ -115,6 +115,12 @@ def test_a_timed_line_runs_and_is_patched(timed, tmp_path, runner):
     assert found["fix"]["edits"][0]["content"] == right.splitlines(keepends=True)[4]
 
 
+def test_code_that_timeit_assigns_is_patched(tmp_path, runner):
+    text = FAULTY.replace("loss = ", "%timeit loss = ").replace(".sum()\n", ".sum(); ").replace("(1)\n", "(1); ")
+    assert cli("fix", ".", cwd=write(tmp_path, {"a.ipynb": saved(text)}), runner=runner).returncode == 0
+    assert sources((tmp_path / "a.ipynb").read_text()) == [text.replace("w * x", "w * x.clone()")]
+
+
 def test_a_line_can_be_added_below_a_timed_one(tmp_path, runner):
     text = CARRYING.replace("opt.step()", "%time opt.step()")
     assert cli("fix", ".", cwd=write(tmp_path, {"a.ipynb": saved(text)}), runner=runner).returncode == 0
