@@ -69,12 +69,12 @@ def fix(
     if interactive and not sys.stdin.isatty():
         raise InputError("--interactive needs a terminal")
     options = options_from(flags, context.obj)
-    with _log_shown_if(verbose):
+    with _log_shown_if(verbose), terminal.progress(keeps_all=verbose) as progress:
         report = api.fix(
             paths,
             write=not diff,
             verify=not no_verify,
-            progress=terminal.show_progress,
+            progress=progress,
             reviewer=Prompts() if interactive else None,
             **options,
         )

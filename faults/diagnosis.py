@@ -72,7 +72,7 @@ def _explains(fault: Fault, plain: Run, has_eager_faults: bool) -> bool:
 def _from_exception(plain: Run, aided: Run | None) -> list[Fault]:
     """Where the probe saw no fault, the exception is all that there is to report."""
     failure = plain.failure
-    if failure is None:
+    if failure is None or failure["origin"] == "safegrad":
         return []
     runs_eagerly = bool(aided and aided.compiled and aided.succeeded)
     is_compilers = failure["kind"] == OTHER or runs_eagerly

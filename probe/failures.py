@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
-import textwrap
+import re
 import traceback
+from typing import TYPE_CHECKING
 
 from ..faults.registry import SYMPTOMS
+from .blame import LOST_PEER, place_in_probe, ranks_end
 from .places import raised_at, resolve
 from .protocol import NO_CUDA, OTHER, Failure, Kind
+
+if TYPE_CHECKING:
+    from .protocol import Origin
 
 NO_CUDA_ERRORS = (
     "not compiled with CUDA",
@@ -19,7 +24,19 @@ NO_CUDA_ERRORS = (
     "have NCCL built in",
     "NCCL is only supported with GPUs",
 )
-LONGEST_MESSAGE = 200
+# Longer than any first line of torch's own. What passes it is data, such as a list of keys.
+LONGEST_PASSAGE = 1500
+LONGEST_SENTENCE = 500
+MOST_CURES = 8
+CURE = re.compile(
+    r"(?i)\b(hint|please|consider|try|instead|make sure|ensure|workaround|should|must|need to|you (can|may|could)"
+    r"|use|using|set|setting|specify|pass|passing|call|calling|wrap|clone|detach|enable|disable|remove)\b"
+)
+# Advice that only brings more output, or hides the error.
+NO_CURE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_VERBOSE|suppress_errors|Developer debug|(?i:(file|report) an issue)")
+# From here on, a message holds frames.
+FRAMES = re.compile(r"^\s*(from user code:|Exception raised from|Original traceback:|Traceback \(most)", re.MULTILINE)
+STYLE_CODE = re.compile(r"\x1b\[[\d;]*m")
 COMPILER_FILES = ("_dynamo", "_inductor", "aot_autograd", "torchinductor")
 
 
@@ -34,16 +51,62 @@ def kind_of(error: BaseException) -> Kind:
 
 
 def describe_failure(error: BaseException, step: int, iteration: int) -> Failure:
-    first_line = str(error).strip().partition("\n")[0]
-    summary = textwrap.shorten(first_line, LONGEST_MESSAGE, placeholder=" ...")
+    kind = kind_of(error)
+    message = f"{type(error).__name__}: {summary(str(error))}".rstrip(": ")
+    origin: Origin = "program"
+    if ending := ranks_end(error):
+        origin = "launcher"
+        message = summary(ending)
+    elif kind == OTHER and (place := place_in_probe(error)):
+        origin = "safegrad"
+        message += f" (in safegrad's {place})"
+    if LOST_PEER.search(str(error)):
+        origin = "peer"
     return Failure(
-        kind=kind_of(error),
-        message=f"{type(error).__name__}: {summary}".rstrip(": "),
+        kind=kind,
+        origin=origin,
+        message=message,
         stack=resolve(raised_at(error.__traceback__)),
         step=step,
         iteration=iteration,
         in_compiler=_passed_through_compiler(error),
     )
+
+
+def summary(message: str) -> str:
+    """One line, with the start of a message and each later sentence that names a cure."""
+    first, *others = _passages(message)
+    # As in "backend='inductor' raised:", which has the error on its next line.
+    if first.endswith(":") and others:
+        first += f" {others.pop(0)}"
+    if len(first) > LONGEST_PASSAGE:
+        start, *rest = _sentences(first)
+        first = _shortened(start)
+        others = rest + others
+
+    later = [sentence for passage in others for sentence in _sentences(passage)]
+    cures = [sentence for sentence in later if CURE.search(sentence) and not NO_CURE.search(sentence)]
+    return " ".join([first, *map(_shortened, cures[:MOST_CURES])])
+
+
+def _passages(message: str) -> list[str]:
+    """Its lines, but a sentence that is wrapped stays whole."""
+    text = STYLE_CODE.sub("", message).strip()
+    text = FRAMES.split(text)[0] or text
+    lines = re.split(r"\n(?![ \t]*[a-z`'])", text)
+    return [" ".join(line.split()) for line in lines if line.strip()] or [""]
+
+
+def _sentences(passage: str) -> list[str]:
+    return re.split(r"(?<=[.!?]) (?=[A-Z(`])", passage)
+
+
+def _shortened(sentence: str) -> str:
+    """Keeps both ends, for what comes after a long list may be the cure."""
+    if len(sentence) <= LONGEST_SENTENCE:
+        return sentence
+    half = LONGEST_SENTENCE // 2
+    return f"{sentence[:half]} ... {sentence[-half:]}"
 
 
 def _passed_through_compiler(error: BaseException) -> bool:

@@ -45,6 +45,8 @@ def _failure_hint(run: Run, is_silenced: bool) -> str:
         return "its findings are ignored"
     if run.code is None:
         return "a larger --timeout or fewer --steps may help"
+    if run.failure and run.failure["origin"] == "safegrad":
+        return "safegrad's own run broke, which says nothing about the program; --verbose shows the traceback"
     return "that is not an autograd fault"
 
 
@@ -62,6 +64,7 @@ def _unseen(examination: Examination) -> Iterator[str]:
         return
     if not aided.succeeded:
         yield f"silent faults were not looked for: under observation, it {aided.problem}"
+        yield "the program itself runs: it is safegrad's own run that broke"
     elif aided.stopped and aided.iterations < plain.iterations:
         yield f"the search for silent faults was cut short after {aided.iterations} steps; --steps goes further"
 

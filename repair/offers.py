@@ -10,9 +10,10 @@ from ..verification.oracles.readings import meaning
 from ..verification.oracles.references import Doubt, Reference
 from .all_clear import cut_short
 from .explanation import described, joined_titles
-from .report import SAME_PATCH, Result
+from .report import SAME_PATCH, Result, Rewrite
 from .review import Stage
 from .search import Patch
+from .siblings import sibling_notes
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ def offer_of(found: list[Finding], start: Sources, patch: Patch, reference: Refe
     found = list(found)
     titles: dict[int, str] = {}
     stages = []
+    rewrites: list[Rewrite] = []
     for fix in patch.fixes:
         # Some findings show only once others are fixed.
         if all(known.kind != fix.finding.kind for known in found):
@@ -34,6 +36,10 @@ def offer_of(found: list[Finding], start: Sources, patch: Patch, reference: Refe
         index = _closest(fix.finding, found, titles)
         titles.setdefault(index, fix.title)
         stages.append((index, fix.sources))
+        before = rewrites[-1].after if rewrites else start
+        # The finished patch lacks the changes that turned out to be needless.
+        after = patch.sources if fix is patch.fixes[-1] else fix.sources
+        rewrites.append(Rewrite(found[index], fix.title, before, after))
     fixes = {index: titles.get(index, SAME_PATCH) for index in range(len(found))}
 
     verdict = patch.verdict
@@ -53,15 +59,24 @@ def offer_of(found: list[Finding], start: Sources, patch: Patch, reference: Refe
         verdict=verdict,
         before=start,
         after=patch.sources,
+        rewrites=tuple(rewrites),
     )
+    if verdict.is_accepted:
+        result = replace(result, details=(*details, *sibling_notes(result, reference)))
     return Offer(result, reference, tuple(stages))
 
 
 def _closest(finding: Finding, found: list[Finding], matched: Container[int]) -> int:
-    """The index of the nearest finding of the same kind. Those that have no fix yet come first."""
+    """The index of the nearest finding of the same kind.
 
-    def rank(index: int) -> tuple[bool, int]:
-        return index in matched, abs(found[index].span.line - finding.span.line)
+    Those on the same line come first, and then those that have no fix yet.
+    """
+
+    def rank(index: int) -> tuple[bool, bool, bool, int]:
+        span = found[index].span
+        is_elsewhere = span.path != finding.span.path
+        distance = abs(span.line - finding.span.line)
+        return is_elsewhere or distance > 0, index in matched, is_elsewhere, distance
 
     same_kind = [index for index, known in enumerate(found) if known.kind == finding.kind]
     return min(same_kind, key=rank)

@@ -17,6 +17,16 @@ SAME_PATCH = "the same patch"
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """One of the steps in which a patch was made."""
+
+    finding: Finding  # the very object that the result has
+    title: str
+    before: Sources
+    after: Sources
+
+
+@dataclass(frozen=True)
 class Result:
     """What became of one program, or of the findings that no program reached."""
 
@@ -30,6 +40,14 @@ class Result:
     # The sources without this result's patch and with it. Empty unless the patch is part of the report's.
     before: Sources = field(default_factory=dict, repr=False)
     after: Sources = field(default_factory=dict, repr=False)
+    rewrites: tuple[Rewrite, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def patch(self) -> tuple[Sources, Sources]:
+        """The sources without the patch and with it, also where it is only shown."""
+        if self.after or not self.rewrites:
+            return self.before, self.after
+        return self.rewrites[0].before, self.rewrites[-1].after
 
     @property
     def is_settled(self) -> bool:

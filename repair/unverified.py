@@ -15,7 +15,7 @@ from ..source.diffs import span_before
 from ..source.text import SourceFile, Sources, changed_files
 from . import log
 from .explanation import joined_titles
-from .report import SAME_PATCH, Result
+from .report import SAME_PATCH, Result, Rewrite
 from .review import Reviewer
 from .selection import static_findings
 from .settings import Settings
@@ -53,7 +53,8 @@ def patch_statically(
         if titles and reviewer and not reviewer.accepts(part):
             was_declined = True
         else:
-            result = replace(result, fixes={**result.fixes, index: title}, after=after)
+            rewrites = (*result.rewrites, Rewrite(finding, title, result.after, after))
+            result = replace(result, fixes={**result.fixes, index: title}, after=after, rewrites=rewrites)
 
     is_withheld = search.has_withheld and len(result.fixes) < len(found)
     hint = "--unsafe-fixes also accepts patches that could not be verified"

@@ -38,18 +38,18 @@ def evidence_in(sources: Sources) -> Iterator[Sighting]:
     entered: set[ast.AST] = set()
     for file in sources.values():
         if _is_script(file, project):
-            run = _run(project, file, _start_script)
+            run = run_from(project, file, _start_script)
             entered |= run.entered
             yield from run.evidence
 
     for file in sources.values():
         for function in _training_functions(file):
             if function not in entered:
-                run = _run(project, file, partial(_start_function, node=function))
+                run = run_from(project, file, partial(_start_function, node=function))
                 yield from run.evidence
 
 
-def _run(
+def run_from(
     project: ModuleIndex,
     file: SourceFile,
     start: Callable[[Interpreter], None],

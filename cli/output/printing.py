@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, TextIO
 
+from ...repair.causes import merged
 from ...repair.report import Report
 from ...repair.settings import Options, OutputFormat, resolve
 from . import terminal, text
@@ -31,7 +33,7 @@ def finish(report: Report, paths: Sequence[Path], options: Options, diff: bool =
 def _print_for_machine(report: Report, output_format: OutputFormat) -> None:
     from .machine import FORMATS
 
-    output = FORMATS[output_format](report)
+    output = FORMATS[output_format](replace(report, results=tuple(map(merged, report.results))))
     if output:
         print(output, flush=True)
     for result in report.results:
@@ -41,7 +43,7 @@ def _print_for_machine(report: Report, output_format: OutputFormat) -> None:
 
 def _print_for_person(report: Report, stream: TextIO, concise: bool, with_diffs: bool) -> None:
     for result in report.results:
-        terminal.show(text.result_lines(result, report.original, concise), stream)
+        terminal.show(text.result_lines(result, report.original, concise, not with_diffs), stream)
         if with_diffs:
             terminal.show(text.diff_lines(result), stream)
     terminal.show(text.closing_lines(report), stream)

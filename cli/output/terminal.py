@@ -1,9 +1,10 @@
 """Prints lines, in colour on a terminal."""
 
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 # Styles, in Rich's words.
@@ -11,6 +12,10 @@ BAD = "bold red"
 GOOD = "bold green"
 UNSURE = "yellow"
 ASIDE = "dim"
+
+# On a terminal, a message that starts with this gives way to whatever comes next.
+PASSING = "trying"
+DEFAULT_WIDTH = 80
 
 # Source text and file names must not steer the terminal, break a line or reorder it.
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -21,7 +26,41 @@ class Line(NamedTuple):
     style: str | None = None
 
 
+class _LiveLine:
+    """The last line of stderr, which has no line end so that it can be erased."""
+
+    def __init__(self) -> None:
+        self.is_shown = False
+
+    def replace(self, message: str) -> None:
+        from rich.cells import cell_len, set_cell_size
+
+        text = CONTROL.sub(_escaped, message).replace("\t", " ")
+        # Only one row is erased, so the text must not wrap.
+        width = (os.get_terminal_size(sys.stderr.fileno()).columns or DEFAULT_WIDTH) - 1
+        if cell_len(text) > width:
+            text = set_cell_size(text, max(width - len("..."), 0)) + "..."
+        self.erase()
+        self.is_shown = True
+        sys.stderr.write(_styled(text, ASIDE) if _has_colour(sys.stderr) else text)
+        sys.stderr.flush()
+
+    def erase(self) -> None:
+        if not self.is_shown:
+            return
+        from rich.control import Control
+        from rich.segment import ControlType
+
+        self.is_shown = False
+        sys.stderr.write(str(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))))
+        sys.stderr.flush()
+
+
+_live_line = _LiveLine()
+
+
 def show(lines: Iterable[Line | str], stream: TextIO) -> None:
+    _live_line.erase()
     has_colour = _has_colour(stream)
     for line in lines:
         text, style = Line(line) if isinstance(line, str) else line
@@ -38,6 +77,25 @@ def show_errors(messages: Iterable[str]) -> None:
 
 def show_progress(message: str) -> None:
     show([Line(message, ASIDE)], sys.stderr)
+
+
+@contextlib.contextmanager
+def progress(keeps_all: bool) -> Iterator[Callable[[str], None]]:
+    """A function that shows each message. `keeps_all` is for where a log needs them as its headings."""
+    is_live = not keeps_all and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+    def show_message(message: str) -> None:
+        if is_live and message.startswith(PASSING):
+            _live_line.replace(message)
+        else:
+            show_progress(message)
+
+    try:
+        yield show_message
+    finally:
+        # The terminal may be gone, which is why the command ends.
+        with contextlib.suppress(OSError):
+            _live_line.erase()
 
 
 def _has_colour(stream: TextIO) -> bool:

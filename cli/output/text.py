@@ -11,9 +11,11 @@ from ...analysis.wording import quote
 from ...faults.registry import RULES
 from ...faults.rule import PRELUDE, Rule
 from ...probe.protocol import Role
+from ...repair.causes import Cause, causes
 from ...repair.report import Report, Result
 from ...source.notebook import Notebook
 from ...source.text import SourceFile, Sources, Span, changed_files, shown
+from .patches import change_rows, line_to_change
 from .terminal import BAD, GOOD, UNSURE, Line
 
 # The order in which evidence is listed.
@@ -40,6 +42,7 @@ STATUS_STYLES = {
 }
 # By the first column of a hunk's line.
 DIFF_STYLES = {"@": "cyan", "-": "red", "+": "green"}
+MOST_EFFECTS_SHOWN = 4
 
 
 def position(span: Span, sources: Sources, end: bool = False) -> tuple[int | None, int, int]:
@@ -87,30 +90,54 @@ def _action(span: Span, sources: Sources) -> str:
     return f"{quoted[:-1]} = ...`" if is_target else quoted
 
 
-def result_lines(result: Result, sources: Sources, concise: bool = False) -> Iterator[Line]:
-    for index, finding in enumerate(result.findings):
-        _, _, column = position(finding.span, sources)
-        location = f"{_place(finding.span, sources)}:{column}"
+def result_lines(result: Result, sources: Sources, concise: bool = False, with_changes: bool = False) -> Iterator[Line]:
+    """`with_changes` puts each cause's part of the patch under it, for where no diff follows."""
+    for cause in causes(result):
+        finding = cause.findings[0]
         if concise:
-            yield Line(f"{location}: {finding.code} {finding.message}", BAD)
+            # An editor marks this place, with a message that is about the finding's own expression.
+            yield Line(f"{_location(finding.span, sources)}: {finding.code} {finding.message}", BAD)
             continue
+        location = _location(line_to_change(cause, result, sources), sources)
         yield Line(f"{finding.code} {location}  {finding.message}", BAD)
-        yield from _cause_lines(finding, sources)
-        if index in result.fixes:
-            yield _labelled("fix", result.fixes[index])
+        yield from _cause_lines(cause, sources)
+        if with_changes:
+            for label, text in change_rows(cause, result, sources):
+                yield _labelled(label, text, DIFF_STYLES.get(label))
     yield from verdict_lines(result, sources)
 
 
-def _cause_lines(finding: Finding, sources: Sources) -> Iterator[Line]:
-    for role, span, action in evidence(finding, sources):
+def _location(span: Span, sources: Sources) -> str:
+    _, _, column = position(span, sources)
+    return f"{_place(span, sources)}:{column}"
+
+
+def _cause_lines(cause: Cause, sources: Sources) -> Iterator[Line]:
+    for role, span, action in evidence(cause.findings[0], sources):
         place = f"{_place(span, sources)}  " if span else ""
         yield _labelled(role, place + action)
-    for note in finding.notes:
+    yield from _further_effects(cause, sources)
+    notes = (note for finding in cause.findings for note in finding.notes)
+    for note in dict.fromkeys(notes):
         yield _labelled("note", with_cells(note, sources))
+    if cause.fix:
+        yield _labelled("fix", cause.fix)
 
 
-def _labelled(label: str, text: str) -> Line:
-    return Line(f"   {label:9}{text}")
+def _further_effects(cause: Cause, sources: Sources) -> Iterator[Line]:
+    texts = []
+    for finding in cause.findings:
+        code = "" if finding.code == cause.findings[0].code else f" ({finding.code})"
+        texts.append(f"{_place(finding.span, sources)}  {finding.message}{code}")
+    _, *others = dict.fromkeys(texts)
+    for text in others[:MOST_EFFECTS_SHOWN]:
+        yield _labelled("also", text)
+    if len(others) > MOST_EFFECTS_SHOWN:
+        yield _labelled("also", f"{len(others) - MOST_EFFECTS_SHOWN} more")
+
+
+def _labelled(label: str, text: str, style: str | None = None) -> Line:
+    return Line(f"   {label:9}{text}".rstrip(), style)
 
 
 def verdict_lines(result: Result, sources: Sources) -> Iterator[Line]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ...probe.protocol import Readout, Record
+from ..verdicts import plural
 from .pairs import FLOAT32, Entry, Gap, Pair, Process, Scope, distance, is_finite, largest_norm
 
 SAME_VALUE = 1e-4  # of the norm, for values that cannot be paired in their order
@@ -28,7 +29,8 @@ def readout_entries(process: Process, scope: Scope) -> Iterator[Entry]:
         # A patch that edits the line reads the same values under another text.
         required = _required(reached, process.expected, scope)
         if not _are_among(required, counterparts or on_new_lines):
-            yield Gap(f"the values that `{line}` reads are no longer read")
+            step = max(required[0]["iteration"], 1)
+            yield Gap(f"the values that `{line}` reads, first at step {step}, are no longer read")
 
 
 def _required(readouts: list[Readout], record: Record, scope: Scope) -> list[Readout]:
@@ -71,7 +73,8 @@ def _in_order(process: str, expected: list[Readout], found: list[Readout], scope
         )
         # Without gradients in scope the weights are held still, so a value does not show when it was read.
         if not scope.gradients and readout["iteration"] != counterpart["iteration"]:
-            yield Gap(f"`{line}` reads its value at another step")
+            steps = f"{plural(counterpart['iteration'], 'step')}, not {readout['iteration']}"
+            yield Gap(f"`{line}` reads its value at another step: after {steps}")
 
 
 def _are_among(expected: list[Readout], found: Iterable[Readout]) -> bool:

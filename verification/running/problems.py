@@ -1,9 +1,16 @@
 """Says why a run did not succeed."""
 
+import re
 import signal
 from pathlib import Path
 
 from ...probe.protocol import OTHER, Failure, Record
+
+# A launcher only reports a rank's end, and a rank that has lost its peer is not the one at fault.
+BEST_FIRST = ("program", "safegrad", "launcher", "peer")
+TRACEBACK = "\nTraceback (most recent call last):"
+# The lines that torch.distributed and its launchers print.
+LAUNCHER_OUTPUT = re.compile(r"\[rank\d+\]|\[?[WEI]\d{3,4} |\[Gloo\]|\*{5}|Setting OMP_NUM_THREADS")
 
 
 def first_failure(records: list[Record], is_stopped: bool) -> Failure | None:
@@ -23,6 +30,10 @@ def describe(code: int | None, failure: Failure | None, output: str, timeout: fl
     """To follow "the program"."""
     if code is None:
         return f"did not finish in {timeout:g} seconds"
+    if failure and failure["origin"] == "safegrad":
+        return f"was stopped{_where(failure)} by safegrad's own error, not the program's: {failure['message']}"
+    if failure and failure["origin"] == "launcher":
+        return f"fails because {failure['message']}{_last_words(failure, output)}"
     if failure:
         return f"fails{_where(failure)} with {failure['message']}"
     if code < 0:
@@ -33,9 +44,18 @@ def describe(code: int | None, failure: Failure | None, output: str, timeout: fl
     return f"exits with status {code}: {lines[-1]}"
 
 
-def _failure_rank(failure: Failure) -> tuple[bool, bool]:
-    """A failure of a known kind comes first, and `torchrun`'s report of a rank's failure last."""
-    return failure["kind"] == OTHER, "ChildFailedError" in failure["message"]
+def _failure_rank(failure: Failure) -> tuple[bool, int]:
+    """A failure of a known kind comes first."""
+    return failure["kind"] == OTHER, BEST_FIRST.index(failure["origin"])
+
+
+def _last_words(launchers: Failure, output: str) -> str:
+    """`sys.exit("...")` raises nothing that is recorded, and prints its text before the launcher's traceback."""
+    if "exits with status" not in launchers["message"]:
+        return ""
+    printed, _, _ = output.rpartition(TRACEBACK)
+    lines = [line for line in printed.splitlines() if line.strip() and not LAUNCHER_OUTPUT.match(line)]
+    return f": {lines[-1]}" if lines else ""
 
 
 def _where(failure: Failure) -> str:

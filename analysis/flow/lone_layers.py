@@ -1,0 +1,123 @@
+"""Runs each layer's `forward` by itself, and then a backward, so that it needs no caller.
+
+Its first input is taken to require grad, which no source says. So what it shows is a suspicion.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ...faults.illegal_write.rule import EXPANDED, LEAF, VIEW
+from ...faults.overwritten.rule import OVERWRITTEN
+from ...source.text import SourceFile, Sources
+from ..syntax import last_name, parameters_of, statements_in
+from . import autograd
+from .attributes import defined
+from .backward import backward
+from .calls import run_body
+from .entries import run_from
+from .evidence import Sighting
+from .graph import AbstractNode, AbstractTensor
+from .interpreter import Interpreter
+from .modules import is_module
+from .names import module_attribute, module_scope
+from .project import ModuleIndex
+from .values import UNKNOWN, Arguments, Class, Environment, Table, UserFunction, Value, members_of
+
+# Only a write can make every backward fail, so a layer without one is not run.
+WRITE = re.compile(r"[-+*/]= |[^\W_]_\(|\] *=[^=]|[-+*/]=\w|inplace *= *True|(?:LU|Dropout\w*)\(.*True")
+KINDS = (OVERWRITTEN, LEAF, VIEW, EXPANDED)
+BUDGET = 20_000
+
+
+def evidence_in_layers(sources: Sources) -> Iterator[Sighting]:
+    project = ModuleIndex(sources)
+    for file in sources.values():
+        for layer, forward in _layers(file):
+            run = run_from(project, file, partial(_start_built, layer=layer))
+            if forward not in run.entered:
+                run = run_from(project, file, partial(_start_unbuilt, forward=forward))
+            for sighting in run.evidence:
+                if sighting.certain and sighting.kind in KINDS:
+                    # The backward is nowhere in the source.
+                    stacks = {role: place for role, place in sighting.stacks.items() if role != "read"}
+                    yield replace(sighting, stacks=stacks, certain=False)
+
+
+def _layers(file: SourceFile) -> Iterator[tuple[ast.ClassDef, ast.FunctionDef]]:
+    if "def forward(" not in file.text or "torch" not in file.text or not WRITE.search(file.text):
+        return
+    functions = (node for node in file.tree.body if isinstance(node, ast.FunctionDef))
+    writers = [f"{function.name}(" for function in functions if WRITE.search(_text(function, file))]
+    for node in statements_in(file.tree):
+        if isinstance(node, ast.ClassDef) and (forward := _forward_of(node)):
+            text = _text(node, file)
+            if WRITE.search(text) or any(writer in text for writer in writers):
+                yield node, forward
+
+
+def _forward_of(layer: ast.ClassDef) -> ast.FunctionDef | None:
+    # A custom Function's forward runs without a graph, and so may one with a decorator.
+    if not layer.bases or any(last_name(base).endswith("Function") for base in layer.bases):
+        return None
+    for node in layer.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "forward":
+            return node if len(node.args.args) > 1 and not node.decorator_list else None
+    return None
+
+
+def _text(node: ast.stmt, file: SourceFile) -> str:
+    return "".join(file.lines[node.lineno - 1 : node.end_lineno])
+
+
+def _start_built(run: Interpreter, layer: ast.ClassDef) -> None:
+    """With the layer as its constructor builds it by default."""
+    run.heap.budget = BUDGET
+    file = run.scope.file
+    if layer not in file.tree.body:
+        return
+    run.node = layer.bases[0]  # The calls that follow need a place, and the source has none.
+    kind = module_attribute(run, file.path.with_suffix(""), layer.name)
+    if not isinstance(kind, Class):
+        return
+    with run.muting():
+        module = run.call(kind, Arguments((), _required(defined(kind, "__init__"), skipped=1)))
+    forward = defined(kind, "forward")
+    if is_module(module) and isinstance(forward, UserFunction):
+        arguments = Arguments((module, _input(run)), _required(forward, skipped=2))
+        _differentiate(run, run.call(forward, arguments))
+
+
+def _start_unbuilt(run: Interpreter, forward: ast.FunctionDef) -> None:
+    """With nothing known of `self`, as where a base class is from another library."""
+    run.heap.budget = BUDGET
+    module = module_scope(run, run.scope.file)
+    parameters: dict[str, Value] = dict.fromkeys(parameters_of(forward), UNKNOWN)
+    parameters[forward.args.args[1].arg] = _input(run)
+    scope = Environment(module.file, module, run.new_names(parameters))
+    _differentiate(run, run_body(run, UserFunction(forward, module, {}), scope, is_called=False))
+
+
+def _required(function: Value, skipped: int) -> dict[str, Value]:
+    """Unknown values for the parameters that have no default, after the first few."""
+    if not isinstance(function, UserFunction):
+        return {}
+    signature = function.node.args
+    positional = [*signature.posonlyargs, *signature.args]
+    names = [parameter.arg for parameter in (*positional[skipped:], *signature.kwonlyargs)]
+    return {name: UNKNOWN for name in names if name not in function.defaults}
+
+
+def _input(run: Interpreter) -> AbstractTensor:
+    """The result of an earlier layer that has saved nothing."""
+    tensor = autograd.fresh(run, dense=True, grad=True)
+    tensor.node = AbstractNode(run.here())
+    return tensor
+
+
+def _differentiate(run: Interpreter, output: Value) -> None:
+    members = output.entries.values() if isinstance(output, Table) else members_of(output) or (output,)
+    roots = tuple(each for each in members if isinstance(each, AbstractTensor) and each.requires_grad)
+    backward(run, Arguments((roots,)))
