@@ -79,8 +79,9 @@ SIBLINGS = {
         ["h /= 2"],
     ),
     "early return": (
-        "h = scaled(net(x).tanh())\n",
-        "def scaled(h):\n    if mode:\n        h *= 2\n        return h\n    h *= 3\n    return h\n",
+        "h = scaled(net(x))\n",
+        "def scaled(h):\n    if mode:\n        h = h.tanh()\n        h *= 2\n        return h\n"
+        "    h = h.exp()\n    h *= 3\n    return h\n",
         ["h *= 3"],
     ),
     "another function": (

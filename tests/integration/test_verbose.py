@@ -20,7 +20,7 @@ def test_fix_shows_each_candidate_with_its_diff_and_verdict_and_only_when_asked(
     quiet = cli("fix", "--diff", ".", cwd=tmp_path, runner=runner)
     assert (verbose.returncode, verbose.stdout) == (quiet.returncode, quiet.stdout)
 
-    title = quiet.stderr.splitlines()[1].removeprefix("trying: ")
+    title = "clone the read"
     assert "`python train.py` (plain run; " in verbose.stderr and "\nRuntimeError: one of the" in verbose.stderr
     assert "\nreading snapshot: " in verbose.stderr
     assert f"\ncandidate: {title}\n{CHANGE}" in verbose.stderr
