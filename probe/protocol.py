@@ -108,6 +108,14 @@ Aid = Literal[
     "count-stops",  # count the ways by which values leave the graph
 ]
 
+# Whose exception a failure is.
+Origin = Literal[
+    "program",
+    "safegrad",  # the probe's own code broke
+    "launcher",  # it reports how a rank ended
+    "peer",  # a rank lost another one
+]
+
 # Path, line, column, end line, end column. The columns are -1 where only the line is known.
 Place = tuple[str, int, int, int, int]
 # The frames outside torch, innermost first.
@@ -271,6 +279,7 @@ class Objection(TypedDict):
 
 class Failure(TypedDict):
     kind: Kind
+    origin: Origin
     message: str
     stack: Stack
     step: int

@@ -1,6 +1,7 @@
 """Words the result for a program that shows no fault, and says what the runs did not show."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from ..probe.protocol import Tensor
 from ..verification.comparing.pairs import is_finite
@@ -26,7 +27,8 @@ def without_fault(examination: Examination, is_given: bool, is_silenced: bool = 
 
     steps = f"{plural(max(plain.iterations, 1), 'step')} of `{program}` on {plain.device}"
     details = tuple(_unseen(examination))
-    trouble = next(_not_training(plain), None)
+    runs = _recorded_runs(examination)
+    trouble = next(chain.from_iterable(map(_not_training, runs)), None)
     if trouble:
         details = ("safegrad has no repair for that", *details)
         return Result("failed", f"in {steps}, {trouble}", details=details)
@@ -34,10 +36,18 @@ def without_fault(examination: Examination, is_given: bool, is_silenced: bool = 
     summary = f"no fault in {steps}"
     if is_silenced:
         summary += ", but for those that are ignored"
-    untrained = next(_without_gradient(plain), None)
+    untrained = next(_without_gradient(runs), None)
     if untrained:
         summary += f", but `{untrained}` gets no gradient"
     return Result("clean", summary, details=details)
+
+
+def _recorded_runs(examination: Examination) -> list[Run]:
+    """A long plain run has only a sample of its steps. The observed run has them all, as far as it went."""
+    plain, aided = examination.plain, examination.aided
+    if plain.shows("is_sampled") and aided and aided.succeeded:
+        return [aided, plain]
+    return [plain]
 
 
 def _failure_hint(run: Run, is_silenced: bool) -> str:
@@ -45,6 +55,8 @@ def _failure_hint(run: Run, is_silenced: bool) -> str:
         return "its findings are ignored"
     if run.code is None:
         return "a larger --timeout or fewer --steps may help"
+    if run.failure and run.failure["origin"] == "safegrad":
+        return "safegrad's own run broke, which says nothing about the program; --verbose shows the traceback"
     return "that is not an autograd fault"
 
 
@@ -62,6 +74,7 @@ def _unseen(examination: Examination) -> Iterator[str]:
         return
     if not aided.succeeded:
         yield f"silent faults were not looked for: under observation, it {aided.problem}"
+        yield "the program itself runs: it is safegrad's own run that broke"
     elif aided.stopped and aided.iterations < plain.iterations:
         yield f"the search for silent faults was cut short after {aided.iterations} steps; --steps goes further"
 
@@ -91,9 +104,10 @@ def _not_training(run: Run) -> Iterator[str]:
         yield "the optimizer gets no gradient"
 
 
-def _without_gradient(run: Run) -> Iterator[str]:
+def _without_gradient(runs: list[Run]) -> Iterator[str]:
     """The parameters that require a gradient, that an optimizer holds, and that never got one."""
-    trained = {parameter["name"] for _, parameter in _consumed(run) if parameter["grad"]}
-    for _, parameter in _consumed(run):
+    parameters = [parameter for run in runs for _, parameter in _consumed(run)]
+    trained = {parameter["name"] for parameter in parameters if parameter["grad"]}
+    for parameter in parameters:
         if parameter["name"] not in trained and not parameter["is_frozen"]:
             yield parameter["name"]

@@ -7,6 +7,7 @@ from ..source.discovery import Exclusion, read_all
 from ..source.parsing import syntax_errors
 from ..source.text import Sources
 from ..verification.verdicts import plural
+from .causes import one_for_each_cause
 from .report import Report, Result
 from .selection import static_findings
 from .settings import Settings
@@ -17,7 +18,8 @@ def check(paths: Sequence[Path], settings: Settings) -> Report:
     found = static_findings(sources, settings)
     files = plural(len(sources), "file")
     if found:
-        result = Result("found", f"{plural(len(found), 'finding')} in {files}", tuple(found))
+        count = plural(len(one_for_each_cause(found)), "finding")
+        result = Result("found", f"{count} in {files}", tuple(found))
     else:
         result = Result("clean", f"no fault in the source of {files}")
     return Report((result,), sources, sources, tuple(problems))

@@ -195,12 +195,15 @@ class Repair:
         return "no codemod covers this form of the fault", None
 
     def _refusal_lines(self) -> Iterator[str]:
-        reasons: dict[str, str] = {}
+        by_title: dict[str, Refusal] = {}
         for refusal in self.refusals:
-            reasons.setdefault(refusal.title, refusal.verdict.reason)
-        for title, reason in list(reasons.items())[:MOST_REFUSALS_SHOWN]:
-            yield f"tried: {title}"
-            yield f"   but {reason}"
+            by_title.setdefault(refusal.title, refusal)
+        alias = None
+        for refusal in list(by_title.values())[:MOST_REFUSALS_SHOWN]:
+            yield f"tried: {refusal.title}"
+            yield f"   but {refusal.verdict.reason}"
+            if alias is None and (alias := refusal.alias()):
+                yield f"   since {alias}"
 
 
 def _sound(references: Iterable[Reference]) -> list[Reference]:

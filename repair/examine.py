@@ -17,6 +17,7 @@ from ..verification.running.environment import interpreter
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Horizon, Program
 from . import log
+from .causes import one_for_each_cause
 from .entry_points import command_folder
 from .selection import selected
 from .settings import Progress, Settings
@@ -58,7 +59,8 @@ def examined_judges(
 def _announce(settings: Settings, progress: Progress, examined: Examination) -> None:
     if not examined.has_fault:
         return
-    for finding in selected(findings_of(examined), examined.sources, settings):
+    found = selected(findings_of(examined), examined.sources, settings)
+    for finding in one_for_each_cause(found):
         progress(f"found {finding.code} {_place(finding.span, examined.sources)}  {finding.message}")
 
 

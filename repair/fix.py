@@ -1,6 +1,6 @@
 """`safegrad fix`: diagnose, patch, verify, write."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..source.changes import DiskState, refuse_changed
@@ -10,7 +10,7 @@ from ..source.writing import write_patch
 from ..verification.examination import Examination
 from ..verification.verdicts import plural
 from .entry_points import entry_points
-from .examine import start_runner
+from .examine import start_runner, unrelated_problems
 from .reach import unrefuted
 from .report import Report, Result
 from .review import Reviewer
@@ -44,6 +44,9 @@ def fix(
         examined = [(judge.examination, result) for judge, result in outcomes]
         refuse_changed(path for path in disk.changed() if _may_have_run(path, examined))
     results = with_notes(found, examined)
+    for examination, result in examined:
+        if result.after:
+            results += _unrelated_failures(examination)
     # Each patch includes those before it.
     patched = sources
     for result in results:
@@ -65,6 +68,13 @@ def fix(
     if write:
         write_patch(sources, patched)
     return report
+
+
+def _unrelated_failures(examination: Examination) -> Iterator[Result]:
+    """They do not block the patch, but the program does not run yet either."""
+    for problem in unrelated_problems(examination):
+        hint = "that is not an autograd fault, and the patch has no part in it"
+        yield Result("failed", f"`{examination.program}` still {problem}", details=(hint,))
 
 
 def _may_have_run(path: Path, examined: list[tuple[Examination, Result]]) -> bool:

@@ -1,6 +1,5 @@
 """Repairs a project's programs one after another, without harming any."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +11,7 @@ from ..verification.running.runs import Program
 from ..verification.verdicts import Verdict
 from .all_clear import without_fault
 from .choice import Repair
-from .examine import examine_further, examined_judges, findings_of, unrelated_problems
+from .examine import examine_further, examined_judges, findings_of
 from .report import Result
 from .review import Reviewer
 from .selection import selected
@@ -54,16 +53,7 @@ def repair_programs(
         if result.status in ("verified", "choice"):
             settled.append(judge)
         outcomes.append((judge, result))
-        if result.after:
-            outcomes += [(judge, each) for each in _unrelated_failures(judge.examination)]
     return outcomes
-
-
-def _unrelated_failures(examination: Examination) -> Iterator[Result]:
-    """They do not block the patch, but the program does not run yet either."""
-    for problem in unrelated_problems(examination):
-        hint = "that is not an autograd fault, and the patch has no part in it"
-        yield Result("failed", f"`{examination.program}` still {problem}", details=(hint,))
 
 
 def _is_silenced(examination: Examination, settings: Settings) -> bool:

@@ -14,6 +14,7 @@ from ..verification.running.experiments import Experiment
 from ..verification.running.runs import Horizon, Run
 from ..verification.trial import Trial
 from ..verification.verdicts import Verdict
+from .refusals import remaining_fault
 from .selection import selected
 from .settings import Settings
 
@@ -72,7 +73,7 @@ class Screen:
         examination = self.judge.examination
         plain = examination.plain if sources is examination.sources else None
         remaining = self._findings(sources, run, plain)
-        return self._refuted("a fault remains", remaining) if remaining else None
+        return self._refuted(remaining_fault(remaining[0], sources), remaining) if remaining else None
 
     def _surviving(self, sources: Sources, may_cure_all: bool) -> Experiment:
         first = self.first_run(sources, may_cure_all)

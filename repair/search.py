@@ -4,8 +4,9 @@ It proposes a patch for a finding, keeps it if it helps, and goes on until the j
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 
 from ..analysis.findings import Finding
@@ -22,6 +23,7 @@ from .attempts import Attempts, Changes
 from .examine import findings_of
 from .explanation import joined_titles
 from .proposals import Fix, Proposal, proposals
+from .refusals import cut_alias
 from .screening import Assessment, Screen
 from .settings import Settings
 
@@ -51,6 +53,7 @@ class Patch:
 class Refusal:
     title: str
     verdict: Verdict
+    alias: Callable[[], str | None] = lambda: None  # costs runs
 
 
 class Search:
@@ -149,8 +152,14 @@ class Search:
                 return complete
             if trial.remaining:
                 log.outcome(title, "dropped, since no further fix completes it")
-        self.refusals.append(Refusal(title, trial.verdict))
+        self.refusals.append(self._refusal(proposal, trial))
         return None
+
+    def _refusal(self, proposal: Proposal, trial: Patch) -> Refusal:
+        if trial.verdict.status != "refuted" or trial.remaining:
+            return Refusal(proposal.title, trial.verdict)
+        alias = partial(cut_alias, self.judge, self.reference, proposal.fixes[0].finding, trial.sources)
+        return Refusal(proposal.title, trial.verdict, alias)
 
     def _assess(self, patch: Patch, proposal: Proposal) -> Assessment:
         sources = proposal.sources

@@ -168,7 +168,7 @@ def _is_beyond_aids(plain: Run) -> bool:
     """Whether the run timed out, or failed for a reason that is neither autograd's nor the compiler's."""
     if plain.succeeded:
         return False
-    if plain.code is None:
+    if plain.code is None or (plain.failure and plain.failure["origin"] == "safegrad"):
         return True
     failed_in_compiler = bool(plain.failure and plain.failure["in_compiler"])
     may_be_compiler = plain.crashed or plain.compiled or failed_in_compiler

@@ -94,7 +94,11 @@ class IsolatedRun:
         if self.is_finished:
             return
         self.is_finished = True
-        self.session.finish()
+        try:
+            self.session.finish()
+        except Exception as error:
+            # Without a record, the program would seem to have run no backward.
+            self.session.fail(error)
         self.record["opened"] = sorted(self.scratch.opened)
         self.record["packages"] = _packages(self._faulty_files() - set(self.plan["files"]))
 

@@ -2,6 +2,7 @@
 
 from harness import CRASHING, FIXED, PRELUDE, judge_of, write
 
+import safegrad
 from safegrad.repair.programs import repair_programs
 from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
@@ -35,9 +36,10 @@ def test_twenty_faulty_places_take_one_candidate(runner, tmp_path):
     assert sum(line.startswith("trying") for line in said) == 1
 
 
-def test_a_broken_last_line_is_named_and_does_not_block_the_patch(runner, tmp_path):
-    (patch, failure), _ = repaired(runner, tmp_path, {"main.py": CRASHING + "plot(losses)\n"})
-    assert patch.after[tmp_path / "main.py"].text == FIXED + "plot(losses)\n"
+def test_a_broken_last_line_is_named_and_does_not_block_the_patch(tmp_path):
+    report = safegrad.fix(write(tmp_path, {"main.py": CRASHING + "plot(losses)\n"}))
+    patch, failure = report.results
+    assert ((tmp_path / "main.py").read_text(), report.exit_code) == (FIXED + "plot(losses)\n", 1)
     assert (patch.status, failure.status) == ("verified", "failed")
     assert "still fails at main.py" in failure.summary
     assert "NameError" in failure.summary
@@ -47,8 +49,8 @@ def test_red_tests_before_and_after_do_not_block_the_patch(runner, tmp_path):
     training = CRASHING.removeprefix(PRELUDE).replace("\n", "\n    ")
     text = f"{PRELUDE}def test_a():\n    assert 1 == 2\n\ndef test_b():\n    {training}\ndef test_c():\n    1 / 0\n"
     command = ("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "test_main.py")
-    results, _ = repaired(runner, tmp_path, {"test_main.py": text}, command)
-    assert [result.status for result in results] == ["verified", "failed", "failed"]
+    [result], _ = repaired(runner, tmp_path, {"test_main.py": text}, command)
+    assert result.status == "verified"
 
 
 def test_a_failure_that_the_patch_adds_or_moves_is_not_excused(runner, tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ...probe.protocol import Readout, Record
+from ..verdicts import plural
 from .pairs import FLOAT32, Entry, Gap, Pair, Process, Scope, distance, is_finite, largest_norm
 
 SAME_VALUE = 1e-4  # of the norm, for values that cannot be paired in their order
@@ -28,7 +29,8 @@ def readout_entries(process: Process, scope: Scope) -> Iterator[Entry]:
         # A patch that edits the line reads the same values under another text.
         required = _required(reached, process.expected, scope)
         if not _are_among(required, counterparts or on_new_lines):
-            yield Gap(f"the values that `{line}` reads are no longer read")
+            step = max(required[0]["iteration"], 1)
+            yield Gap(f"the values that `{line}` reads, first at step {step}, are no longer read")
 
 
 def _required(readouts: list[Readout], record: Record, scope: Scope) -> list[Readout]:
@@ -55,7 +57,7 @@ def _in_order(process: str, expected: list[Readout], found: list[Readout], scope
     scale = largest_norm([readout["value"] for readout in expected])
     for count, (readout, counterpart) in enumerate(zip(expected, found, strict=False)):
         # A replay happens inside the backward, so the program goes on to print the outdated values.
-        if readout["may_be_outdated"]:
+        if readout["may_be_outdated"] or not _are_sketched(readout, counterpart):
             continue
         line = readout["line"]
         iteration = max(readout["iteration"], 1)
@@ -71,15 +73,27 @@ def _in_order(process: str, expected: list[Readout], found: list[Readout], scope
         )
         # Without gradients in scope the weights are held still, so a value does not show when it was read.
         if not scope.gradients and readout["iteration"] != counterpart["iteration"]:
-            yield Gap(f"`{line}` reads its value at another step")
+            steps = f"{plural(counterpart['iteration'], 'step')}, not {readout['iteration']}"
+            yield Gap(f"`{line}` reads its value at another step: after {steps}")
 
 
 def _are_among(expected: list[Readout], found: Iterable[Readout]) -> bool:
     """Whether the expected values occur in their order, whatever else is read between them."""
     remaining = iter(found)  # each search goes on where the last one ended
     for readout in expected:
-        value = readout["value"]
-        tolerance = SAME_VALUE * value[0] if is_finite(value) else 0.0
-        if not any(distance(value, other["value"]) <= tolerance for other in remaining):
+        if not any(_may_be_the_same(readout, other) for other in remaining):
             return False
     return True
+
+
+def _may_be_the_same(expected: Readout, found: Readout) -> bool:
+    if not _are_sketched(expected, found):
+        return True
+    value = expected["value"]
+    tolerance = SAME_VALUE * value[0] if is_finite(value) else 0.0
+    return distance(value, found["value"]) <= tolerance
+
+
+def _are_sketched(*readouts: Readout) -> bool:
+    """While tracing sleeps, most are only counted."""
+    return all(readout["value"] for readout in readouts)

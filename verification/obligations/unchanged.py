@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ...probe.protocol import Compilation, Record, Sample
+from ..comparing.aliases import SAME_SAMPLE
 from ..comparing.pairs import distance, is_finite
 from ..running.runs import Run, first_failed
 from ..trial import Trial
 from .obligation import Obligation, against
 
 STEADY = 3  # iterations in a row over which a graph has to grow
-SAME_SAMPLE = 1e-3  # of the norm of what an alias sees
 SWITCHED_OFF = "it switches compilation off"
 
 

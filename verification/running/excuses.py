@@ -29,14 +29,17 @@ def unrelated_failures(run: Run, sources: Sources) -> frozenset[Excuse]:
     if not run.faults:
         return frozenset()
     failures = (failure for record in run.records.values() for failure in record["failures"])
-    return frozenset(excuse_for(failure, sources) for failure in failures if _is_unrelated(failure, run))
+    return frozenset(excuse_for(failure, sources) for failure in failures if _is_unrelated(failure, run, sources))
 
 
-def _is_unrelated(failure: Failure, run: Run) -> bool:
+def _is_unrelated(failure: Failure, run: Run, sources: Sources) -> bool:
     """An error in code that trains, as from carried state of the wrong shape, may speak against the reading."""
-    if failure["kind"] != OTHER or failure["in_compiler"] or not failure["stack"]:
+    if failure["kind"] != OTHER or failure["in_compiler"] or failure["origin"] == "safegrad":
         return False
-    return not any(line in run.differentiated(Path(name)) for name, line, *_ in failure["stack"])
+    for name, line, *_ in failure["stack"]:
+        if Path(name) in sources:
+            return line not in run.differentiated(Path(name))
+    return False
 
 
 def excusing(run: Run, excuses: frozenset[Excuse], sources: Sources) -> Run:
