@@ -25,7 +25,8 @@ def detached(expression: str, layout: Any, torch: str, depth: int = 0) -> str:
         return f"{expression}.detach()"
     kind, members = layout
     variables = TENSOR_VARIABLES if "tensor" in members else CONTAINER_VARIABLES
-    item = variables[depth]
+    lap, position = divmod(depth, len(variables))
+    item = variables[position] + (str(lap + 1) if lap else "")
 
     nested = [member for member in members if member not in ("tensor", "other")]
     if not nested:

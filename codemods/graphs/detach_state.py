@@ -2,11 +2,11 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from ...analysis.findings import Finding, Holder
-from ...analysis.syntax import Syntax, dotted
+from ...analysis.syntax import Syntax, dotted, names_bound, walk_scope
 from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Span
 from ..candidate import Candidate, Project
@@ -24,6 +24,9 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     is_copied = finding.kind == DEEPCOPY
     if not (finding.facts.get("carried") or is_copied):
         return
+    if finding.facts.get("trains"):
+        return
+    yield from _after_yields(finding, project)
     for span in finding.stack("used" if is_copied else "spent"):
         holders = [holder for holder in finding.holders if holder.span == span]
         for syntax, node in project.find([span]):
@@ -36,6 +39,36 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
                     edit = insert_after(syntax, end_of_step(syntax, statement), text)
                 imports = module_name(syntax, "torch")[1] if "torch." in text else ()
                 yield Candidate(TITLE, (*imports, edit), rank, "detached")
+
+
+def _after_yields(finding: Finding, project: Project) -> Iterator[Candidate]:
+    """The code around the backward cannot name a generator's variables. Its step ends at a `yield`."""
+    reads = project.expressions(finding.expressions("reads"))
+    variables: dict[tuple[Syntax, ast.AST], dict[str, Any]] = {}
+    for syntax, read, site in reads:
+        if isinstance(read, ast.Name):
+            variables.setdefault((syntax, syntax.scope(read)), {}).setdefault(read.id, site.layout)
+
+    for (syntax, scope), layouts in variables.items():
+        pauses = [syntax.statement(node) for node in walk_scope(scope) if isinstance(node, ast.Yield)]
+        states = [name for name in layouts if name not in _copies(scope, layouts)]
+        if not pauses or not states:
+            continue
+        torch, imports = module_name(syntax, "torch")
+        text = "\n".join(f"{name} = {detached(name, layouts[name], torch)}" for name in states)
+        edits = [insert_after(syntax, pause, text) for pause in pauses]
+        if f"{torch}." in text:
+            edits += imports
+        yield Candidate(TITLE, tuple(edits), 12, "detached")
+
+
+def _copies(scope: ast.AST, variables: Container[str]) -> set[str]:
+    """The names that get their values from these variables, as in `h, c = state`."""
+    copies = set()
+    for node in walk_scope(scope):
+        if isinstance(node, ast.Assign) and dotted(node.value) in variables:
+            copies.update(names_bound(node))
+    return copies
 
 
 def owners_of(read: ast.expr, holders: list[Holder]) -> dict[str, Holder]:

@@ -12,7 +12,10 @@ from ..editing.detaching import detached
 from ..editing.expressions import atom, call_on, replace
 from ..editing.statements import module_name
 
+AS_CONSTANT = "detach the value where it is a constant"
 MOST_SITES = 4
+MOST_ENTRIES = 8
+UNTRAINS_PENALTY = 40  # for a detach that an earlier loss would feel too
 RESETTING_CALLS = ("zero_", "fill_", "copy_")
 STORING_CALLS = {"append", "appendleft", "extend", "insert", "add", "put", "push", "copy_"}
 
@@ -21,10 +24,30 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     is_carried = bool(finding.facts.get("carried")) or finding.kind == DEEPCOPY
     if finding.facts.get("user") in RESETTING_CALLS:
         yield from _at_reset(finding, project)
-    yield from _at_stores(finding, project, is_carried)
-    if finding.kind != DEEPCOPY:
-        yield from _as_constant(project, finding.expressions("discarded"), 24 if is_carried else 14)
+    # Where the reading trains through the value, only something behind it can be a constant.
+    may_be_constant = not finding.facts.get("trains")
+    if may_be_constant:
+        yield from _at_stores(finding, project, is_carried)
+    if not is_carried and not finding.facts.get("needs_weights"):
+        yield from _as_leaf(finding, project)
+    if finding.kind == DEEPCOPY:
+        return
+    yield from _at_entries(finding, project, 21 if is_carried else 13)
+    yield from _as_constant(project, finding.expressions("discarded"), 24 if is_carried else 14)
+    if may_be_constant:
         yield from _as_constant(project, finding.expressions("reads"), 22)
+
+
+def _at_entries(finding: Finding, project: Project, rank: int) -> Iterator[Candidate]:
+    """One patch for all the ways into the loss, since the fault stays while one of them is left."""
+    entries = list(project.expressions(finding.expressions("entries")))
+    if not 0 < len(entries) <= MOST_ENTRIES:
+        return
+    edits = [edit for entry in entries for edit in _detach(*entry)]
+    # One detach where the value is stored is the smaller patch, if no loss needs its gradient.
+    if len(entries) > 1 and not finding.facts.get("has_trained"):
+        rank += 4
+    yield Candidate(AS_CONSTANT, tuple(edits), rank, "detached")
 
 
 def _at_reset(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -35,18 +58,31 @@ def _at_reset(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _at_stores(finding: Finding, project: Project, is_carried: bool) -> Iterator[Candidate]:
-    passed_on = project.expressions(finding.expressions("stores"))
-    stores = [(syntax, node, site) for syntax, node, site in passed_on if _is_stored(syntax, node)]
+    stores = _stores(finding, project)
     if not is_carried:
         stores.reverse()
 
     for syntax, node, site in stores[:MOST_SITES]:
         edits = _detach(syntax, node, site)
         rank = _store_rank(syntax.statement(node), is_carried)
+        is_where_made = any(site.span.contains(span) for span in finding.stack("made"))
+        if is_where_made and finding.facts.get("has_trained"):
+            rank += UNTRAINS_PENALTY
         yield Candidate("detach the value as it is stored", edits, rank, "detached")
-        if site.layout == "tensor" and not is_carried:
+
+
+def _as_leaf(finding: Finding, project: Project) -> Iterator[Candidate]:
+    """For an input that was derived from a leaf, and whose own gradient the program takes."""
+    for syntax, node, site in _stores(finding, project)[::-1][:MOST_SITES]:
+        if site.layout == "tensor":
             edit = call_on(syntax, node, "detach", "requires_grad_")
             yield Candidate("make the input a leaf", (edit,), 45, "detached")
+
+
+def _stores(finding: Finding, project: Project) -> list[tuple[Syntax, ast.expr, Site]]:
+    """The latest comes first."""
+    passed_on = project.expressions(finding.expressions("stores"))
+    return [(syntax, node, site) for syntax, node, site in passed_on if _is_stored(syntax, node)]
 
 
 def _store_rank(store: ast.stmt, is_carried: bool) -> int:
@@ -61,7 +97,7 @@ def _store_rank(store: ast.stmt, is_carried: bool) -> int:
 def _as_constant(project: Project, sites: tuple[Site, ...], rank: int) -> Iterator[Candidate]:
     for syntax, node, site in list(project.expressions(sites))[:MOST_SITES]:
         edits = _detach(syntax, node, site)
-        yield Candidate("detach the value where it is a constant", edits, rank, "detached")
+        yield Candidate(AS_CONSTANT, edits, rank, "detached")
 
 
 def _is_stored(syntax: Syntax, node: ast.expr) -> bool:

@@ -4,10 +4,12 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, names_bound
-from ...source.text import Span
+from ...analysis.syntax import Function, Syntax, called_name, dotted, names_bound, names_read, parameters_of
+from ...source.text import Edit, Span
 from ..candidate import Candidate, Project
+from ..editing.expressions import replace
 from ..editing.statements import TRAINING_CALLS, insert_before, nodes_in, preceding, remove, source_of_each
+from .share_graph import keeping
 
 TITLE = "recompute the value at the current weights"
 COMPUTING = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.For | ast.If | ast.With | ast.Expr
@@ -15,24 +17,94 @@ COMPUTING = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.For | ast.If | ast.
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     spans = [site.span for site in finding.expressions("outdated")]
+    if not spans:
+        return
+    if finding.facts.get("carried"):
+        yield from _at_handover(finding, project)
     for syntax, use in project.find(finding.stack("used")):
         user = syntax.statement(use)
         repeated = _to_repeat(syntax, user, spans)
         if not repeated:
+            yield from _from_other_method(finding, project, syntax, user)
             continue
         insertion = insert_before(syntax, user, source_of_each(syntax, repeated))
-        removals = [remove(syntax, [statement]) for statement in _movable(syntax, repeated, user)]
-        yield Candidate(TITLE, (*removals, insertion), 30, "recomputed")
-        yield Candidate(TITLE, (insertion,), 32, "recomputed")
+        edits = (*_keeping_the_rest(finding, project, syntax, repeated), insertion)
+        movable = _movable(syntax, repeated, user)
+        # A block cannot be left empty.
+        removals = [remove(syntax, [each]) for each in movable if len(syntax.block(each)) > 1]
+        yield Candidate(TITLE, (*removals, *edits), 30, "recomputed")
+        yield Candidate(TITLE, edits, 32, "recomputed")
+
+
+def _keeping_the_rest(finding: Finding, project: Project, syntax: Syntax, repeated: list[ast.stmt]) -> tuple[Edit, ...]:
+    """A trunk that no step has outdated is not computed again, so its graph has to be kept."""
+    if not finding.facts.get("needs_freed") or finding.facts.get("carried"):
+        return ()
+    scope = syntax.scope(repeated[0])
+    outdated = {site.span for site in finding.expressions("outdated")}
+    for _, node, site in project.expressions(finding.expressions("freed")):
+        if node not in syntax.parents or syntax.scope(node) is not scope or site.span in outdated:
+            continue
+        if not any(syntax.span(statement).contains(site.span) for statement in repeated):
+            return keeping(finding, project)
+    return ()
+
+
+def _from_other_method(finding: Finding, project: Project, syntax: Syntax, user: ast.stmt) -> Iterator[Candidate]:
+    """Repeats the lines by which another method stored the outdated values on `self`."""
+    own = syntax.scope(user)
+    instance = parameters_of(own)[:1]
+    spans = [site.span for site in finding.expressions("outdated")]
+    methods = dict.fromkeys((file, file.scope(node)) for file, node in project.find(spans))
+    for origin, method in methods:
+        if method is own or not isinstance(method, Function) or method.name == "__init__":
+            continue
+        if not instance or parameters_of(method)[:1] != instance:
+            continue
+        earlier = list(_repeatable(method.body))
+        outdated = _holding(origin, earlier, spans)
+        repeated = _needed(earlier, outdated, user)
+        # Of its variables, only the instance means the same in both methods.
+        variables = {*parameters_of(method)[1:], *names_bound(method)}
+        if not repeated or variables.intersection(names_read(*repeated)) - set(names_bound(*repeated)):
+            continue
+        if set(names_bound(*repeated)) & {*parameters_of(own), *names_bound(own)}:
+            continue
+
+        if repeated == method.body and len(parameters_of(method)) == 1:
+            text = f"{instance[0]}.{method.name}()"
+        else:
+            text = source_of_each(origin, repeated)
+        edits = (*_keeping_the_rest(finding, project, origin, repeated), insert_before(syntax, user, text))
+        yield Candidate(TITLE, edits, 31, "recomputed")
+
+
+def _at_handover(finding: Finding, project: Project) -> Iterator[Candidate]:
+    """For `value = next_value`: evaluates the value again once the step is taken."""
+    made = [site.span for site in finding.expressions("outdated")]
+    passed_on = (*finding.expressions("reads"), *finding.expressions("stores"))
+    for syntax, read, _ in project.expressions(passed_on):
+        handover = syntax.statement(read)
+        if not isinstance(handover, ast.Assign) or not dotted(read):
+            continue
+        if read not in (handover.value, *getattr(handover.value, "elts", ())):
+            continue
+        sources = _holding(syntax, preceding(syntax, handover), made)
+        for source in sources:
+            if not isinstance(source, ast.Assign) or dotted(source.targets[0]) != dotted(read):
+                continue
+            edit = replace(syntax, read, syntax.text(source.value))
+            yield Candidate(TITLE, (edit,), 29, "recomputed")
+
+
+def _holding(syntax: Syntax, statements: list[ast.stmt], spans: list[Span]) -> list[ast.stmt]:
+    """The statements that contain one of the places."""
+    return [statement for statement in statements if any(map(syntax.span(statement).contains, spans))]
 
 
 def _to_repeat(syntax: Syntax, user: ast.stmt, outdated_spans: list[Span]) -> list[ast.stmt]:
     earlier = _repeatable_before(syntax, user)
-    outdated = []
-    for statement in earlier:
-        if any(map(syntax.span(statement).contains, outdated_spans)):
-            outdated.append(statement)
-
+    outdated = _holding(syntax, earlier, outdated_spans)
     if needed := _needed(earlier, outdated, user):
         return needed
     # A user that reads none of them by name gets them through a function.
@@ -48,7 +120,16 @@ def _repeatable_before(syntax: Syntax, user: ast.stmt) -> list[ast.stmt]:
             break
         if isinstance(node, ast.stmt):
             earlier = preceding(syntax, node) + earlier
-    return list(filter(_is_repeatable, earlier))
+    return list(_repeatable(earlier))
+
+
+def _repeatable(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Of a block that also trains, such as a critic's loop, the other statements count singly."""
+    for statement in statements:
+        if _is_repeatable(statement):
+            yield statement
+        elif isinstance(statement, ast.For | ast.While | ast.If | ast.With):
+            yield from _repeatable(statement.body)
 
 
 def _is_repeatable(statement: ast.stmt) -> bool:

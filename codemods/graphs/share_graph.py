@@ -8,10 +8,12 @@ from collections.abc import Iterator
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name
+from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
 from ..editing.statements import replace_statements
 
+KEEP = "keep the graph for the second backward"
 BACKWARD_CALLS = ("backward", "grad")
 SUMMABLE = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.BinOp
 
@@ -19,13 +21,28 @@ SUMMABLE = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.BinOp
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if finding.facts.get("carried") or not finding.facts.get("freed"):
         return
+    # With its graph kept, the backward would still find other weights than those that it saved.
+    if finding.facts.get("needs_weights"):
+        return
     for syntax, first in project.calls(finding.stack("spent")[:1], *BACKWARD_CALLS):
         for _, second in project.calls(finding.stack("read")[:1], *BACKWARD_CALLS):
             if second in syntax.parents:  # It is in the same file.
                 yield from _summed(syntax, first, second)
-        if called_name(first) in BACKWARD_CALLS:
-            edit = set_keyword(syntax, first, "retain_graph", "True")
-            yield Candidate("keep the graph for the second backward", (edit,), 50)
+    if edits := keeping(finding, project):
+        is_enough = finding.facts.get("needs_freed") and not finding.expressions("outdated")
+        # One call that meets its own graph again usually lacks a forward, and not the graph.
+        is_two_calls = finding.stack("spent") != finding.stack("read")
+        yield Candidate(KEEP, edits, 19 if is_enough and is_two_calls else 50)
+
+
+def keeping(finding: Finding, project: Project) -> tuple[Edit, ...]:
+    """The edits by which the backward that freed the graph keeps it."""
+    calls = project.calls(finding.stack("spent")[:1], *BACKWARD_CALLS)
+    return tuple(
+        set_keyword(syntax, call, "retain_graph", "True")
+        for syntax, call in calls
+        if called_name(call) in BACKWARD_CALLS
+    )
 
 
 def _summed(syntax: Syntax, first: ast.Call, second: ast.Call) -> Iterator[Candidate]:

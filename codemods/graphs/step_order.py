@@ -10,6 +10,7 @@ from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
 from ..editing.optimizers import optimizer_of, steps_after
 from ..editing.statements import move_after
+from .share_graph import keeping
 
 RESTRICT = "restrict the backward to its own parameters"
 WAIT = "step after the second backward"
@@ -19,19 +20,32 @@ WAIT_AND_RESTRICT = "step after the second backward, and restrict that backward"
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if finding.facts.get("carried"):
         return
+    kept = keeping(finding, project) if finding.facts.get("needs_freed") else ()
     for syntax, backward in project.calls(finding.stack("read")[:1], "backward"):
         restrictions = list(_restrictions(syntax, backward))
-        for edit in restrictions:
-            yield Candidate(RESTRICT, (edit,), 40)
+        if not finding.facts.get("needs_weights"):
+            for edit in restrictions:
+                yield _at_old_weights(finding, RESTRICT, (*kept, edit), 40)
+            continue
 
-        statement = syntax.statement(backward)
-        for step_syntax, node in project.find(finding.stack("stepped")):
-            step = step_syntax.statement(node)
-            if step_syntax is syntax and statement in syntax.following(step):
-                move = move_after(syntax, step, statement)
-                yield Candidate(WAIT, move, 42)
-                for edit in restrictions:
-                    yield Candidate(WAIT_AND_RESTRICT, (*move, edit), 44)
+        for move in _delays(finding, project, syntax, syntax.statement(backward)):
+            # Unless the backward is restricted, the delayed step would consume its gradient too.
+            if called_name(backward) != "backward" or keyword(backward, "inputs"):
+                yield _at_old_weights(finding, WAIT, (*kept, *move), 42)
+            for edit in restrictions:
+                yield _at_old_weights(finding, WAIT_AND_RESTRICT, (*kept, *move, edit), 44)
+
+
+def _at_old_weights(finding: Finding, title: str, edits: tuple[Edit, ...], rank: int) -> Candidate:
+    """The loss keeps its old value, as under a detach, so the patch cannot follow a replay."""
+    return Candidate(title, edits, rank, "detached" if finding.expressions("outdated") else "same")
+
+
+def _delays(finding: Finding, project: Project, syntax: Syntax, backward: ast.stmt) -> Iterator[tuple[Edit, ...]]:
+    for step_syntax, node in project.find(finding.stack("stepped")):
+        step = step_syntax.statement(node)
+        if step_syntax is syntax and backward in syntax.following(step):
+            yield move_after(syntax, step, backward)
 
 
 def restrict(backwards: list[Span], project: Project) -> Iterator[Candidate]:

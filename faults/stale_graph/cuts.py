@@ -18,11 +18,14 @@ from ...probe.tracing.fault_log import FaultLog
 from ...probe.tracing.history import History, Mark, Operation, map_tensors, mark_behind, node_of
 from ...probe.tracing.ledger import Contribution, Ledger
 from .staleness import Staleness, union
+from .stand_ins import StandIns
 from .totals import Edge, unemptied
 from .windows import Windows
 
 # After this many cuts between the same two lines, the state is detached as it is read: see `Cuts.shed`.
 ROUTINE = 32
+AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
+WRITING_OPERATORS = {"__setitem__", "__set__", *(f"__i{name}__" for name in AUGMENTED)}
 
 
 def constant_key(backward: Operation, made: Operation) -> str:
@@ -38,6 +41,7 @@ class Cuts:
         self.faults = faults
         self.ledger = ledger
         self.windows = Windows()
+        self.stand_ins = StandIns()
         self.counts: Counter[tuple[Frames, Frames]] = Counter()  # by where state is made and where it is read
         self.routine_readers: set[Frames] = set()
         self.reached = 0  # leaves that some gradient has reached
@@ -76,6 +80,9 @@ class Cuts:
         """`rest` is what remains of the graph that was `found`."""
         reach = union(rest.reach, rest.graph.roots)
         self.reached |= reach
+        if "cut" in self.aids:
+            for node in self.stand_ins.among(cut, found, rest, contribution.backward):
+                self._doubt_stand_in(found, node, contribution)
         if not cut:
             return
         edges = _edges_into(cut, found.graph, rest.graph)
@@ -140,6 +147,11 @@ class Cuts:
         reason = f"no earlier loss used the value made at {made}, so this one may be meant to train through it"
         contribution.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
 
+    def _doubt_stand_in(self, found: Staleness, node: Node, contribution: Contribution) -> None:
+        made = places.describe(found.marks[node].operation.frames)
+        reason = f"the value made at {made} takes the place of one that the step before trained"
+        contribution.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
+
     def _doubt_constant(self, backward: Operation, made: Operation, name: str) -> None:
         value = f"the value made at {places.describe(made.frames)} depends on `{name}`"
         reason = f"{value} and is not state that each step renews"
@@ -159,7 +171,7 @@ class Cuts:
         # Hashing a call path is slow, and most runs have no such reader.
         if not self.routine_readers:
             return False
-        if operation.name.endswith("_"):  # it has to write to the program's own tensor
+        if _writes_in_place(operation.name):  # it has to write to the program's own tensor
             return False
         return operation.frames in self.routine_readers
 
@@ -181,6 +193,12 @@ class Cuts:
                 name = self.ledger.name_of_first(untrained)
                 self.faults.misaccount(f"`{name}` would never get a gradient")
                 break
+
+
+def _writes_in_place(name: str) -> bool:
+    if name.startswith("__"):
+        return name in WRITING_OPERATORS
+    return name.endswith("_")
 
 
 def _edges_into(cut: dict[Node, None], whole: Graph, rest: Graph) -> list[Edge]:

@@ -125,8 +125,4 @@ def _factors(found: Staleness, product: Node, contribution: Contribution) -> Ite
 
 
 def _marks_behind(found: Staleness, top: Node) -> set[Mark]:
-    behind = {top}
-    for node in reversed(found.graph.nodes):
-        if node in behind:
-            behind.update(found.graph.children[node])
-    return {found.marks[node] for node in behind if node in found.marks}
+    return {found.marks[node] for node in found.behind(top) if node in found.marks}

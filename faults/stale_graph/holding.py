@@ -41,12 +41,7 @@ def feeders(found: Staleness, stale: Node) -> list[tuple[Place, str]]:
 
 def _held_behind(found: Staleness, stale: Node) -> dict[tuple[Place, str], Node]:
     """The nodes behind a stale one, by the expressions that held them at an earlier backward."""
-    behind = {stale}
-    for node in reversed(found.graph.nodes):
-        if node in behind:
-            behind.update(found.graph.children[node])
-    behind -= {child for _, child in found.frontier()}
-
+    behind = found.behind(stale) - {child for _, child in found.frontier()}
     held = {}
     for node in behind:
         if node in found.marks:

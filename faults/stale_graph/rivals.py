@@ -60,12 +60,16 @@ def _reset_candidates(finding: Finding, project: Project, unused: list[Span]) ->
 
 def copies(base: Experiment, carried: list[Finding]) -> Iterator[Rival]:
     """A constant may have become state only through a write in place."""
+    project = Project(base.sources)
     for finding in carried:
+        # A total that starts from zero has no other name, so a new tensor would be carried all the same.
+        if any(variants(base, reset_total.propose, finding, project)):
+            continue
         place = place_in(finding, "used")
         reason = f"only the write in place at {place} makes this state, so it may be meant to stay constant"
         yield Rival(
             "copy",
-            variants(base, out_of_place.at, finding, Project(base.sources), "used"),
+            variants(base, out_of_place.at, finding, project, "used"),
             doubt=Doubt(f"the write at {place} may be meant to update state", "cut"),
             threat=Doubt(reason, "copy"),
             threatened=OLD_GRAPH_READINGS,

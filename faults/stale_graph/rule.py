@@ -7,6 +7,14 @@ SPENT = Kind("spent")
 COMPILED_SPENT = Kind("compiled-spent")
 STALE = Kind("stale")
 OLD_GRAPHS = (SPENT, STALE)
+OLD_GRAPH_CODEMODS = (
+    "graphs.detach_state",
+    "graphs.detach_value",
+    "graphs.share_graph",
+    "graphs.step_order",
+    "graphs.recompute",
+    "graphs.uncache",
+)
 
 SG201 = Rule(
     code="SG201",
@@ -26,16 +34,7 @@ SG201 = Rule(
             located_by=("reads", "used"),
             errors=("backward through the graph a second time",),
             aid="retain",
-            codemods=(
-                "graphs.detach_state",
-                "graphs.detach_value",
-                "graphs.share_graph",
-                "graphs.step_order",
-                "graphs.recompute",
-                "graphs.uncache",
-                "graphs.reset_total",
-                "graphs.create_graph",
-            ),
+            codemods=(*OLD_GRAPH_CODEMODS, "graphs.reset_total", "graphs.create_graph"),
             needs_a_backward=True,
         ),
         Symptom(
@@ -79,14 +78,7 @@ SG202 = Rule(
             STALE,
             headline="{} was computed with weights that a step has changed since",
             located_by=("reads", "used"),
-            codemods=(
-                "graphs.detach_state",
-                "graphs.detach_value",
-                "graphs.share_graph",
-                "graphs.step_order",
-                "graphs.recompute",
-                "graphs.uncache",
-            ),
+            codemods=OLD_GRAPH_CODEMODS,
             needs_a_backward=True,
         ),
     ),

@@ -97,6 +97,14 @@ class Staleness:
         edges.sort(key=lambda edge: self.marks[edge[0]].operation.clock)
         return edges + [(None, root) for root in self.graph.roots if root in self.cause]
 
+    def behind(self, *tops: Node) -> set[Node]:
+        """These nodes, and all that they lead to."""
+        behind = set(tops)
+        for node in reversed(self.graph.nodes):
+            if node in behind:
+                behind.update(self.graph.children[node])
+        return behind
+
     def reused_weights(self) -> int:
         """Leaves that enter the same kind of operation both before and after their last step."""
         # Both by the name of the operation.

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import torch
 
@@ -22,6 +21,7 @@ from .cuts import Cuts, constant_key
 from .factors import Factors
 from .growth import Growth
 from .holding import feeders, note_holders
+from .needs import Needs
 from .replay import Replay, Unrepeatable, recipe
 from .rule import SPENT, STALE
 from .staleness import Staleness, union
@@ -31,16 +31,6 @@ MOST_EDGES = 2000
 MOST_READS = 10_000
 MOST_HOLDERS = 64
 SECOND_BACKWARD = "Trying to backward through the graph a second time"  # torch's own error
-
-
-class Branch(NamedTuple):
-    """An edge towards a dead node, behind which lie fewer leaves than behind its parent."""
-
-    fault: Fault
-    contribution: Contribution
-    parent_leaves: int
-    child_leaves: int
-    reads: list[RecordedSite]  # the expressions that passed the child on
 
 
 class Backwards(Observer):
@@ -56,7 +46,7 @@ class Backwards(Observer):
         self.retained = False  # whether the program itself kept the previous graph
         self.differentiated: set[places.Frames] = set()
         self.faults_placed = 0  # how many have had their parameters noted
-        self.branches: list[Branch] = []
+        self.needs = Needs(self.ledger)
 
     def on_call(self, call: Call) -> None:
         if self.cuts.is_routine_reader(call.operation):
@@ -110,7 +100,7 @@ class Backwards(Observer):
 
         with torch_api.unobserved():
             if found.any_freed or self.snapshots.step_overwrote is not None:
-                self._report(found, contribution)
+                self._report(found, rest, contribution)
             self._note_reach(found, contribution)
             self._settle(found, contribution, backward.retains_graph, backward.accumulates)
         return result
@@ -184,13 +174,14 @@ class Backwards(Observer):
             if mark in losses and mark.freed:
                 contribution.repeats.append(losses[mark])
 
-    def _report(self, found: Staleness, contribution: Contribution) -> None:
+    def _report(self, found: Staleness, rest: Staleness, contribution: Contribution) -> None:
         contribution.faulty = True
-        reaches = [found.reach[child] for _, child in found.frontier()]
+        frontier = found.frontier()
+        reaches = [found.reach[child] for _, child in frontier]
         contribution.joins_models = any(not reach & reaches[0] for reach in reaches)
         backward = contribution.backward
         outdated = _outdated_sites(found)[:MOST_EDGES]
-        for parent, child in found.frontier():
+        for parent, child in frontier:
             mark = found.marks[child]
             cause = found.cause[child]
             use = backward if parent is None else found.marks[parent].operation
@@ -198,7 +189,8 @@ class Backwards(Observer):
             # The newest state may not have reached the last loss, as an LSTM's does not.
             is_spent = self.previous is not None and mark.operation.clock < self.previous.clock
             kind = SPENT if found.any_freed or (is_carried and is_spent) else STALE
-            is_known = (kind, _fault_key(backward, mark)) in self.faults.known
+            key = _fault_key(backward, mark)
+            is_known = (kind, key) in self.faults.known
             fault = self.report_edge(kind, mark, cause, use, backward)
             if is_known:
                 continue
@@ -211,7 +203,8 @@ class Backwards(Observer):
                 "silent": not (found.any_freed or self.snapshots.step_overwrote),
             }
             extend(fault, "outdated", outdated)
-            self._note_branches(found, fault, contribution)
+            alike = [node for _, node in frontier if _fault_key(backward, found.marks[node]) == key]
+            self.needs.note(fault, alike, found, rest, contribution)
             if is_carried:
                 fault["facts"]["feeders"] = feeders(found, child)
 
@@ -239,13 +232,6 @@ class Backwards(Observer):
             known += [holder for holder in mark.holders if holder not in known]
         return fault
 
-    def _note_branches(self, found: Staleness, fault: Fault, contribution: Contribution) -> None:
-        for parent, child in islice(_branching_edges(found), MOST_EDGES):
-            used_at = found.marks[parent].operation.clock
-            reads = sites(before(found.marks[child].reads, used_at, most=4))
-            branch = Branch(fault, contribution, found.reach[parent], found.reach[child], reads)
-            self.branches.append(branch)
-
     def finish(self) -> None:
         self.cuts.finish()
         self.factors.finish()
@@ -253,12 +239,7 @@ class Backwards(Observer):
         for frames in self.differentiated:
             for path, line, _, end_line, _ in places.resolve(frames):
                 lines.setdefault(path, []).extend(range(line, end_line + 1))
-
-        # Names the expressions behind which every gradient was thrown away.
-        for branch in self.branches:
-            consumed = branch.contribution.consumed
-            if branch.parent_leaves & consumed and not branch.child_leaves & consumed:
-                extend(branch.fault, "discarded", branch.reads)
+        self.needs.finish()
 
 
 def _fault_key(backward: Operation, stale: Mark) -> tuple[places.Frames, places.Frames]:
@@ -274,13 +255,6 @@ def _outdated_sites(found: Staleness) -> list[RecordedSite]:
     for frames in paths:
         outdated += [RecordedSite(place=place, layout="tensor") for place in places.resolve(frames)]
     return outdated
-
-
-def _branching_edges(found: Staleness) -> Iterator[tuple[Node, Node]]:
-    for parent in reversed(found.graph.nodes):
-        for child in found.graph.children[parent]:
-            if child in found.leads_to_dead and found.reach[child] != found.reach[parent]:
-                yield parent, child
 
 
 def _no_gradients(gradients: tuple[torch.Tensor | None, ...]) -> tuple[None, ...]:

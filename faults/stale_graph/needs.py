@@ -1,0 +1,132 @@
+"""Works out what the steps needed of a stale graph. That tells the codemods which cures can work.
+
+Which gradients were consumed is known only when the run ends, so sets of leaves wait here until then.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from ...probe import places, torch_api
+from ...probe.protocol import Fact, Fault, Place, RecordedSite
+from ...probe.recording.graph import is_leaf
+from ...probe.torch_api import Node
+from ...probe.tracing.fault_log import extend
+from ...probe.tracing.history import Operation, Read, before, sites
+from ...probe.tracing.ledger import Contribution, Ledger
+from .staleness import Staleness, union
+
+MOST_BRANCHES = 2000  # of one backward
+MOST_READS = 16  # on the way into one operation
+
+
+class Branch(NamedTuple):
+    """An edge towards a dead node, behind which lie fewer leaves than behind its parent."""
+
+    parent_leaves: int
+    child_leaves: int
+    user: Operation
+    reads: list[Read]  # those that passed the child on, latest first
+
+
+class Need(NamedTuple):
+    """A fact that holds if a step consumes what the backward gave to one of the leaves."""
+
+    fault: Fault
+    fact: Fact
+    contribution: Contribution
+    leaves: int
+
+
+class Needs:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.needs: list[Need] = []
+        self.branches: list[tuple[Fault, Contribution, list[Branch]]] = []
+
+    def note(
+        self, fault: Fault, stale: list[Node], found: Staleness, rest: Staleness, contribution: Contribution
+    ) -> None:
+        """`stale` are the fault's nodes, and `rest` is what the reading leaves of the graph."""
+        for node in stale:
+            self.needs.append(Need(fault, "trains", contribution, rest.reach[node]))
+        spender = found.marks[stale[0]].visit
+        for earlier in self.ledger.contributions:
+            if earlier.backward is spender:
+                self.needs.append(Need(fault, "has_trained", earlier, found.reach[stale[0]]))
+
+        behind = found.behind(*stale)
+        saving = [node for node in rest.marks if node in behind and torch_api.holds_saved_tensors(node)]
+        freed = [node for node in saving if rest.marks[node].freed]
+        overwritten = [node for node in saving if _uses_stepped_weights(rest, node)]
+        self.needs.append(Need(fault, "needs_freed", contribution, union(rest.reach, freed)))
+        self.needs.append(Need(fault, "needs_weights", contribution, union(rest.reach, overwritten)))
+
+        current = {rest.marks[node].operation.frames for node in freed if not rest.old[node]}
+        for frames in islice(current, MOST_BRANCHES):
+            resolved = places.resolve(frames)
+            extend(fault, "freed", [RecordedSite(place=place, layout="tensor") for place in resolved])
+        branches = list(islice(_branches(found, rest), MOST_BRANCHES))
+        self.branches.append((fault, contribution, branches))
+
+    def finish(self) -> None:
+        for fault, fact, contribution, leaves in self.needs:
+            # Of several values that one line makes, one that trains nothing is enough for a detach.
+            holds = bool(leaves & contribution.consumed)
+            fault["facts"][fact] = holds and fault["facts"].get(fact, True)
+
+        for fault, contribution, branches in self.branches:
+            consumed = contribution.consumed
+            for branch in branches:
+                if branch.parent_leaves & consumed and not branch.child_leaves & consumed:
+                    extend(fault, "discarded", sites(branch.reads[:4]))
+                    extend(fault, "entries", sites(_entry(branch, contribution.backward)))
+
+
+def _uses_stepped_weights(graph: Staleness, node: Node) -> bool:
+    """Whether a weight that has changed since, or a view of one, is an operand of the node."""
+    pending = list(graph.graph.children[node])
+    while pending:
+        child = pending.pop()
+        if is_leaf(child):
+            if graph.reach[child] & graph.old[node]:
+                return True
+            continue
+        # A layer transposes its weight within its own operation.
+        operation = graph.marks[child].operation
+        if operation.is_view or operation is graph.marks[node].operation:
+            pending += graph.graph.children[child]
+    return False
+
+
+def _branches(found: Staleness, rest: Staleness) -> Iterator[Branch]:
+    for parent in reversed(rest.graph.nodes):
+        for child in found.graph.children[parent]:
+            if child in found.leads_to_dead and rest.reach[child] != rest.reach[parent]:
+                user = found.marks[parent].operation
+                reads = before(found.marks[child].reads, user.clock, most=MOST_READS)
+                yield Branch(rest.reach[parent], rest.reach[child], user, reads)
+
+
+def _entry(branch: Branch, backward: Operation) -> list[Read]:
+    """The read by which the value enters the code that computes this loss.
+
+    Further in, as in a model's `forward`, the same line serves other losses too.
+    """
+    around_backward = set(places.resolve(backward.frames))
+    own_calls = [call for call in places.resolve(branch.user.frames) if call not in around_backward]
+    for call in reversed(own_calls):
+        for read in branch.reads:
+            if _is_within(read.place, call):
+                return [read]
+    return branch.reads[:1]
+
+
+def _is_within(inner: Place, outer: Place) -> bool:
+    if inner[0] != outer[0]:
+        return False
+    if outer[2] < 0:
+        return inner[1] == outer[1]
+    return outer[1:3] <= inner[1:3] and inner[3:] <= outer[3:]
