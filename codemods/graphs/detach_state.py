@@ -24,8 +24,6 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     is_copied = finding.kind == DEEPCOPY
     if not (finding.facts.get("carried") or is_copied):
         return
-    if finding.facts.get("trains"):
-        return
     yield from _after_yields(finding, project)
     for span in finding.stack("used" if is_copied else "spent"):
         holders = [holder for holder in finding.holders if holder.span == span]

@@ -1,13 +1,14 @@
 """Detaches one expression: where a stale value is stored, or where it is used as a constant."""
 
 import ast
+import dataclasses
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding, Site
 from ...analysis.syntax import Syntax, called_name
 from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Edit
-from ..candidate import Candidate, Project
+from ..candidate import Candidate, Project, Treatment
 from ..editing.detaching import detached
 from ..editing.expressions import atom, call_on, replace
 from ..editing.statements import module_name
@@ -24,18 +25,20 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     is_carried = bool(finding.facts.get("carried")) or finding.kind == DEEPCOPY
     if finding.facts.get("user") in RESETTING_CALLS:
         yield from _at_reset(finding, project)
-    # Where the reading trains through the value, only something behind it can be a constant.
-    may_be_constant = not finding.facts.get("trains")
-    if may_be_constant:
-        yield from _at_stores(finding, project, is_carried)
-    if not is_carried and not finding.facts.get("needs_weights"):
-        yield from _as_leaf(finding, project)
+    # Where the run trained through a shared value, only a reading that cuts can have it detached.
+    is_constant = is_carried or not finding.facts.get("trains")
+    gives: Treatment = "detached" if is_constant else "cut"
+    for candidate in _at_stores(finding, project, is_carried):
+        yield dataclasses.replace(candidate, gives=gives)
     if finding.kind == DEEPCOPY:
         return
+
+    if not is_carried and (is_constant or finding.facts.get("by_grad")):
+        yield from _as_leaf(finding, project)
     yield from _at_entries(finding, project, 21 if is_carried else 13)
     yield from _as_constant(project, finding.expressions("discarded"), 24 if is_carried else 14)
-    if may_be_constant:
-        yield from _as_constant(project, finding.expressions("reads"), 22)
+    for candidate in _as_constant(project, finding.expressions("reads"), 22):
+        yield dataclasses.replace(candidate, gives=gives)
 
 
 def _at_entries(finding: Finding, project: Project, rank: int) -> Iterator[Candidate]:

@@ -12,6 +12,7 @@ from ..editing.statements import TRAINING_CALLS, insert_before, nodes_in, preced
 from .share_graph import keeping
 
 TITLE = "recompute the value at the current weights"
+DRAWING_CALLS = {"rand", "randn", "rand_like", "randn_like", "rsample"}
 COMPUTING = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.For | ast.If | ast.With | ast.Expr
 
 
@@ -29,11 +30,19 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             continue
         insertion = insert_before(syntax, user, source_of_each(syntax, repeated))
         edits = (*_keeping_the_rest(finding, project, syntax, repeated), insertion)
-        movable = _movable(syntax, repeated, user)
         # A block cannot be left empty.
-        removals = [remove(syntax, [each]) for each in movable if len(syntax.block(each)) > 1]
-        yield Candidate(TITLE, (*removals, *edits), 30, "recomputed")
-        yield Candidate(TITLE, edits, 32, "recomputed")
+        moved = [each for each in _movable(syntax, repeated, user) if len(syntax.block(each)) > 1]
+        drawing = set(filter(_draws, repeated))
+        if drawing.issubset(moved):
+            removals = [remove(syntax, [statement]) for statement in moved]
+            yield Candidate(TITLE, (*removals, *edits), 30, "recomputed")
+        if not drawing:
+            yield Candidate(TITLE, edits, 32, "recomputed")
+
+
+def _draws(statement: ast.stmt) -> bool:
+    """Run twice, it would give another sample, where the replay keeps the old one."""
+    return not DRAWING_CALLS.isdisjoint(map(called_name, ast.walk(statement)))
 
 
 def _keeping_the_rest(finding: Finding, project: Project, syntax: Syntax, repeated: list[ast.stmt]) -> tuple[Edit, ...]:

@@ -32,7 +32,12 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         is_enough = finding.facts.get("needs_freed") and not finding.expressions("outdated")
         # One call that meets its own graph again usually lacks a forward, and not the graph.
         is_two_calls = finding.stack("spent") != finding.stack("read")
-        yield Candidate(KEEP, edits, 19 if is_enough and is_two_calls else 50)
+        yield at_old_weights(finding, KEEP, edits, 19 if is_enough and is_two_calls else 50)
+
+
+def at_old_weights(finding: Finding, title: str, edits: tuple[Edit, ...], rank: int) -> Candidate:
+    """An outdated loss keeps its old value, as under a detach, so the patch cannot follow a replay."""
+    return Candidate(title, edits, rank, "detached" if finding.expressions("outdated") else "same")
 
 
 def keeping(finding: Finding, project: Project) -> tuple[Edit, ...]:

@@ -10,7 +10,7 @@ from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
 from ..editing.optimizers import optimizer_of, steps_after
 from ..editing.statements import move_after
-from .share_graph import keeping
+from .share_graph import at_old_weights, keeping
 
 RESTRICT = "restrict the backward to its own parameters"
 WAIT = "step after the second backward"
@@ -25,20 +25,15 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         restrictions = list(_restrictions(syntax, backward))
         if not finding.facts.get("needs_weights"):
             for edit in restrictions:
-                yield _at_old_weights(finding, RESTRICT, (*kept, edit), 40)
+                yield at_old_weights(finding, RESTRICT, (*kept, edit), 40)
             continue
 
         for move in _delays(finding, project, syntax, syntax.statement(backward)):
             # Unless the backward is restricted, the delayed step would consume its gradient too.
             if called_name(backward) != "backward" or keyword(backward, "inputs"):
-                yield _at_old_weights(finding, WAIT, (*kept, *move), 42)
+                yield at_old_weights(finding, WAIT, (*kept, *move), 42)
             for edit in restrictions:
-                yield _at_old_weights(finding, WAIT_AND_RESTRICT, (*kept, *move, edit), 44)
-
-
-def _at_old_weights(finding: Finding, title: str, edits: tuple[Edit, ...], rank: int) -> Candidate:
-    """The loss keeps its old value, as under a detach, so the patch cannot follow a replay."""
-    return Candidate(title, edits, rank, "detached" if finding.expressions("outdated") else "same")
+                yield at_old_weights(finding, WAIT_AND_RESTRICT, (*kept, *move, edit), 44)
 
 
 def _delays(finding: Finding, project: Project, syntax: Syntax, backward: ast.stmt) -> Iterator[tuple[Edit, ...]]:

@@ -57,10 +57,10 @@ class Needs:
             if earlier.backward is spender:
                 self.needs.append(Need(fault, "has_trained", earlier, found.reach[stale[0]]))
 
-        behind = found.behind(*stale)
-        saving = [node for node in rest.marks if node in behind and torch_api.holds_saved_tensors(node)]
+        # These concern the whole backward, as `retain_graph` and `inputs` do.
+        saving = list(filter(torch_api.holds_saved_tensors, rest.marks))
         freed = [node for node in saving if rest.marks[node].freed]
-        overwritten = [node for node in saving if _uses_stepped_weights(rest, node)]
+        overwritten = [node for node in saving if rest.old[node] and _uses_stepped_weights(rest, node)]
         self.needs.append(Need(fault, "needs_freed", contribution, union(rest.reach, freed)))
         self.needs.append(Need(fault, "needs_weights", contribution, union(rest.reach, overwritten)))
 
