@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding, Site
-from ...analysis.syntax import Syntax, called_name
+from ...analysis.syntax import Syntax, called_name, keyword
 from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Edit
 from ..candidate import Candidate, Project, Treatment
@@ -25,8 +25,11 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     is_carried = bool(finding.facts.get("carried")) or finding.kind == DEEPCOPY
     if finding.facts.get("user") in RESETTING_CALLS:
         yield from _at_reset(finding, project)
-    # Where the run trained through a shared value, only a reading that cuts can have it detached.
     is_constant = is_carried or not finding.facts.get("trains")
+    if is_constant and not is_carried and _is_differentiated_by(finding, project):
+        yield from _as_leaf(finding, project, 12)
+        return
+    # Where the run trained through a shared value, only a reading that cuts can have it detached.
     gives: Treatment = "detached" if is_constant else "cut"
     for candidate in _at_stores(finding, project, is_carried):
         yield dataclasses.replace(candidate, gives=gives)
@@ -34,7 +37,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         return
 
     if not is_carried and (is_constant or finding.facts.get("by_grad")):
-        yield from _as_leaf(finding, project)
+        yield from _as_leaf(finding, project, 45)
     yield from _at_entries(finding, project, 21 if is_carried else 13)
     yield from _as_constant(project, finding.expressions("discarded"), 24 if is_carried else 14)
     for candidate in _as_constant(project, finding.expressions("reads"), 22):
@@ -74,12 +77,23 @@ def _at_stores(finding: Finding, project: Project, is_carried: bool) -> Iterator
         yield Candidate("detach the value as it is stored", edits, rank, "detached")
 
 
-def _as_leaf(finding: Finding, project: Project) -> Iterator[Candidate]:
+def _is_differentiated_by(finding: Finding, project: Project) -> bool:
+    """Whether the value is the `inputs` of `autograd.grad`, which a plain detach would make raise."""
+    for syntax, read, _ in project.expressions(finding.expressions("reads")):
+        for call in syntax.ancestors(read):
+            if isinstance(call, ast.Call) and called_name(call) == "grad":
+                inputs = call.args[1] if len(call.args) > 1 else keyword(call, "inputs")
+                if read in (inputs, *getattr(inputs, "elts", ())):
+                    return True
+    return False
+
+
+def _as_leaf(finding: Finding, project: Project, rank: int) -> Iterator[Candidate]:
     """For an input that was derived from a leaf, and whose own gradient the program takes."""
     for syntax, node, site in _stores(finding, project)[::-1][:MOST_SITES]:
         if site.layout == "tensor":
             edit = call_on(syntax, node, "detach", "requires_grad_")
-            yield Candidate("make the input a leaf", (edit,), 45, "detached")
+            yield Candidate("make the input a leaf", (edit,), rank, "detached")
 
 
 def _stores(finding: Finding, project: Project) -> list[tuple[Syntax, ast.expr, Site]]:

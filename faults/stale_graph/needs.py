@@ -5,6 +5,7 @@ Which gradients were consumed is known only when the run ends, so sets of leaves
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class Branch(NamedTuple):
     child_leaves: int
     user: Operation
     reads: list[Read]  # those that passed the child on, latest first
+    operands: dict[Place, int]  # the leaves behind what each expression passed on to this user
 
 
 class Need(NamedTuple):
@@ -81,8 +83,10 @@ class Needs:
             consumed = contribution.consumed
             for branch in branches:
                 if branch.parent_leaves & consumed and not branch.child_leaves & consumed:
-                    extend(fault, "discarded", sites(branch.reads[:4]))
-                    extend(fault, "entries", sites(_entry(branch, contribution.backward)))
+                    # One line may also pass on an operand that trains, as with a list of all agents' actions.
+                    reads = [read for read in branch.reads if not branch.operands[read.place] & consumed]
+                    extend(fault, "discarded", sites(reads[:4]))
+                    extend(fault, "entries", sites(_entry(reads, branch.user, contribution.backward)))
 
 
 def _uses_stepped_weights(graph: Staleness, node: Node) -> bool:
@@ -103,25 +107,34 @@ def _uses_stepped_weights(graph: Staleness, node: Node) -> bool:
 
 def _branches(found: Staleness, rest: Staleness) -> Iterator[Branch]:
     for parent in reversed(rest.graph.nodes):
-        for child in found.graph.children[parent]:
-            if child in found.leads_to_dead and rest.reach[child] != rest.reach[parent]:
-                user = found.marks[parent].operation
-                reads = before(found.marks[child].reads, user.clock, most=MOST_READS)
-                yield Branch(rest.reach[parent], rest.reach[child], user, reads)
+        children = [child for child in found.graph.children[parent] if child in found.marks]
+        towards_dead = [child for child in children if child in found.leads_to_dead]
+        narrower = [child for child in towards_dead if rest.reach[child] != rest.reach[parent]]
+        if not narrower:
+            continue
+
+        user = found.marks[parent].operation
+        reads = {child: before(found.marks[child].reads, user.clock, most=MOST_READS) for child in children}
+        operands: dict[Place, int] = defaultdict(int)
+        for child in children:
+            for read in reads[child]:
+                operands[read.place] |= rest.reach[child]
+        for child in narrower:
+            yield Branch(rest.reach[parent], rest.reach[child], user, reads[child], operands)
 
 
-def _entry(branch: Branch, backward: Operation) -> list[Read]:
+def _entry(reads: list[Read], user: Operation, backward: Operation) -> list[Read]:
     """The read by which the value enters the code that computes this loss.
 
     Further in, as in a model's `forward`, the same line serves other losses too.
     """
     around_backward = set(places.resolve(backward.frames))
-    own_calls = [call for call in places.resolve(branch.user.frames) if call not in around_backward]
+    own_calls = [call for call in places.resolve(user.frames) if call not in around_backward]
     for call in reversed(own_calls):
-        for read in branch.reads:
+        for read in reads:
             if _is_within(read.place, call):
                 return [read]
-    return branch.reads[:1]
+    return reads[:1]
 
 
 def _is_within(inner: Place, outer: Place) -> bool:
