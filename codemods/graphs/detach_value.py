@@ -29,18 +29,27 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if is_constant and not is_carried and _is_differentiated_by(finding, project):
         yield from _as_leaf(finding, project, 12)
         return
-    # Where the run trained through a shared value, only a reading that cuts can have it detached.
-    gives: Treatment = "detached" if is_constant else "cut"
-    for candidate in _at_stores(finding, project, is_carried):
-        yield dataclasses.replace(candidate, gives=gives)
+    yield from _whole_value(finding, project, is_carried, "detached" if is_constant else "cut")
     if finding.kind == DEEPCOPY:
         return
 
-    if not is_carried and (is_constant or finding.facts.get("by_grad")):
+    is_input = is_constant or finding.facts.get("by_grad")
+    if is_input and not is_carried and not finding.expressions("outdated"):
         yield from _as_leaf(finding, project, 45)
     yield from _at_entries(finding, project, 21 if is_carried else 13)
-    yield from _as_constant(project, finding.expressions("discarded"), 24 if is_carried else 14)
-    for candidate in _as_constant(project, finding.expressions("reads"), 22):
+    is_one_enough = not is_carried and len(finding.expressions("entries")) <= 1
+    yield from _as_constant(project, finding.expressions("discarded"), 14 if is_one_enough else 24)
+
+
+def _whole_value(finding: Finding, project: Project, is_carried: bool, gives: Treatment) -> Iterator[Candidate]:
+    """Where the run trained through a shared value, only a reading that cuts can have it detached."""
+    is_the_loss = finding.facts.get("user") == "backward"
+    if is_the_loss and gives == "cut":
+        return
+    found = list(_at_stores(finding, project, is_carried))
+    if finding.kind != DEEPCOPY:
+        found += _as_constant(project, finding.expressions("reads"), 22)
+    for candidate in found:
         yield dataclasses.replace(candidate, gives=gives)
 
 
@@ -50,9 +59,6 @@ def _at_entries(finding: Finding, project: Project, rank: int) -> Iterator[Candi
     if not 0 < len(entries) <= MOST_ENTRIES:
         return
     edits = [edit for entry in entries for edit in _detach(*entry)]
-    # One detach where the value is stored is the smaller patch, if no loss needs its gradient.
-    if len(entries) > 1 and not finding.facts.get("has_trained"):
-        rank += 4
     yield Candidate(AS_CONSTANT, tuple(edits), rank, "detached")
 
 
