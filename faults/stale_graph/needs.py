@@ -29,6 +29,7 @@ class Branch(NamedTuple):
     parent_leaves: int
     child_leaves: int
     user: Operation
+    visit: Operation | None  # an earlier backward that ran this edge too
     reads: list[Read]  # those that passed the child on, latest first
     operands: dict[Place, int]  # the leaves behind what each expression passed on to this user
 
@@ -79,9 +80,13 @@ class Needs:
             holds = bool(leaves & contribution.consumed)
             fault["facts"][fact] = holds and fault["facts"].get(fact, True)
 
+        consumed_from = {each.backward: each.consumed for each in self.ledger.contributions}
         for fault, contribution, branches in self.branches:
             consumed = contribution.consumed
             for branch in branches:
+                # A detach on an edge that two losses share would cut the earlier one too.
+                if branch.visit and branch.child_leaves & consumed_from.get(branch.visit, 0):
+                    continue
                 if branch.parent_leaves & consumed and not branch.child_leaves & consumed:
                     # One line may also pass on an operand that trains, as with a list of all agents' actions.
                     reads = [read for read in branch.reads if not branch.operands[read.place] & consumed]
@@ -113,14 +118,14 @@ def _branches(found: Staleness, rest: Staleness) -> Iterator[Branch]:
         if not narrower:
             continue
 
-        user = found.marks[parent].operation
+        user, visit = found.marks[parent].operation, found.marks[parent].visit
         reads = {child: before(found.marks[child].reads, user.clock, most=MOST_READS) for child in children}
         operands: dict[Place, int] = defaultdict(int)
         for child in children:
             for read in reads[child]:
                 operands[read.place] |= rest.reach[child]
         for child in narrower:
-            yield Branch(rest.reach[parent], rest.reach[child], user, reads[child], operands)
+            yield Branch(rest.reach[parent], rest.reach[child], user, visit, reads[child], operands)
 
 
 def _entry(reads: list[Read], user: Operation, backward: Operation) -> list[Read]:
