@@ -1,18 +1,22 @@
 """Detaches one expression: where a stale value is stored, or where it is used as a constant."""
 
 import ast
+import dataclasses
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding, Site
-from ...analysis.syntax import Syntax, called_name
+from ...analysis.syntax import Syntax, called_name, keyword
 from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Edit
-from ..candidate import Candidate, Project
+from ..candidate import Candidate, Project, Treatment
 from ..editing.detaching import detached
 from ..editing.expressions import atom, call_on, replace
 from ..editing.statements import module_name
 
+AS_CONSTANT = "detach the value where it is a constant"
 MOST_SITES = 4
+MOST_ENTRIES = 8
+UNTRAINS_PENALTY = 40  # for a detach that an earlier loss would feel too
 RESETTING_CALLS = ("zero_", "fill_", "copy_")
 STORING_CALLS = {"append", "appendleft", "extend", "insert", "add", "put", "push", "copy_"}
 
@@ -21,10 +25,41 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     is_carried = bool(finding.facts.get("carried")) or finding.kind == DEEPCOPY
     if finding.facts.get("user") in RESETTING_CALLS:
         yield from _at_reset(finding, project)
-    yield from _at_stores(finding, project, is_carried)
+    is_constant = is_carried or not finding.facts.get("trains")
+    if is_constant and not is_carried and _is_differentiated_by(finding, project):
+        yield from _as_leaf(finding, project, 12)
+        return
+    yield from _whole_value(finding, project, is_carried, "detached" if is_constant else "cut")
+    if finding.kind == DEEPCOPY:
+        return
+
+    is_input = is_constant or finding.facts.get("by_grad")
+    if is_input and not is_carried and not finding.expressions("outdated"):
+        yield from _as_leaf(finding, project, 45)
+    yield from _at_entries(finding, project, 21 if is_carried else 13)
+    is_one_enough = not is_carried and len(finding.expressions("entries")) <= 1
+    yield from _as_constant(project, finding.expressions("discarded"), 14 if is_one_enough else 24)
+
+
+def _whole_value(finding: Finding, project: Project, is_carried: bool, gives: Treatment) -> Iterator[Candidate]:
+    """Where the run trained through a shared value, only a reading that cuts can have it detached."""
+    is_the_loss = finding.facts.get("user") == "backward"
+    if is_the_loss and gives == "cut":
+        return
+    found = list(_at_stores(finding, project, is_carried))
     if finding.kind != DEEPCOPY:
-        yield from _as_constant(project, finding.expressions("discarded"), 24 if is_carried else 14)
-        yield from _as_constant(project, finding.expressions("reads"), 22)
+        found += _as_constant(project, finding.expressions("reads"), 22)
+    for candidate in found:
+        yield dataclasses.replace(candidate, gives=gives)
+
+
+def _at_entries(finding: Finding, project: Project, rank: int) -> Iterator[Candidate]:
+    """One patch for all the ways into the loss, since the fault stays while one of them is left."""
+    entries = list(project.expressions(finding.expressions("entries")))
+    if not 0 < len(entries) <= MOST_ENTRIES:
+        return
+    edits = [edit for entry in entries for edit in _detach(*entry)]
+    yield Candidate(AS_CONSTANT, tuple(edits), rank, "detached")
 
 
 def _at_reset(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -35,18 +70,42 @@ def _at_reset(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _at_stores(finding: Finding, project: Project, is_carried: bool) -> Iterator[Candidate]:
-    passed_on = project.expressions(finding.expressions("stores"))
-    stores = [(syntax, node, site) for syntax, node, site in passed_on if _is_stored(syntax, node)]
+    stores = _stores(finding, project)
     if not is_carried:
         stores.reverse()
 
     for syntax, node, site in stores[:MOST_SITES]:
         edits = _detach(syntax, node, site)
         rank = _store_rank(syntax.statement(node), is_carried)
+        is_where_made = any(site.span.contains(span) for span in finding.stack("made"))
+        if is_where_made and finding.facts.get("has_trained"):
+            rank += UNTRAINS_PENALTY
         yield Candidate("detach the value as it is stored", edits, rank, "detached")
-        if site.layout == "tensor" and not is_carried:
+
+
+def _is_differentiated_by(finding: Finding, project: Project) -> bool:
+    """Whether the value is the `inputs` of `autograd.grad`, which a plain detach would make raise."""
+    for syntax, read, _ in project.expressions(finding.expressions("reads")):
+        for call in syntax.ancestors(read):
+            if isinstance(call, ast.Call) and called_name(call) == "grad":
+                inputs = call.args[1] if len(call.args) > 1 else keyword(call, "inputs")
+                if read in (inputs, *getattr(inputs, "elts", ())):
+                    return True
+    return False
+
+
+def _as_leaf(finding: Finding, project: Project, rank: int) -> Iterator[Candidate]:
+    """For an input that was derived from a leaf, and whose own gradient the program takes."""
+    for syntax, node, site in _stores(finding, project)[::-1][:MOST_SITES]:
+        if site.layout == "tensor":
             edit = call_on(syntax, node, "detach", "requires_grad_")
-            yield Candidate("make the input a leaf", (edit,), 45, "detached")
+            yield Candidate("make the input a leaf", (edit,), rank, "detached")
+
+
+def _stores(finding: Finding, project: Project) -> list[tuple[Syntax, ast.expr, Site]]:
+    """The latest comes first."""
+    passed_on = project.expressions(finding.expressions("stores"))
+    return [(syntax, node, site) for syntax, node, site in passed_on if _is_stored(syntax, node)]
 
 
 def _store_rank(store: ast.stmt, is_carried: bool) -> int:
@@ -61,7 +120,7 @@ def _store_rank(store: ast.stmt, is_carried: bool) -> int:
 def _as_constant(project: Project, sites: tuple[Site, ...], rank: int) -> Iterator[Candidate]:
     for syntax, node, site in list(project.expressions(sites))[:MOST_SITES]:
         edits = _detach(syntax, node, site)
-        yield Candidate("detach the value where it is a constant", edits, rank, "detached")
+        yield Candidate(AS_CONSTANT, edits, rank, "detached")
 
 
 def _is_stored(syntax: Syntax, node: ast.expr) -> bool:
