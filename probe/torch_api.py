@@ -335,26 +335,15 @@ def load_cuda_checkpoints_in_place(patches: Patches) -> None:
     serialization.register_package(0, lambda _: None, restore)
 
 
-def compiled_module(module: torch.nn.Module, run: Callable[..., Any]) -> torch.nn.Module:
-    """A wrapper with the attributes and parameter names of a compiled module, which calls `run`."""
+def compiled_module(module: torch.nn.Module, wrap: Callable[[Any], Callable[..., Any]]) -> torch.nn.Module:
+    """torch's own wrapper of a compiled module, whose `forward` is what `wrap` makes of the module's call."""
 
-    class Compiled(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self._orig_mod = module
+    class OptimizedModule(torch._dynamo.eval_frame.OptimizedModule):
+        # The inherited one warns of the probe's global hooks.
+        __call__ = torch.nn.Module.__call__
 
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return run(*args, **kwargs)
+        def _initialize(self) -> None:
+            self.forward = wrap(self._orig_mod.__call__)
 
-        forward = __call__
-
-        def __getattr__(self, name: str) -> Any:
-            return module if name == "_orig_mod" else getattr(module, name)
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            if name in ("_orig_mod", "training"):
-                super().__setattr__(name, value)
-            else:
-                setattr(module, name, value)
-
-    return Compiled()
+    # A copy of the wrapper copies this argument too, unless it is a plain function.
+    return OptimizedModule(module, lambda call: wrap(call))

@@ -135,7 +135,10 @@ def _forward_body(training: CompiledTraining, loss: str) -> str:
     for node in ast.walk(copy.tree):
         if isinstance(node, ast.Call) and module_of(copy, node) in weights:
             calls.append(node)
-    return copy.file.edited(training.functional_calls(copy, calls)).text
+    try:
+        return copy.file.edited(training.functional_calls(copy, calls)).text
+    except ValueError as error:
+        raise NotApplicable("the edits of two module calls overlap") from error
 
 
 def _replace_forward(training: CompiledTraining, call: str, loss: str) -> list[Edit]:

@@ -28,6 +28,7 @@ from ..editing.functional import (
 from ..editing.statements import NotApplicable, insert_before, module_name
 
 Closure = ast.FunctionDef | ast.Lambda
+TITLE = "pass the weights to jvp as primals"
 NO_REUSE = '"allow_buffer_reuse": False'
 
 
@@ -59,7 +60,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             yield Candidate("stop Inductor from reusing buffers", (edit,), 10)
     for syntax, jvp in project.calls(finding.stack("jvp")[:1], "jvp"):
         edits = tuple(_weights_as_primals(finding, project, syntax, jvp))
-        yield Candidate("pass the weights to jvp as primals", edits, 20)
+        yield Candidate(TITLE, edits, 20)
 
 
 def _without_reuse(syntax: Syntax, compiler: ast.AST) -> Iterator[Edit]:
@@ -82,7 +83,7 @@ def _without_reuse(syntax: Syntax, compiler: ast.AST) -> Iterator[Edit]:
 
 def _weights_as_primals(finding: Finding, project: Project, syntax: Syntax, jvp: ast.Call) -> Iterator[Edit]:
     torch, imports = module_name(syntax, "torch")
-    function, primals, tangents = _arguments_of(jvp)
+    function, primals, tangents = arguments_of(jvp)
     through_helper = _through_helper(finding, project, syntax, function)
     function, caller, helper = through_helper or _Differentiated(function, jvp)
 
@@ -110,8 +111,8 @@ def _weights_as_primals(finding: Finding, project: Project, syntax: Syntax, jvp:
         yield prepend_parameters(syntax, helper, passed, isinstance(caller.func, ast.Attribute))
         yield prepend_arguments(syntax, caller, passed)
     weights = {module: primal.weights for module, primal in added.items()}
-    yield _prepend(syntax, primals, list(weights.values()))
-    yield _prepend(syntax, tangents, [primal.zeros for primal in added.values()])
+    yield prepend(syntax, primals, list(weights.values()))
+    yield prepend(syntax, tangents, [primal.zeros for primal in added.values()])
 
     if jvp in calls:
         inputs = syntax.unused_name("inputs")
@@ -121,7 +122,7 @@ def _weights_as_primals(finding: Finding, project: Project, syntax: Syntax, jvp:
         yield from _take_weights(syntax, function, list(calls), weights, torch)
 
 
-def _arguments_of(jvp: ast.Call) -> list[ast.expr]:
+def arguments_of(jvp: ast.Call) -> list[ast.expr]:
     """The function, the primals and the tangents."""
     given = list(jvp.args)
     for name in ("func", "primals", "tangents"):
@@ -147,7 +148,7 @@ def _take_weights(
     """Makes jvp's function take each module's weights, and call the modules with them."""
     definition, relay = _definition(syntax, function, calls)
     is_direct = relay is None and not isinstance(function, ast.Call)
-    is_private = is_direct and _has_one_user(syntax, definition)
+    is_private = is_direct and has_one_user(syntax, definition)
     for call in calls:
         given = weights[module_of(syntax, call)]
         if not is_private:
@@ -163,7 +164,7 @@ def _take_weights(
         yield from _pass_by_keyword(syntax, function, relay, names)
 
 
-def _has_one_user(syntax: Syntax, definition: Closure) -> bool:
+def has_one_user(syntax: Syntax, definition: Closure) -> bool:
     return isinstance(definition, ast.Lambda) or len(_mentions(syntax, definition.name)) == 1
 
 
@@ -210,13 +211,13 @@ def _definition(syntax: Syntax, function: ast.expr, calls: list[ast.Call]) -> tu
     if isinstance(function, ast.Call) and called_name(function) == "partial" and function.args:
         function = function.args[0]
 
-    for closure in _meanings(syntax, function):
+    for closure in meanings(syntax, function):
         if _calls_captured_modules(syntax, closure, calls):
             return closure, None
         for node in ast.walk(closure):
             if not isinstance(node, ast.Call):
                 continue
-            for callee in _meanings(syntax, node.func):
+            for callee in meanings(syntax, node.func):
                 if _calls_captured_modules(syntax, callee, calls):
                     return callee, _Relay(closure, node)
     raise NotApplicable("the modules are called further down")
@@ -232,7 +233,7 @@ def _calls_captured_modules(syntax: Syntax, closure: Closure, calls: list[ast.Ca
     return True
 
 
-def _meanings(syntax: Syntax, function: ast.expr) -> Iterator[Closure]:
+def meanings(syntax: Syntax, function: ast.expr) -> Iterator[Closure]:
     """The functions in this file that an expression may stand for."""
     if isinstance(function, ast.Lambda):
         yield function
@@ -257,7 +258,7 @@ def _mentions(syntax: Syntax, name: str) -> list[ast.AST]:
     return mentions
 
 
-def _prepend(syntax: Syntax, values: ast.expr, names: list[str]) -> Edit:
+def prepend(syntax: Syntax, values: ast.expr, names: list[str]) -> Edit:
     """Puts names at the start of jvp's primals or tangents."""
     if isinstance(values, ast.Tuple):
         items = [*names, *map(syntax.text, values.elts)]

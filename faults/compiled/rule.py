@@ -6,6 +6,8 @@ from ..rule import Family, Rule, Symptom
 COMPILED_STEP = Kind("compiled-step")
 COMPILED_JVP = Kind("compiled-jvp")
 COMPILED_ONLY = Kind("compiled-only")
+COMPILED_RETAINED = Kind("compiled-retained")
+COMPILED_TWICE = Kind("compiled-twice")
 
 SG301 = Rule(
     code="SG301",
@@ -87,7 +89,7 @@ SG302 = Rule(
             COMPILED_JVP,
             headline="{} captures weights, which fails under compile",
             located_by=("jvp",),
-            codemods=("compiled.jvp_closure",),
+            codemods=("compiled.jvp_closure", "compiled.jvp_tensors"),
             is_compilers=True,
         ),
     ),
@@ -128,8 +130,72 @@ SG303 = Rule(
     ),
 )
 
+SG304 = Rule(
+    code="SG304",
+    name="retained graph of compiled code",
+    explanation=(
+        "A compiled backward reuses the memory of the tensors that its forward saved, which torch calls donating "
+        "them. It then refuses `retain_graph=True`, often only once a second loss sets in. The fix turns "
+        "donation off, which costs some memory. Everything stays compiled."
+    ),
+    before=(
+        'fast = torch.compile(lambda x: net(x).sin().sin(), backend="aot_eager")\n'
+        "for keep in (False, True):\n"
+        "    fast(x).sum().backward(retain_graph=keep)\n"
+    ),
+    after=(
+        "import torch._functorch.config\n"
+        "\n"
+        "torch._functorch.config.donated_buffer = False\n"
+        'fast = torch.compile(lambda x: net(x).sin().sin(), backend="aot_eager")\n'
+        "for keep in (False, True):\n"
+        "    fast(x).sum().backward(retain_graph=keep)\n"
+    ),
+    symptoms=(
+        Symptom(
+            COMPILED_RETAINED,
+            headline="{} retains the graph of compiled code, which donates its saved tensors",
+            located_by=("read",),
+            errors=("non-empty donated buffers",),
+            codemods=("compiled.donated_buffers",),
+            is_compilers=True,
+        ),
+    ),
+)
+
+SG305 = Rule(
+    code="SG305",
+    name="second derivative of compiled code",
+    explanation=(
+        "A compiled backward has no derivative of its own. A gradient penalty needs one, and so do `jvp`, `hvp` "
+        "and `hessian` of `torch.autograd.functional`. The fix gives those calls the plain module, which has the "
+        "same weights, and the other calls stay compiled. If there are no others, safegrad has no fix: take the "
+        "inner derivative with `torch.func`, inside the compiled code."
+    ),
+    before=(
+        'fast = torch.compile(net, backend="aot_eager")\n'
+        "(slope,) = torch.autograd.grad(fast(x.requires_grad_()).tanh().sum(), x, create_graph=True)\n"
+        "(fast(x).sum() + slope.square().sum()).backward()\n"
+    ),
+    after=(
+        'fast = torch.compile(net, backend="aot_eager")\n'
+        "(slope,) = torch.autograd.grad(net(x.requires_grad_()).tanh().sum(), x, create_graph=True)\n"
+        "(fast(x).sum() + slope.square().sum()).backward()\n"
+    ),
+    symptoms=(
+        Symptom(
+            COMPILED_TWICE,
+            headline="{} is differentiated twice, which compiled code cannot be",
+            located_by=("made",),
+            errors=("support double backward",),
+            codemods=("compiled.plain_call",),
+            is_compilers=True,
+        ),
+    ),
+)
+
 FAMILY = Family(
-    rules=(SG301, SG302, SG303),
+    rules=(SG301, SG302, SG303, SG304, SG305),
     readings={
         "eager": "the program as it runs without compilation",
     },

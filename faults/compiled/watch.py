@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,36 +13,35 @@ from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.places import Frames
-from ...probe.protocol import Fact, Fault, Place, RecordedSite, Role
+from ...probe.protocol import Fact, Fault, RecordedSite, Role
 from ...probe.recording.graph import Graph
+from ...probe.recording.recorder import RunBackward
 from ...probe.tracing.fault_log import extend
-from ...probe.tracing.history import Operation, mark_behind, mark_of
+from ...probe.tracing.history import Operation, between, mark_behind, mark_of, sites, tick
 from ..stale_graph.rule import COMPILED_SPENT
 from ..stale_graph.watch import Backwards
+from .passes import Passes
+from .regions import Entry, Region, definition_of, form_of
 from .rule import COMPILED_JVP, COMPILED_STEP
 
 
-@dataclass(eq=False)
-class Region:
-    """A function or module that the program asked to have compiled."""
-
-    compiler: str  # "compile", "fullgraph", "aot_function" or "aot_module"
-    made: Frames
-    definition: Place | None
-    backend: str
-    modules: list[RecordedSite] = field(default_factory=list)  # the calls in it of modules that have weights
+class Jvp(NamedTuple):
+    fault: Fault
+    depth: int  # in module calls
+    start: int  # by the history's clock
 
 
 class Eager(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.backwards = trace.observer(Backwards)
-        self.active: list[tuple[Region, Frames]] = []  # outermost first, each with where it was called
-        self.jvps: list[tuple[Fault, int]] = []  # those under way, each with its depth in module calls
+        self.active: list[Entry] = []  # outermost first
+        self.jvps: list[Jvp] = []  # those under way
         self.entry_depth = 0  # in module calls, of the innermost region's own code
         self.disabled = 0  # how many calls of functions that are exempt from compilation are under way
         self.compiled_weights: set[int] = set()
-        self.eager_paths: set[Frames] = set()
+        self.eager_paths: dict[int, tuple[Frames, set[int]]] = {}  # by id, each with its weights
+        self.passes = Passes(self.faults)
         self.training: set[Frames] = set()  # the calls of backward and step, which have to leave compiled code
 
     def install(self, patches: Patches) -> None:
@@ -74,15 +72,27 @@ class Eager(Observer):
                 fault["facts"]["carried"] = True
 
     def on_operation(self, call: Call) -> None:
+        if self.jvps:
+            self._note_captured(call)
         if not (call.is_tracked and self.faults.record["compiled"]):
             return
         if any(result.requires_grad for result in call.results):
-            self._note_differentiable(call.operation.frames, call.inputs)
+            self._note_differentiable(call)
 
     def before_backward(self, backward: BackwardCall) -> None:
         self._note_training_call("backward")
-        if self.faults.record["compiled"] and "retain" in self.aids:
+        if not self.faults.record["compiled"]:
+            return
+        self.passes.before_backward(backward)
+        if "retain" in self.aids:
             self._note_second_backward(backward.roots)
+
+    def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
+        result = run(backward.roots, backward.retains_graph)
+        if self.faults.record["compiled"]:
+            with torch_api.unobserved():
+                self.passes.note_gradients(backward, result)
+        return result
 
     def _note_second_backward(self, roots: Any) -> None:
         """Two results of one compiled call share its node, though their eager graphs may have nothing in common."""
@@ -117,53 +127,66 @@ class Eager(Observer):
         if not is_module and not (code and places.is_users(code.co_filename)):
             return None
 
+        return _disguised(self._exempt, target)
+
+    def _exempt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             self.disabled += 1
             try:
-                return target(*args, **kwargs)
+                return function(*args, **kwargs)
             finally:
                 self.disabled -= 1
 
-        return _disguised(run, target)
+        return run
 
-    def _note_differentiable(self, frames: Frames, inputs: list[torch.Tensor]) -> None:
+    def _note_differentiable(self, call: Call) -> None:
+        frames = call.operation.frames
+        weights = [id(tensor) for tensor in call.inputs if isinstance(tensor, torch.nn.Parameter)]
         if not self.active or self.disabled:
-            self.eager_paths.add(frames[:1])
+            _, used = self.eager_paths.setdefault(id(frames), (frames, set()))
+            used.update(weights)
             return
         region, _ = self.active[0]
         settings = region.backend
         if region.compiler == "fullgraph":
             settings += ", fullgraph"
         self.faults.record["compilation"]["lines"][places.key(frames[:1])] = settings
-        for tensor in inputs:
-            if isinstance(tensor, torch.nn.Parameter):
-                self.compiled_weights.add(id(tensor))
+        self.compiled_weights.update(weights)
+        self.passes.note_results(self.active[0], call.results)
 
     def finish(self) -> None:
+        self.passes.finish()
+        eager_lines = set()
+        for path, (frames, weights) in self.eager_paths.items():
+            # A call that is differentiated twice has to leave, while other calls keep its module compiled.
+            has_to_leave = path in self.passes.twice_paths and weights and weights <= self.compiled_weights
+            if not has_to_leave:
+                eager_lines.add(places.key(frames[:1]))
+
         compilation = self.faults.record["compilation"]
-        eager_lines = set(map(places.key, self.eager_paths))
         training_lines = set(map(places.key, self.training))
         compilation["eager_lines"] = sorted(eager_lines - training_lines)
         compilation["weights"] = len(self.compiled_weights)
 
     def _wrap(self, target: Any, compiler: str, backend: str = "aot_autograd") -> Any:
         self.faults.record["compiled"] = True
-        is_module = isinstance(target, torch.nn.Module)
-        region = Region(compiler, places.here(), _definition(target), backend)
+        region = Region(compiler, places.here(), definition_of(target), backend, form_of(target))
+        return _disguised(functools.partial(self._entering, region), target)
 
+    def _entering(self, region: Region, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            self.active.append((region, places.here()))
+            self.active.append(Entry(region, places.here()))
             outer = self.entry_depth
             self.entry_depth = torch_api.module_depth()
-            if is_module:
+            if region.form == "module":
                 self.entry_depth += 1  # for the call of the target itself
             try:
-                return target(*args, **kwargs)
+                return function(*args, **kwargs)
             finally:
                 self.active.pop()
                 self.entry_depth = outer
 
-        return _disguised(run, target)
+        return run
 
     def _note_training_call(self, name: Role) -> None:
         frames = places.here()
@@ -188,18 +211,28 @@ class Eager(Observer):
         frames = places.here()
         region, _ = self.active[0]
         fault = self.faults.add(COMPILED_JVP, frames[:1], {"compiled": region.made, "jvp": frames})
-        self.jvps.append((fault, torch_api.module_depth()))
+        self.jvps.append(Jvp(fault, torch_api.module_depth(), tick()))
         try:
             yield
         finally:
             self.jvps.pop()
+
+    def _note_captured(self, call: Call) -> None:
+        """Notes the expressions by which a `jvp`'s function reads weights. Its own arguments come wrapped."""
+        fault, depth, start = self.jvps[-1]
+        if depth != torch_api.module_depth():
+            return
+        for tensor in call.inputs:
+            if tensor.requires_grad and torch_api.unwrapped(tensor) is tensor:
+                reads = between(self.history.storage(tensor).reads, start, call.operation.clock)
+                extend(fault, "reads", sites(reads))
 
     def _enter_module(self, module: torch.nn.Module, args: Any) -> None:
         """Notes the modules that a region or a `jvp` calls itself, and not through another module."""
         if not self.active:
             return
         depth = torch_api.module_depth() - 1  # without this module's own call
-        in_jvp = bool(self.jvps) and self.jvps[-1][1] == depth
+        in_jvp = bool(self.jvps) and self.jvps[-1].depth == depth
         in_region = self.entry_depth == depth
         if not (in_jvp or in_region):
             return
@@ -212,8 +245,7 @@ class Eager(Observer):
 
         site = RecordedSite(place=place, layout=layout)
         if in_jvp:
-            fault, _ = self.jvps[-1]
-            extend(fault, "modules", [site])
+            extend(self.jvps[-1].fault, "modules", [site])
         region, _ = self.active[-1]
         if in_region and site not in region.modules:
             region.modules.append(site)
@@ -227,25 +259,11 @@ def _state_of(module: torch.nn.Module) -> str | None:
     return None
 
 
-def _disguised(run: Callable[..., Any], target: Any) -> Any:
-    """`run`, with the attributes that the program expects of the target."""
+def _disguised(wrap: Callable[[Callable[..., Any]], Callable[..., Any]], target: Any) -> Any:
+    """What `wrap` makes of the target, with the attributes that the program expects of it."""
     if isinstance(target, torch.nn.Module):
-        return torch_api.compiled_module(target, run)
-    return functools.wraps(target)(run)
-
-
-def _definition(target: Callable[..., Any]) -> Place | None:
-    """The line at which the compiled function, or the compiled module's `forward`, begins."""
-    function = target
-    owner = getattr(target, "__self__", target)
-    # `Module.compile` compiles the bound method `_call_impl`.
-    if isinstance(owner, torch.nn.Module) and (owner is target or target.__name__.startswith("_call")):
-        function = owner.forward
-    function = getattr(function, "__wrapped__", function)
-    code = getattr(function, "__code__", None)
-    if code is None:
-        return None
-    return places.innermost(((code, -1, code.co_firstlineno),))
+        return torch_api.compiled_module(target, wrap)
+    return functools.wraps(target)(wrap(target))
 
 
 OBSERVER = Eager

@@ -14,7 +14,7 @@ from ...verification.oracles.slopes import is_flat
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
 from ..rewriting import findings_of, variants
-from .rule import NO_GRAPH
+from .rule import GRAD_MODE_OFF, NO_GRAPH
 
 WITH_LOSSES = Scope(losses=True)
 LOSES_A_GRADIENT = "training depends on a value that leaves the graph, so detaching it may lose a gradient"
@@ -27,11 +27,13 @@ STARVES_A_WEIGHT = "detaching the value that leaves the graph leaves an optimize
 class LeftGraphOracle(Oracle):
     def sole_reference(self, base: Experiment) -> Reference | None:
         """A run that passes over a backward has the right losses, and lacks that backward's gradients."""
-        if "pass-constant-loss" in base.setup.aids:
+        if "pass-constant-loss" in base.setup.aids and not _only_lacks_grad_mode(base.run):
             return reference_from(FINITE_DIFFERENCES, base)
         return None
 
     def base_name(self, base: Experiment) -> str | None:
+        if _only_lacks_grad_mode(base.run):
+            return "enable-grad"
         return "sink" if "sink" in base.setup.aids else None
 
     def references(self, base: Experiment, known: list[Reference]) -> list[Reference]:
@@ -48,6 +50,12 @@ class LeftGraphOracle(Oracle):
         yield Rival("skip", skipping, Doubt(CONSTANT_LOSS, "zero"))
         zeroing = variants(base, constant_loss.zero, finding, project)
         yield Rival("zero", zeroing, Doubt(CONSTANT_LOSS, "skip"))
+
+
+def _only_lacks_grad_mode(run: Run) -> bool:
+    """Whether every backward ran, though some on shadows."""
+    kinds = {fault["kind"] for fault in run.faults}
+    return GRAD_MODE_OFF in kinds and NO_GRAPH not in kinds
 
 
 def _with_reconnection(base: Experiment, references: list[Reference]) -> list[Reference]:

@@ -4,9 +4,12 @@ from ...probe.protocol import Kind
 from ..rule import Family, Rule, Symptom
 
 NO_GRAPH = Kind("no-graph")
+GRAD_MODE_OFF = Kind("grad-mode-off")
 NUMPY = Kind("numpy")
 DEEPCOPY = Kind("deepcopy")
 DISCONNECTING = (NO_GRAPH, NUMPY, DEEPCOPY)
+# The probe's own words, since torch has one message for every loss without a graph.
+GRAD_MODE_ERROR = "has no graph to follow, since grad mode is off"
 
 SG501 = Rule(
     code="SG501",
@@ -14,7 +17,8 @@ SG501 = Rule(
     explanation=(
         "The loss went through `.item()`, `.data`, `torch.tensor` or numpy, and backward has nothing to "
         "follow. The fix keeps it in the graph. Adding `requires_grad=True` hides the error and trains "
-        "nothing."
+        "nothing. Where grad mode is off, as in a line search or after a `set_grad_enabled(False)` that nothing "
+        "turns back, the fix turns it on for the lines that are differentiated."
     ),
     before="loss = torch.tensor([net(row).square().sum() for row in x]).mean()\nloss.backward()\nopt.step()\n",
     after="loss = torch.stack([net(row).square().sum() for row in x]).mean()\nloss.backward()\nopt.step()\n",
@@ -25,7 +29,15 @@ SG501 = Rule(
             located_by=("read",),
             errors=("does not require grad and does not have a grad_fn",),
             aid="pass-constant-loss",
-            codemods=("exits.reconnect", "exits.grad_mode", "graphs.create_graph"),
+            codemods=("exits.reconnect", "exits.grad_mode", "exits.restore_grad_mode", "graphs.create_graph"),
+        ),
+        Symptom(
+            GRAD_MODE_OFF,
+            headline="{} needs a graph, and grad mode is off",
+            located_by=("read",),
+            errors=(GRAD_MODE_ERROR,),
+            aid="enable-grad",
+            codemods=("exits.restore_grad_mode", "exits.enable_grad"),
         ),
     ),
 )
@@ -65,6 +77,7 @@ FAMILY = Family(
     readings={
         "sink": "detach the value as it leaves torch",
         "finite-difference": "send gradients along every path from the weights to the loss",
+        "enable-grad": "record the graph for a derivative that is taken with grad mode off",
         "skip": "skip the step where the loss is a constant",
         "zero": "step with a zero gradient where the loss is a constant",
     },

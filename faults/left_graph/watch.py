@@ -9,11 +9,13 @@ import torch
 
 from ...probe import places
 from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.patches import Patches
 from ...probe.protocol import Fact, Fault, Place, RecordedSite, Role, SiteRole
 from ...probe.recording import holders
 from ...probe.recording.graph import Graph
 from ...probe.tracing.history import Operation, before, mark_behind, sites
 from .rule import DEEPCOPY, NO_GRAPH, NUMPY
+from .switched_off import SwitchedOff
 
 CUTS = ("item", "tolist", "numpy", "__array__", "__float__", "data", "detach", "tensor", "as_tensor", "new_tensor")
 # The calls that refuse a tensor with a graph.
@@ -31,6 +33,16 @@ class Exits(Observer):
         self.sunk: list[tuple[Fault, list[torch.Tensor]]] = []  # with the leaves behind the value
         # A generator of its own leaves the program's random stream alone.
         self.generator = torch.Generator(device="cpu").manual_seed(0)
+        self.switched_off = SwitchedOff(trace)
+
+    def install(self, patches: Patches) -> None:
+        if "pass-constant-loss" in self.aids:
+            self.switched_off.mode.install(patches)
+
+    def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        if "pass-constant-loss" in self.aids:
+            return self.switched_off.operate(call, run)
+        return run(call)
 
     def on_call(self, call: Call) -> None:
         operation = call.operation
@@ -50,24 +62,32 @@ class Exits(Observer):
 
     def intercept(self, call: Call) -> Callable[[Call], Any] | None:
         name = call.operation.name
-        if name == "backward" and "pass-constant-loss" in self.aids and self._is_of_a_constant(call):
-            return self._pass_over
+        if name in ("backward", "grad") and "pass-constant-loss" in self.aids:
+            return self._for_derivative(call)
         if name in SINKS and "sink" in self.aids and _is_refused(call):
             return self._sink
         return None
 
-    def _is_of_a_constant(self, backward: Call) -> bool:
-        loss = backward.args[0]
-        if not isinstance(loss, torch.Tensor) or loss.requires_grad:
-            return False
-        return places.key(backward.operation.frames) not in self.trace.plan["intended"]
+    def _for_derivative(self, call: Call) -> Callable[[Call], Any] | None:
+        if places.key(call.operation.frames) in self.trace.plan["intended"]:
+            return None
+        if substitute := self.switched_off.substitute(call, self._unrecorded_sites()):
+            return substitute
+        loss = call.args[0]
+        is_constant = isinstance(loss, torch.Tensor) and not loss.requires_grad
+        if call.operation.name == "backward" and is_constant:
+            return self._pass_over
+        return None
+
+    def _unrecorded_sites(self) -> list[RecordedSite]:
+        return [RecordedSite(place=place, layout="other") for place in self.unrecorded]
 
     def _pass_over(self, backward: Call) -> Any:
         """Runs the backward on a leaf of the same value, so that the loss is recorded and no weight gets a gradient."""
         frames = backward.operation.frames
-        unrecorded = [RecordedSite(place=place, layout="other") for place in self.unrecorded]
-        found: dict[SiteRole, list[RecordedSite]] = {"cuts": self._cut_sites(), "unrecorded": unrecorded}
-        self.faults.add(NO_GRAPH, frames[:1], {"read": frames}, found)
+        found: dict[SiteRole, list[RecordedSite]] = {"cuts": self._cut_sites(), "unrecorded": self._unrecorded_sites()}
+        stacks: dict[Role, places.Frames] = {"switched": self.switched_off.mode.left_off_at, "read": frames}
+        self.faults.add(NO_GRAPH, frames[:1], stacks, found)
 
         loss, *others = backward.args
         return backward.function(loss.detach().requires_grad_(), *others, **backward.kwargs)

@@ -159,7 +159,7 @@ def test_module_calls_and_members_can_be_read():
 
 def test_the_stand_in_for_a_compiled_module_has_the_real_ones_names():
     net = torch.nn.Linear(1, 1)
-    stand_in = torch_api.compiled_module(net, net)
+    stand_in = torch_api.compiled_module(net, lambda call: call)
     stand_in.note = 1
     assert stand_in.state_dict().keys() == torch.compile(net).state_dict().keys()
     assert (stand_in.in_features, net.note) == (1, 1)
