@@ -21,7 +21,8 @@ from .shadows import Shadows
 class SwitchedOff:
     """`autograd.grad` says by itself that it wants a graph. A backward under `no_grad` may be the slip instead.
 
-    So a backward counts only in an optimizer's closure, or on lines that trained until an evaluation left grad mode off.
+    So a backward counts only in an optimizer's closure, or on lines that trained until an evaluation
+    left grad mode off.
     """
 
     def __init__(self, trace: Trace) -> None:
