@@ -345,5 +345,6 @@ def compiled_module(module: torch.nn.Module, wrap: Callable[[Any], Callable[...,
         def _initialize(self) -> None:
             self.forward = wrap(self._orig_mod.__call__)
 
-    # A copy of the wrapper copies this argument too, unless it is a plain function.
-    return OptimizedModule(module, lambda call: wrap(call))
+    # A copy of the wrapper copies its context too, unless that is a plain function.
+    context: Any = lambda call: wrap(call)  # noqa: E731
+    return OptimizedModule(module, context)

@@ -18,7 +18,7 @@ from ...probe.protocol import Place
 class GradMode:
     def __init__(self) -> None:
         # The shadows that were made outside any block, and then in each open one.
-        self.scopes = [WeakIdKeyDictionary()]
+        self.scopes: list[Any] = [WeakIdKeyDictionary()]
         self.switch: places.Frames = ()  # the last that turned grad mode off
         self.turning_on: set[Place | None] = set()
 
