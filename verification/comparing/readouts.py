@@ -80,10 +80,11 @@ def _in_order(process: str, expected: list[Readout], found: list[Readout], scope
 def _are_among(expected: list[Readout], found: Iterable[Readout]) -> bool:
     """Whether the expected values occur in their order, whatever else is read between them."""
     remaining = iter(found)  # each search goes on where the last one ended
-    for readout in expected:
-        if not any(_may_be_the_same(readout, other) for other in remaining):
-            return False
-    return True
+
+    def comes_later(readout: Readout) -> bool:
+        return any(_may_be_the_same(readout, other) for other in remaining)
+
+    return all(map(comes_later, expected))
 
 
 def _may_be_the_same(expected: Readout, found: Readout) -> bool:
