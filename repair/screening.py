@@ -1,7 +1,7 @@
 """Refutes most wrong candidates in one short run, which spares them the judge's runs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..analysis.findings import Finding
 from ..faults.diagnosis import findings
@@ -28,6 +28,7 @@ READING_AIDS: frozenset[Aid] = frozenset(("cut", "cut-state", "replay", "create-
 class Assessment:
     verdict: Verdict
     remaining: list[Finding]
+    differs: bool = False  # whether it ran, and trained in another way than the reference
 
 
 class Screen:
@@ -89,7 +90,7 @@ class Screen:
         if not aided.run.succeeded:
             return self._refuted(f"the patched program {aided.run.problem}", [])
         difference = self._difference(aided)
-        return self._refuted(difference, []) if difference else None
+        return self._differing(difference) if difference else None
 
     def judged(self, sources: Sources, may_cure_all: bool) -> Assessment:
         """For a candidate whose first run showed no fault that raises."""
@@ -100,7 +101,7 @@ class Screen:
             if refutation:
                 return refutation
         elif not first.run.faults and (difference := self._difference(first)):
-            return self._refuted(difference, [])
+            return self._differing(difference)
 
         verdict = self.judge.against(sources, self.reference)
         if verdict.status != "refuted":
@@ -131,6 +132,9 @@ class Screen:
 
     def _findings(self, sources: Sources, aided: Run, plain: Run | None) -> list[Finding]:
         return selected(findings(sources, aided, plain), sources, self.settings)
+
+    def _differing(self, difference: str) -> Assessment:
+        return replace(self._refuted(difference, []), differs=True)
 
     def _refuted(self, reason: str, remaining: list[Finding]) -> Assessment:
         verdict = Verdict("refuted", self.reference.run.device, reason, obligation="evidence")

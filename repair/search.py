@@ -11,8 +11,7 @@ from itertools import chain, islice
 
 from ..analysis.findings import Finding
 from ..faults.compiled.rule import COMPILED_JVP
-from ..faults.stale_graph.rule import OLD_GRAPHS
-from ..source.diffs import Hunk, hunks, span_before, undo
+from ..source.diffs import hunks, span_before, undo
 from ..source.text import Sources, Span, apply_edits, changed_files
 from ..verification.judge import Judge
 from ..verification.oracles.references import Reference
@@ -22,6 +21,7 @@ from . import log
 from .attempts import Attempts, Changes
 from .examine import findings_of
 from .explanation import joined_titles
+from .needless import maybe_needless
 from .proposals import Fix, Proposal, proposals
 from .refusals import cut_alias
 from .screening import Assessment, Screen
@@ -69,6 +69,8 @@ class Search:
         self.refusals: list[Refusal] = []
         self.unverified: Patch | None = None
         self.seen: set[Changes] = set()
+        # Sound parts all train alike, so an edit that trains wrongly on top of one does so on top of any.
+        self.wrong_edits: set[Hashable] = set()
 
     def run(self, start: Sources) -> Patch | None:
         """A verified patch, else one that nothing refutes, else None."""
@@ -131,13 +133,18 @@ class Search:
     def _try(self, patch: Patch, proposal: Proposal) -> Patch | None:
         """The complete patch that this proposal leads to, or None if it is refused."""
         changes = self.attempts.changes(proposal.sources)
-        if changes in self.seen or not self.attempts.admits(proposal.sources, len(patch.fixes)):
+        edit = self._edit(patch, proposal)
+        if changes in self.seen or edit in self.wrong_edits:
+            return None
+        if not self.attempts.admits(proposal.sources, len(patch.fixes)):
             return None
         self.seen.add(changes)
         title = proposal.title
         self._announce(title, patch.sources, proposal.sources)
 
         found = self._assess(patch, proposal)
+        if found.differs and patch.fixes:
+            self.wrong_edits.add(edit)
         fixes = [replace(fix, finding=self._in_original(fix.finding, patch.sources)) for fix in proposal.fixes]
         trial = Patch(proposal.sources, found.verdict, found.remaining, (*patch.fixes, *fixes), len(fixes))
         log.outcome(title, trial.verdict)
@@ -154,6 +161,16 @@ class Search:
                 log.outcome(title, "dropped, since no further fix completes it")
         self.refusals.append(self._refusal(proposal, trial))
         return None
+
+    def _edit(self, patch: Patch, proposal: Proposal) -> Hashable:
+        """Names what a proposal adds to a patch, by its new lines and their places in the unpatched program."""
+        parts = []
+        for hunk in hunks(patch.sources, proposal.sources):
+            start = Span(hunk.path, hunk.old.start, -1, hunk.old.start, -1)
+            line = span_before(start, self.original, patch.sources).line
+            new_lines = proposal.sources[hunk.path].lines[hunk.new.start - 1 : hunk.new.stop - 1]
+            parts.append((hunk.path, line, len(hunk.old), *new_lines))
+        return tuple(parts)
 
     def _refusal(self, proposal: Proposal, trial: Patch) -> Refusal:
         if trial.verdict.status != "refuted" or trial.remaining:
@@ -203,10 +220,11 @@ class Search:
 
     def _minimised(self, patch: Patch, start: Sources) -> Patch:
         """Takes back each change that a later one has made needless."""
-        for change in _maybe_needless(patch, start):
-            smaller = apply_edits(patch.sources, [undo(change, start, patch.sources)])
+        for change in maybe_needless(start, patch.fixes, patch.last_fixes, patch.sources):
+            smaller = apply_edits(patch.sources, [undo(hunk, start, patch.sources) for hunk in change])
             is_new = self.attempts.changes(smaller) not in self.seen
-            if not (is_new and smaller[change.path].parses() and self.attempts.admits(smaller, 0)):
+            parses = all(smaller[hunk.path].parses() for hunk in change)
+            if not (is_new and parses and self.attempts.admits(smaller, 0)):
                 continue
             self.seen.add(self.attempts.changes(smaller))
             self._announce(TAKE_BACK, patch.sources, smaller)
@@ -218,30 +236,6 @@ class Search:
             if _is_complete(verdict):
                 return self._minimised(replace(patch, sources=smaller, verdict=verdict), start)
         return patch
-
-
-def _maybe_needless(patch: Patch, start: Sources) -> list[Hunk]:
-    """The last step cured what was left, so it is needed. But one detach of several may cure them all."""
-    changes: list[Hunk] = []
-    for hunk in hunks(start, patch.sources):
-        changes += hunk.parts()
-    if len(patch.fixes) <= 1 or len(changes) <= 1:
-        return []
-
-    earlier, last = patch.fixes[: -patch.last_fixes], patch.fixes[-patch.last_fixes :]
-    if len(last) > 1 and any(fix.finding.kind in OLD_GRAPHS for fix in last):
-        return changes
-    if not earlier:
-        return []
-    before_last = list(hunks(start, earlier[-1].sources))
-    return [change for change in changes if any(_touches(change, hunk) for hunk in before_last)]
-
-
-def _touches(first: Hunk, second: Hunk) -> bool:
-    """In the old file, where an insertion has no lines."""
-    if first.path != second.path:
-        return False
-    return first.old.start == second.old.start or not set(first.old).isdisjoint(second.old)
 
 
 def _is_complete(verdict: Verdict) -> bool:

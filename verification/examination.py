@@ -17,7 +17,7 @@ from .running.runs import Horizon, Program, Run, Setup, aids_for
 
 ENDLESS = Horizon(steps=NO_WINDOW)
 # A crash from this iteration on gets a window, which begins this many iterations before it.
-LATE = 100
+LATE = 128
 LEAD = 16
 
 

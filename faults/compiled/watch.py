@@ -42,6 +42,7 @@ class Eager(Observer):
         self.compiled_weights: set[int] = set()
         self.eager_paths: dict[int, tuple[Frames, set[int]]] = {}  # by id, each with its weights
         self.passes = Passes(self.faults)
+        self.watches_modules = False
         self.training: set[Frames] = set()  # the calls of backward and step, which have to leave compiled code
 
     def install(self, patches: Patches) -> None:
@@ -53,7 +54,7 @@ class Eager(Observer):
         )
         torch_api.replace_disable(patches, self._disable)
         torch_api.watch_jvp(patches, self._jvp)
-        patches.enter(torch.nn.modules.module.register_module_forward_pre_hook(self._enter_module))
+        self.patches = patches
 
     def before_operation(self, call: Call) -> None:
         """Compiled code is one node, so its backward runs into every input's graph, needed by the loss or not."""
@@ -169,6 +170,10 @@ class Eager(Observer):
         compilation["weights"] = len(self.compiled_weights)
 
     def _wrap(self, target: Any, compiler: str, backend: str = "aot_autograd") -> Any:
+        if not self.watches_modules:
+            # A global hook slows down every module call, so it waits until something is compiled.
+            self.patches.enter(torch.nn.modules.module.register_module_forward_pre_hook(self._enter_module))
+            self.watches_modules = True
         self.faults.record["compiled"] = True
         region = Region(compiler, places.here(), definition_of(target), backend, form_of(target))
         return _disguised(functools.partial(self._entering, region), target)

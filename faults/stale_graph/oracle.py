@@ -8,7 +8,7 @@ from ...verification.comparing.agreement import agree
 from ...verification.comparing.compare import is_identical
 from ...verification.oracles.oracle import Oracle, Rival
 from ...verification.oracles.references import Doubt, Reference, reference_from
-from ...verification.running.experiments import Experiment
+from ...verification.running.experiments import Experiment, anticipating
 from ...verification.running.runs import Run
 from ..rewriting import MOST_FINDINGS, findings_of
 from . import rivals
@@ -26,10 +26,11 @@ class StaleGraphOracle(Oracle):
     def references(self, base: Experiment, known: list[Reference]) -> list[Reference]:
         references = list(known)
         stale = _stale_faults(base.run)
-        if stale:
-            references.append(_cut(base))
-        if _can_replay(stale):
-            references.append(reference_from("replay", base.varied("replay")))
+        replays = [base.varied("replay")] if _can_replay(stale) else []
+        with anticipating(*replays):
+            if stale:
+                references.append(_cut(base))
+            references += [reference_from("replay", replay) for replay in replays]
         if base.run.succeeded and _may_lack_create_graph(base.run):
             return _with_create_graph(base, references)
         return references

@@ -234,10 +234,10 @@ def test_rule_lists_and_explains(tmp_path):
     ("command", "flags"),
     [
         ("check", "select ignore exclude force-exclude output-format"),
-        ("verify", "against prefer python device steps seconds timeout exclude"),
+        ("verify", "against prefer python device steps seconds until-failure timeout exclude"),
         (
             "fix",
-            "diff interactive no-verify unsafe-fixes prefer python device steps seconds timeout"
+            "diff interactive no-verify unsafe-fixes prefer python device steps seconds until-failure timeout"
             " select ignore exclude force-exclude output-format",
         ),
     ],

@@ -95,7 +95,7 @@ def test_a_change_to_what_an_untraced_loop_reads_out_is_refuted(patient, tmp_pat
 
 def test_a_value_made_in_an_untraced_step_is_found_by_tracing_throughout(patient, tmp_path):
     text = LATE.replace("    if step >= 300:\n        h *= 2\n", "    kept = h if step <= 70 else kept\n")
-    text = text.replace("(h - x)", "(h - x + (kept if step >= 100 else 0))").replace("304", "102")
+    text = text.replace("(h - x)", "(h - x + (kept if step >= 140 else 0))").replace("304", "142")
     run = examined(patient, tmp_path, text).aided
     assert not run.shows("slept")
     assert [(fault["kind"], fault["stacks"]["made"][0][1]) for fault in run.faults] == [

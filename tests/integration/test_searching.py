@@ -1,6 +1,6 @@
 """The search is short, says what it knows early, and is not blocked by a failure that every version has."""
 
-from harness import CRASHING, FIXED, PRELUDE, judge_of, write
+from harness import CRASHING, FIXED, PRELUDE, ROOT, judge_of, write
 
 import safegrad
 from safegrad.repair.programs import repair_programs
@@ -73,3 +73,12 @@ def test_a_failure_in_code_that_trains_still_blocks_the_patch(runner, tmp_path):
     )
     [result], _ = repaired(runner, tmp_path, {"main.py": text})
     assert (result.status, result.after) == ("not fixed", {})
+
+
+def test_an_actor_critic_repeats_no_edit_and_takes_back_no_half_of_a_move(runner, tmp_path):
+    text = (ROOT / "bench" / "programs" / "actor_critic.py").read_text().replace("256", "8")
+    [result], said = repaired(runner, tmp_path, {"main.py": text}, ("python", "main.py", "64", "4"))
+    tried = [line for line in said if line.startswith("trying")]
+    assert (result.status, len(result.findings)) == ("verified", 2)
+    assert sum("take back" in line for line in tried) == 1
+    assert len(tried) <= 6, tried
