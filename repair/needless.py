@@ -1,10 +1,11 @@
 """The changes of a complete patch that it may do without. Each costs a run to find out."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ..faults.stale_graph.rule import OLD_GRAPHS
 from ..source.diffs import Hunk, hunks
-from ..source.text import Sources
+from ..source.text import Sources, Span
 from .proposals import Fix
 
 # Hunks that can only be taken back together.
@@ -12,7 +13,7 @@ Change = list[Hunk]
 
 
 def maybe_needless(start: Sources, fixes: Sequence[Fix], last_fixes: int, patched: Sources) -> Iterator[Change]:
-    """The last step cured what was left, so it is needed. But one detach of several may cure them all."""
+    """The last step cured what was left, so it is needed, unless one of its fixes does another's work."""
     pending: list[Hunk] = []
     for hunk in hunks(start, patched):
         pending += hunk.parts()
@@ -20,12 +21,24 @@ def maybe_needless(start: Sources, fixes: Sequence[Fix], last_fixes: int, patche
         return
 
     earlier, last = fixes[:-last_fixes], fixes[-last_fixes:]
-    may_overlap = len(last) > 1 and any(fix.finding.kind in OLD_GRAPHS for fix in last)
-    for fix in fixes if may_overlap else earlier:
+    for fix in fixes if _may_overlap(last) else earlier:
         so_far = list(hunks(start, fix.sources))
         own = [hunk for hunk in pending if any(_touches(hunk, other) for other in so_far)]
         pending = [hunk for hunk in pending if hunk not in own]
         yield from _changes(own)
+
+
+def _may_overlap(together: Sequence[Fix]) -> bool:
+    """One detach may cure several old graphs, and one view or write may have got two different cures."""
+    if len(together) == 1:
+        return False
+    cures: defaultdict[tuple[Span, ...], set[str]] = defaultdict(set)
+    for fix in together:
+        if fix.finding.kind in OLD_GRAPHS:
+            return True
+        cause = fix.finding.stack("made") or fix.finding.stack("written")
+        cures[cause[:1]].add(fix.title)
+    return any(len(titles) > 1 for titles in cures.values())
 
 
 def _changes(of_one_fix: list[Hunk]) -> list[Change]:

@@ -49,7 +49,8 @@ def read(keyboard):
 
 
 def plain(screen):
-    return re.sub(r"\x1b\[[\d;]*m", "", screen)
+    """Without its colours, and without the lines that were erased."""
+    return re.sub(r"(?m)^.*\x1b\[2K|\x1b\[[\d;]*m", "", screen)
 
 
 def test_a_diff_on_a_terminal_is_coloured_and_follows_its_cause_and_verdict(tmp_path):
