@@ -10,8 +10,8 @@ from ..analysis.syntax import Syntax, syntax_of
 from ..source.text import Edit, Sources, Span
 
 # How a patch treats an old or a cut graph, which spares trying it against references
-# that it cannot equal.
-Treatment = Literal["same", "detached", "recomputed", "reconnected", "connected"]
+# that it cannot equal. A value is "cut" if it is detached though the snapshot trains through it.
+Treatment = Literal["same", "detached", "cut", "recomputed", "reconnected", "connected"]
 
 
 @dataclass(frozen=True)

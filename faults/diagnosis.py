@@ -10,7 +10,7 @@ from ..analysis.findings import Finding, Holder, Site
 from ..probe.protocol import OTHER, Fault, Place, Record, Role, SiteRole
 from ..source.text import Sources, Span, shown
 from ..verification.running.runs import Run, is_loud, is_silent
-from .compiled.rule import COMPILED_JVP, COMPILED_ONLY, COMPILED_STEP
+from .compiled.rule import COMPILED_JVP, COMPILED_ONLY, COMPILED_RETAINED, COMPILED_STEP, COMPILED_TWICE
 from .stale_graph.rule import COMPILED_SPENT, SPENT
 
 OLD_DYNAMO = (
@@ -69,7 +69,10 @@ def _explains(fault: Fault, plain: Run, has_eager_faults: bool) -> bool:
         return kind == SPENT and not has_eager_faults
     if fault["kind"] == COMPILED_JVP:
         return kind == OTHER
-    return fault["kind"] == COMPILED_STEP
+    if fault["kind"] == COMPILED_TWICE:
+        # `create_graph` retains the graph too, which torch may refuse first.
+        return kind in (COMPILED_TWICE, COMPILED_RETAINED)
+    return fault["kind"] == COMPILED_STEP or fault["kind"] == kind == COMPILED_RETAINED
 
 
 def _from_exception(plain: Run, aided: Run | None) -> list[Fault]:

@@ -39,6 +39,7 @@ Role = Literal[
     "read",  # the backward that fails
     "spent",  # an earlier backward
     "stepped",  # a step in between
+    "switched",  # the call that left grad mode off
     "module",  # where the module that wrote was built
     "compiled",  # where compilation was asked for
     "backward",  # a backward inside compiled code
@@ -54,12 +55,15 @@ SiteRole = Literal[
     "results",  # they passed on the result that an operation saved
     "stores",  # they passed the tensor on before it was spent
     "discarded",  # every gradient behind them is thrown away
+    "entries",  # of those, the ones by which the value enters the code that computes the loss
+    "freed",  # a backward has freed their saved tensors
     "outdated",  # a step has outdated their values
     "sources",  # they were split or expanded
     "modules",  # they call modules that have weights
     "calls",  # they call compiled code
     "cuts",  # they take a value out of the graph
     "unrecorded",  # they use weights under `no_grad`
+    "needing",  # a derivative needs their graph, which grad mode keeps from being recorded
 ]
 
 # What else is known of a fault.
@@ -73,6 +77,10 @@ Fact = Literal[
     "carried",  # the stale value is state, which each step renews
     "constant",  # its name in `Plan.constants`
     "freed",  # a backward has freed its graph
+    "trains",  # a step consumes gradients that this backward sends through the stale value
+    "has_trained",  # or that the earlier backward sent through it
+    "needs_freed",  # a consumed gradient passes through saved tensors that were freed
+    "needs_weights",  # or through weights that a step has changed since
     "by_grad",  # that backward was `autograd.grad`
     "holders",  # the expressions that name it
     "feeders",  # state behind it that is computed from its own past
@@ -99,6 +107,7 @@ Aid = Literal[
     "inference-as-no-grad",  # treat inference mode as `no_grad`
     "sink",  # detach on the way into numpy or deepcopy
     "pass-constant-loss",  # pass over a backward that has no graph
+    "enable-grad",  # record, aside, the graph of a derivative that is taken with grad mode off
     # These bring out what an ordinary run would not show.
     "disturb-sinks",  # disturb what goes into a sink, to see whether training depends on it
     "float64",  # compute in float64, to tell rounding from a real difference

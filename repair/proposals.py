@@ -88,8 +88,8 @@ def _fitting(finding: Finding, sources: Sources, reference: Reference) -> list[t
     if not {"detached", "recomputed"} <= allowed:
         return fitting
     # A mixed reading cuts some values and recomputes the others.
-    unlikely = "recomputed" if _is_cut(finding, reference) else "detached"
-    return sorted(fitting, key=lambda each: each[0].gives == unlikely)
+    unlikely = ("recomputed",) if _is_cut(finding, reference) else ("detached", "cut")
+    return sorted(fitting, key=lambda each: each[0].gives in unlikely)
 
 
 def _is_cut(finding: Finding, reference: Reference) -> bool:
@@ -106,9 +106,9 @@ def _treatments(reference: Reference) -> set[Treatment]:
         return {"same", "reconnected"}
     if "create-graph" in setup.aids:
         return {"same", "connected"}
+    cuts = setup.constants or setup.aids & {"cut", "cut-state"}
     if "replay" not in setup.aids:
-        return {"same", "detached"}
-    is_mixed = setup.constants or setup.aids & {"cut", "cut-state"}
-    if is_mixed:
-        return {"same", "recomputed", "detached"}
+        return {"same", "detached", "cut"} if cuts else {"same", "detached"}
+    if cuts:
+        return {"same", "recomputed", "detached", "cut"}
     return {"same", "recomputed"}

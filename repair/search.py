@@ -11,6 +11,7 @@ from itertools import chain, islice
 
 from ..analysis.findings import Finding
 from ..faults.compiled.rule import COMPILED_JVP
+from ..faults.stale_graph.rule import OLD_GRAPHS
 from ..source.diffs import hunks, span_before, undo
 from ..source.text import Sources, Span, apply_edits, changed_files
 from ..verification.judge import Judge
@@ -142,7 +143,7 @@ class Search:
         title = proposal.title
         self._announce(title, patch.sources, proposal.sources)
 
-        found = self._assess(patch, proposal)
+        proposal, found = self._assess(patch, proposal)
         if found.differs and patch.fixes:
             self.wrong_edits.add(edit)
         fixes = [replace(fix, finding=self._in_original(fix.finding, patch.sources)) for fix in proposal.fixes]
@@ -178,16 +179,18 @@ class Search:
         alias = partial(cut_alias, self.judge, self.reference, proposal.fixes[0].finding, trial.sources)
         return Refusal(proposal.title, trial.verdict, alias)
 
-    def _assess(self, patch: Patch, proposal: Proposal) -> Assessment:
+    def _assess(self, patch: Patch, proposal: Proposal) -> tuple[Proposal, Assessment]:
         sources = proposal.sources
         likely = [self.screen.deciding(sources)] if proposal.may_cure_all else []
         with anticipating(*likely):
             left = self.screen.findings_left(sources, proposal.may_cure_all)
             if left is None:
-                return self.screen.judged(sources, proposal.may_cure_all)
-        if left.remaining and self._helped(patch, proposal, left.remaining):
-            return self.screen.unsound_part(sources) or left
-        return left
+                return proposal, self.screen.judged(sources, proposal.may_cure_all)
+        if left.remaining:
+            for credited in _credited(proposal, patch.remaining):
+                if self._helped(patch, credited, left.remaining):
+                    return credited, self.screen.unsound_part(sources) or left
+        return proposal, left
 
     def _helped(self, before: Patch, proposal: Proposal, remaining: list[Finding]) -> bool:
         """Whether each of its fixes has removed its own finding."""
@@ -236,6 +239,17 @@ class Search:
             if _is_complete(verdict):
                 return self._minimised(replace(patch, sources=smaller, verdict=verdict), start)
         return patch
+
+
+def _credited(proposal: Proposal, findings: list[Finding]) -> Iterator[Proposal]:
+    """Where one backward meets several old values, the fix that was proposed for one may remove another."""
+    yield proposal
+    fix, *others = proposal.fixes
+    if others or fix.finding.kind not in OLD_GRAPHS:
+        return
+    for finding in findings:
+        if finding.kind == fix.finding.kind and finding.stack("read") == fix.finding.stack("read"):
+            yield replace(proposal, fixes=(replace(fix, finding=finding),))
 
 
 def _is_complete(verdict: Verdict) -> bool:

@@ -95,7 +95,9 @@ def span_before(span: Span, old: Sources, new: Sources) -> Span:
         if hunk.path != span.path or span.end_line < hunk.new.start:
             continue
         if span.line < hunk.new.stop:
-            line = min(max(span.line + shift, 1), len(old[span.path].lines))
+            # A hunk may have more new lines than old ones.
+            last = max(hunk.old.start, hunk.old.stop - 1)
+            line = min(max(span.line + shift, 1), last, len(old[span.path].lines))
             return Span(span.path, line, -1, line, -1)
         shift += len(hunk.old) - len(hunk.new)
     return replace(span, line=span.line + shift, end_line=span.end_line + shift)

@@ -21,6 +21,7 @@ from .terminal import BAD, GOOD, UNSURE, Line
 # The order in which evidence is listed.
 ROLES: tuple[Role, ...] = (
     "compiled",
+    "switched",
     "made",
     "saved",
     "spent",

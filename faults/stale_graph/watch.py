@@ -46,7 +46,7 @@ class Backwards(Observer):
         self.retained = False  # whether the program itself kept the previous graph
         self.differentiated: set[places.Frames] = set()
         self.faults_placed = 0  # how many have had their parameters noted
-        self.needs = Needs(self.ledger)
+        self.step_needs = Needs(self.ledger)
 
     def on_call(self, call: Call) -> None:
         if self.cuts.is_routine_reader(call.operation):
@@ -204,7 +204,7 @@ class Backwards(Observer):
             }
             extend(fault, "outdated", outdated)
             alike = [node for _, node in frontier if _fault_key(backward, found.marks[node]) == key]
-            self.needs.note(fault, alike, found, rest, contribution)
+            self.step_needs.note(fault, alike, found, rest, contribution)
             if is_carried:
                 fault["facts"]["feeders"] = feeders(found, child)
 
@@ -239,7 +239,7 @@ class Backwards(Observer):
         for frames in self.differentiated:
             for path, line, _, end_line, _ in places.resolve(frames):
                 lines.setdefault(path, []).extend(range(line, end_line + 1))
-        self.needs.finish()
+        self.step_needs.finish()
 
 
 def _fault_key(backward: Operation, stale: Mark) -> tuple[places.Frames, places.Frames]:

@@ -36,6 +36,7 @@ WAKEFUL_AIDS: frozenset[Aid] = frozenset(
         "own-memory",
         "copy-function-views",
         "inference-as-no-grad",
+        "enable-grad",
     )
 )
 

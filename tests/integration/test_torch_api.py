@@ -77,6 +77,17 @@ PATCHES = {
         "assert not torch_api.has_compiled()\ntorch.compile(lambda x: x.sin(), backend='eager')(w)\n"
         "assert torch_api.has_compiled()"
     ),
+    "OpenHooks": (
+        "hooks = torch_api.OpenHooks()\nhooks.install(patches)\n"
+        "with torch.autograd.graph.save_on_cpu(), torch.autograd.graph.save_on_cpu():\n    seen.append(hooks.count)\n"
+        "assert (seen, hooks.count) == ([2], 0)"
+    ),
+    "wrap_checkpoint_hooks": (
+        "from torch.utils.checkpoint import checkpoint\n"
+        "torch_api.wrap_checkpoint_hooks(patches, lambda *hooks: seen.append(1) or hooks)\n"
+        "with torch.autograd.graph.save_on_cpu():\n    w.sin()\n"
+        "y = checkpoint(torch.sin, w, use_reentrant=False)\nassert seen == [1]\ny.backward()\nassert seen == [1, 1]"
+    ),
     "keep_random_streams": "torch_api.keep_random_streams(patches)\nassert torch._inductor.config.fallback_random",
     "may_use_tf32": (
         "assert torch_api.may_use_tf32()\ntorch.backends.cudnn.allow_tf32 = False\nassert not torch_api.may_use_tf32()"
@@ -104,6 +115,21 @@ def test_unobserved_work_reaches_no_mode():
         with torch_api.unobserved():
             torch.ones(1)
     assert mode.calls == 1
+
+
+def test_the_stack_of_modes_can_be_read():
+    with torch.device("cpu"), TorchFunctionMode() as mode:
+        seen = torch_api.mode_count(), torch_api.top_mode(), torch_api.is_observed()
+    assert seen == (2, mode, True)
+    with torch_api.unobserved():
+        assert not torch_api.is_observed()
+
+
+def test_nodes_are_numbered_in_the_order_in_which_they_are_made():
+    first = torch_api.next_node_number()
+    inner = torch.ones(1, requires_grad=True).sin()
+    numbers = [torch_api.node_number(result.grad_fn) for result in (inner, inner.cos())]
+    assert [*numbers, torch_api.next_node_number()] == [first, first + 1, first + 2]
 
 
 def test_views_share_a_version_a_base_and_an_address():

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 from harness import write
-from surface import CARRYING, FAULTY, MENDED, TWO_FAULTS, TWO_READINGS, cli, share
+from surface import CARRYING, FAULTY, MENDED, TWO_READINGS, cli, share
 
 import safegrad
 from safegrad.cli.output.verbose import log_shown
@@ -30,7 +30,9 @@ def test_fix_shows_each_candidate_with_its_diff_and_verdict_and_only_when_asked(
 
 
 def test_a_part_of_a_patch_is_shown_with_why_it_is_not_enough(tmp_path, runner):
-    done = cli("fix", "--verbose", ".", cwd=write(tmp_path, {"train.py": TWO_FAULTS}), runner=runner)
+    # Its two cures overlap, so they cannot be tried together.
+    text = "import torch\n\nh = 2 * torch.ones(2, requires_grad=True)\nh[0] **= h[1]\nh.sum().backward()\n"
+    done = cli("fix", "--verbose", ".", cwd=write(tmp_path, {"train.py": text}), runner=runner)
     assert "': refuted on cpu: a fault remains" in done.stderr and "': kept for now" in done.stderr
 
 

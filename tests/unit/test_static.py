@@ -79,7 +79,10 @@ def test_no_alarm_in_what_the_repairs_mean(name):
     assert [case.id for case in cases(name) if findings(case.values[0].meant)] == []
 
 
-@pytest.mark.parametrize("code", sorted(BY_CODE.keys() - {"SG102", "SG302", "SG303", "SG406", SUSPICION}))
+ONLY_IN_A_RUN = {"SG102", "SG302", "SG303", "SG304", "SG305", "SG406"}
+
+
+@pytest.mark.parametrize("code", sorted(BY_CODE.keys() - ONLY_IN_A_RUN - {SUSPICION}))
 def test_example_of_a_rule(code):
     assert {finding.code for finding in findings(PRELUDE + BY_CODE[code].before)} == {code}
     assert not findings(PRELUDE + BY_CODE[code].after)
