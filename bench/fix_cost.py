@@ -5,11 +5,13 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from measuring import Cost, fix, fix_and_run, measure, project, start_up
 
 from safegrad.repair.programs import repair_programs
+from safegrad.repair.report import Result
 from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 from safegrad.verification.running.runner import Runner
@@ -75,11 +77,18 @@ def candidates() -> None:
 
 
 def _candidates(runner: Runner, text: str) -> int:
+    _, said = _repaired(runner, text)
+    return sum(line.startswith("trying") for line in said)
+
+
+def _repaired(runner: Runner, text: str) -> tuple[Result, list[str]]:
+    """With the lines of progress."""
     said: list[str] = []
     with project(text) as folder:
         sources, _ = load([folder])
-        repair_programs(runner, [Program(("python", "train.py"), folder)], sources, Settings(), said.append)
-    return sum(line.startswith("trying") for line in said)
+        program = Program(("python", "train.py"), folder)
+        [(_, result)] = repair_programs(runner, [program], sources, Settings(), said.append)
+    return result, said
 
 
 def actor_critic() -> None:
@@ -110,18 +119,21 @@ def surface() -> None:
 
 
 def scaling() -> None:
-    """Each size is large enough for its own work to outweigh that of starting the runs."""
-    for what, size in {"operations": 100, "sites": 5, "tensors": 50}.items():
-        ratio = _growing(**{what: 10 * size}) / _growing(**{what: size})
-        print(f"ten times the {what}: {ratio:.1f}x the time")
+    """One server does all the runs, so that no start-up is in the times."""
+    with Runner({}, sys.executable, "auto", Horizon(), 600) as runner:
+        _growing(runner)  # imports libcst
+        for what, size in {"operations": 100, "sites": 5, "tensors": 50}.items():
+            ratio = _growing(runner, **{what: 10 * size}) / _growing(runner, **{what: size})
+            print(f"ten times the {what}: {ratio:.1f}x the time")
 
 
-def _growing(operations: int = 1, sites: int = 1, tensors: int = 1) -> float:
+def _growing(runner: Runner, operations: int = 1, sites: int = 1, tensors: int = 1) -> float:
     faulty = "".join(FAULTY_SITE.format(number + 1) for number in range(sites))
-    with project(GROWING.format(operations=operations, sites=faulty, tensors=tensors)) as folder:
-        seconds = fix(folder).seconds
-    of_fix, _ = start_up()
-    return seconds - of_fix
+    start = time.perf_counter()
+    result, _ = _repaired(runner, GROWING.format(operations=operations, sites=faulty, tensors=tensors))
+    if result.status != "verified":
+        sys.exit(f"no verified fix: {result.summary}")
+    return time.perf_counter() - start
 
 
 def patched() -> None:

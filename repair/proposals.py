@@ -58,7 +58,7 @@ def _together(findings: list[Finding], sources: Sources, reference: Reference) -
     covered = 0
     for finding in separate:
         cures = [candidate for candidate, _ in _fitting(finding, sources, reference)]
-        if any(set(cure.edits).issubset(edits) for cure in cures):
+        if _is_covered(cures, edits):
             covered += 1
         elif cures and (patched := _applied(sources, [*edits, *cures[0].edits])):
             covered += 1
@@ -68,6 +68,12 @@ def _together(findings: list[Finding], sources: Sources, reference: Reference) -
     if not fixes or not all(file.parses() for file in changed_files(sources, fixes[-1].sources)):
         return None
     return Proposal(tuple(fixes), may_cure_all=covered == len(findings))
+
+
+def _is_covered(cures: list[Candidate], edits: list[Edit]) -> bool:
+    """Whether the edits hold a likely cure. A clone of another read of the same memory is not one."""
+    likely = cures[:1] + [cure for cure in cures[1:] if not cure.keeps_values]
+    return any(set(cure.edits).issubset(edits) for cure in likely)
 
 
 def _is_cured_on_its_own(finding: Finding) -> bool:

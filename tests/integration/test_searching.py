@@ -36,6 +36,18 @@ def test_twenty_faulty_places_take_one_candidate(runner, tmp_path):
     assert sum(line.startswith("trying") for line in said) == 1
 
 
+def test_three_reads_of_one_recurrence_take_one_candidate(runner, tmp_path):
+    text = PRELUDE + (
+        "w, h = torch.ones(3, requires_grad=True), torch.ones(8)\n"
+        "for i in range(3, 8):\n"
+        "    h[i] = w[0] * h[i - 1] + w[1] * h[i - 2] + w[2] * h[i - 3]\n"
+        "h.sum().backward()\n"
+    )
+    [result], said = repaired(runner, tmp_path, {"main.py": text})
+    assert (result.status, result.after[tmp_path / "main.py"].text.count(".clone()")) == ("verified", 3)
+    assert sum(line.startswith("trying") for line in said) == 1
+
+
 def test_a_broken_last_line_is_named_and_does_not_block_the_patch(tmp_path):
     report = safegrad.fix(write(tmp_path, {"main.py": CRASHING + "plot(losses)\n"}))
     patch, failure = report.results
