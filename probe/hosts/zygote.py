@@ -125,6 +125,10 @@ def _read_at_start(variables: Mapping[str, str]) -> dict[str, str]:
 def _python_arguments(command: Sequence[Any]) -> list[str] | None:
     """What follows this very interpreter, unless that is an option which a fork cannot take on."""
     python, *arguments = map(os.fsdecode, command)
+    # multiprocessing repeats this process's own options, such as the -B of PYTHONDONTWRITEBYTECODE.
+    own_options = vars(subprocess)["_args_from_interpreter_flags"]()
+    if arguments[: len(own_options)] == own_options:
+        del arguments[: len(own_options)]
     if arguments[:1] == ["-u"]:
         # Every run is unbuffered anyway.
         del arguments[0]

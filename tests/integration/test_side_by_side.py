@@ -5,7 +5,7 @@ from harness import write
 
 from safegrad.source.discovery import load
 from safegrad.verification.running import room
-from safegrad.verification.running.runner import Order
+from safegrad.verification.running.runner import Order, Runner
 from safegrad.verification.running.runs import Horizon, Program, Setup
 
 GIB = 2**30
@@ -98,6 +98,13 @@ def test_runs_go_side_by_side_only_where_there_is_room(footprint, cores, memory,
 
 def test_a_spawned_process_is_forked_and_is_the_programs_child(runner, tmp_path):
     assert runner.run(*order(tmp_path, SPAWNING)).output == "True True hello 3\n"
+
+
+def test_the_options_of_the_interpreter_do_not_keep_a_process_from_being_forked(runner, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore")
+    with Runner({}, runner.python, "cpu", Horizon(), timeout=300) as with_options:
+        assert with_options.run(*order(tmp_path, SPAWNING)).output == "True True hello 3\n"
 
 
 def test_a_process_starts_afresh_if_it_is_given_a_variable_that_torch_reads_at_import(runner, tmp_path):
