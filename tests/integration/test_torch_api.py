@@ -1,4 +1,4 @@
-"""What probe/torch_api.py assumes of torch's private API. Those that patch torch are tried in a run of their own."""
+"""What probe/torch_api/ assumes of torch's private API. Those that patch torch are tried in a run of their own."""
 
 import pytest
 import torch

@@ -46,7 +46,8 @@ def reached_from(*paths):
     reached = list(paths)
     for path in reached:
         for name in imports(path):
-            files = (ROOT / f"{module.replace('.', '/')}.py" for module in (name, name.rpartition(".")[0]))
+            stems = [module.replace(".", "/") for module in (name, name.rpartition(".")[0])]
+            files = [ROOT / f"{stem}{ending}" for stem in stems if stem for ending in (".py", "/__init__.py")]
             reached += [file for file in files if file.is_file() and file not in reached]
     return reached
 
@@ -97,11 +98,11 @@ def test_watching_imports_neither_the_isolation_nor_a_host():
     assert [path for path in watching if "os._exit" in path.read_text()] == []
 
 
-def test_private_torch_modules_are_named_in_one_file():
+def test_private_torch_modules_are_named_in_one_place():
     # A rule only quotes programs.
     code = [path for path in IN_THE_USERS_PROCESS if path.name != "rule.py"]
-    users = {path.name for path in code if re.search(r"torch\._(?!_)", path.read_text())}
-    assert users == {"torch_api.py"}
+    users = {path.parent.name for path in code if re.search(r"torch\._(?!_)", path.read_text())}
+    assert users == {"torch_api"}
 
 
 @each_file_in_the_users_process

@@ -1,0 +1,49 @@
+"""Every use of torch's private API. tests/integration/test_torch_api.py checks each assumption."""
+
+# ruff: noqa: F401
+from .autograd import (
+    Node,
+    holds_saved_tensors,
+    intercept_backward,
+    kind_of_node,
+    next_node_number,
+    node_number,
+    numbers_nodes,
+)
+from .compiler import (
+    compiled_module,
+    dynamo_graphs,
+    has_compiled,
+    keep_random_streams,
+    replace_aot,
+    replace_disable,
+    suppresses_errors,
+    uncompiled,
+)
+from .devices import load_cuda_checkpoints_in_place, may_use_tf32
+from .hooks import OpenHooks, hook_saved_tensors, wrap_checkpoint_hooks, wrap_own_hooks
+from .modes import (
+    has_dispatch_mode,
+    in_transform,
+    is_entered,
+    is_observed,
+    mode_count,
+    outside_transforms,
+    top_mode,
+    unobserved,
+    watch_jvp,
+)
+from .tensors import address, base_of, has_values, is_lazy, is_traced, unwrapped, version
+from .training import (
+    disable_grad_scalers,
+    module_depth,
+    module_members,
+    own_buffers,
+    own_parameters,
+    plain_attributes,
+    skips_step,
+    watch_buffer_broadcast,
+    watch_modules,
+    watch_schedulers,
+    watch_steps,
+)

@@ -1,0 +1,75 @@
+"""Dynamo, AOTAutograd and Inductor."""
+
+# pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+
+from ..imports import after_import
+from ..patches import Patches
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch._dynamo.disable(function)
+
+
+def replace_disable(patches: Patches, wrap: Callable[[Any], Any]) -> None:
+    """`torch.compiler.disable` gives what `wrap` makes of its argument, unless that is None."""
+    disable = torch._dynamo.disable
+
+    def replacement(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if fn is None:
+            return lambda target: replacement(target, *args, **kwargs)
+        return wrap(fn) or disable(fn, *args, **kwargs)
+
+    patches.replace(torch._dynamo, "disable", replacement)
+
+
+def replace_aot(patches: Patches, aot_function: Callable[..., Any], aot_module: Callable[..., Any]) -> None:
+    """Takes effect on `functorch.compile`, which is imported later and copies these names."""
+
+    def replace(module: Any) -> None:
+        patches.replace(module, "aot_function", aot_function)
+        patches.replace(module, "aot_module", aot_module)
+
+    # Importing it takes half a second, and few programs do.
+    after_import(patches, "torch._functorch.aot_autograd", replace)
+
+
+def has_compiled() -> bool:
+    return bool(torch._dynamo.utils.counters["frames"] or torch._dynamo.utils.counters["stats"])
+
+
+def dynamo_graphs() -> int:
+    return torch._dynamo.utils.counters["stats"].get("unique_graphs", 0)
+
+
+def suppresses_errors() -> bool:
+    return bool(torch._dynamo.config.suppress_errors)
+
+
+def keep_random_streams(patches: Patches) -> None:
+    """Makes compiled code draw the numbers that eager code draws."""
+    patches.replace(importlib.import_module("torch._inductor.config"), "fallback_random", True)
+    if hasattr(torch._dynamo.config, "use_numpy_random_stream"):
+        patches.replace(torch._dynamo.config, "use_numpy_random_stream", True)
+
+
+def compiled_module(module: torch.nn.Module, wrap: Callable[[Any], Callable[..., Any]]) -> torch.nn.Module:
+    """torch's own wrapper of a compiled module, whose `forward` is what `wrap` makes of the module's call."""
+
+    class OptimizedModule(torch._dynamo.eval_frame.OptimizedModule):
+        # The inherited one warns of the probe's global hooks.
+        __call__ = torch.nn.Module.__call__
+
+        def _initialize(self) -> None:
+            self.forward = wrap(self._orig_mod.__call__)
+
+    # A copy of the wrapper copies its context too, unless that is a plain function.
+    context: Any = lambda call: wrap(call)  # noqa: E731
+    return OptimizedModule(module, context)

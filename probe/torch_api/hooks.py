@@ -1,0 +1,84 @@
+"""Saved-tensor hooks, of which torch runs only the innermost."""
+
+# pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..patches import Patches
+
+
+def hook_saved_tensors(patches: Patches, hooks: torch.autograd.graph.saved_tensors_hooks) -> None:
+    """Installs default hooks that stand aside for `torch.func.grad` and its kin, which refuse to run under any."""
+    disable = torch.autograd.graph.disable_saved_tensors_hooks
+    depth = 0
+
+    @contextlib.contextmanager
+    def stand_aside(message: str) -> Iterator[None]:
+        nonlocal depth
+        if depth == 0:
+            hooks.__exit__()
+        depth += 1
+        try:
+            with disable(message):
+                yield
+        finally:
+            depth -= 1
+            if depth == 0:
+                hooks.__enter__()
+
+    patches.replace(torch.autograd.graph, "disable_saved_tensors_hooks", stand_aside)
+    patches.enter(hooks)
+
+
+def wrap_own_hooks(patches: Patches, wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """Passes the saved-tensor hooks that the program installs from now on through `wrap(pack, unpack)`."""
+    kind = torch.autograd.graph.saved_tensors_hooks
+    initialise = kind.__init__
+
+    def wrapping(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        # Checkpointing saves nothing, and recomputes under hooks of its own.
+        if "checkpoint" not in type(hooks).__module__:
+            pack_hook, unpack_hook = wrap(pack_hook, unpack_hook)
+        initialise(hooks, pack_hook, unpack_hook)
+
+    patches.replace(kind, "__init__", wrapping)
+
+
+def wrap_checkpoint_hooks(patches: Patches, wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """The same for the hooks of checkpointing: those of its forward, and those under which it recomputes."""
+    kind = torch.autograd.graph.saved_tensors_hooks
+    initialise = kind.__init__
+
+    def wrapping(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        if type(hooks).__module__ == "torch.utils.checkpoint":
+            pack_hook, unpack_hook = wrap(pack_hook, unpack_hook)
+        initialise(hooks, pack_hook, unpack_hook)
+
+    patches.replace(kind, "__init__", wrapping)
+
+
+class OpenHooks:
+    """Counts the contexts of saved-tensor hooks that are open, for torch shows only the innermost."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def install(self, patches: Patches) -> None:
+        kind = torch.autograd.graph.saved_tensors_hooks
+        enter, leave = kind.__enter__, kind.__exit__
+
+        def entering(hooks: Any) -> None:
+            enter(hooks)
+            self.count += 1
+
+        def leaving(hooks: Any, *exception: Any) -> None:
+            self.count -= 1
+            leave(hooks, *exception)
+
+        patches.replace(kind, "__enter__", entering)
+        patches.replace(kind, "__exit__", leaving)

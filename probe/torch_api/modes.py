@@ -1,0 +1,64 @@
+"""Function modes, dispatch modes and the transforms of `torch.func`."""
+
+# pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..patches import Patches
+
+
+def unobserved() -> Any:
+    """A context in which no `TorchFunctionMode` sees the probe's own work."""
+    return torch._C.DisableTorchFunction()
+
+
+def is_observed() -> bool:
+    """False inside `unobserved`."""
+    return torch._C._is_torch_function_enabled()
+
+
+def is_entered(mode: torch.overrides.TorchFunctionMode) -> bool:
+    """Whether a mode is on this thread's stack."""
+    return any(mode is other for other in torch.overrides._get_current_function_mode_stack())
+
+
+def mode_count() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def top_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    guard = torch._C._DisableFuncTorch()
+    # In torch 2.0 the guard is no context manager, and holds until it is freed.
+    with guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
+        yield
+
+
+def in_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def watch_jvp(patches: Patches, around: Callable[[], Any]) -> None:
+    """Enters a context around each `jvp`, under whichever name the program imported it."""
+    module = importlib.import_module("torch._functorch.eager_transforms")
+    jvp = module._jvp_with_argnums
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with around():
+            return jvp(*args, **kwargs)
+
+    patches.replace(module, "_jvp_with_argnums", watched)
