@@ -315,6 +315,7 @@ class Record(TypedDict):
     state: list[Tensor]  # when the program ended
     state_names: list[str]  # all that it had at any time
     opened: list[str]  # of the plan's layered files
+    refused: list[str]  # the paths of writes that could not be sent to scratch space
     slope: Slope | None
     # The rest is filled in by aided runs only.
     slept: bool
@@ -382,6 +383,7 @@ def blank_record() -> Record:
         state=[],
         state_names=[],
         opened=[],
+        refused=[],
         slope=None,
         slept=False,
         overslept=False,

@@ -16,6 +16,10 @@ for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--project-python", help="the interpreter of the `runner` fixture, as for `make versions`")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
@@ -48,8 +52,8 @@ def no_analyser_crash(request):
 
 
 @pytest.fixture(scope="session")
-def runner(tmp_path_factory):
+def runner(tmp_path_factory, pytestconfig):
     """One process with torch imported, for every test that does not go through the CLI."""
-    python = interpreter(None, (), tmp_path_factory.getbasetemp())
+    python = interpreter(pytestconfig.getoption("--project-python"), (), tmp_path_factory.getbasetemp())
     with Runner({}, python, "cpu", Horizon(), timeout=300) as started:
         yield started

@@ -8,6 +8,8 @@ import os
 import sys
 from importlib.util import find_spec
 
+from ..isolation import gates
+from ..patches import Patches
 from ..protocol import PLAN_VARIABLE
 
 # Helpers of multiprocessing, which never run the program.
@@ -17,6 +19,7 @@ HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
 def enter() -> None:
     if PLAN_VARIABLE not in os.environ or _is_helper() or not find_spec("torch"):
         return
+    gates.install(Patches())
     # This imports torch, which the processes above are spared. Collecting meanwhile would take a third of the time.
     gc.disable()
     from .isolated_run import IsolatedRun

@@ -13,9 +13,12 @@ from importlib import metadata
 from typing import Any
 
 from ..isolation import devices
+from ..isolation.audit import Audit
+from ..isolation.native import redirect_native_files
 from ..isolation.overlay import Overlay, Transform
-from ..isolation.redirect import redirect_writes
+from ..isolation.redirect import redirect_files
 from ..isolation.repeatable import make_repeatable
+from ..isolation.scratch import Scratch
 from ..protocol import Plan, Stack
 from ..session import Session
 from ..tracing.instrument import instrument
@@ -31,6 +34,7 @@ class IsolatedRun:
         self.record = self.session.record
         self.patches = self.session.patches
         self.overlay = Overlay(plan, _transforms(plan))
+        self.scratch = Scratch(plan["scratch"], plan["writable"])
         self.name = _record_name()
         self.is_finished = False
 
@@ -38,12 +42,18 @@ class IsolatedRun:
         self.patches.replace(IsolatedRun, "current", self)
         announce_group(self.plan["folder"])
         make_repeatable(self.patches)
-        self.scratch = redirect_writes(self.patches, self.plan, self.overlay)
+        self._isolate_files()
         if self.plan["cuda_on_cpu"]:
             devices.install(self.patches)
         self.overlay.install(self.patches)
         self.session.start()
         self._watch_exits()
+
+    def _isolate_files(self) -> None:
+        redirect_files(self.patches, self.scratch)
+        redirect_native_files(self.patches, self.scratch, self.overlay)
+        self.scratch.lay(self.plan["layered"])
+        Audit(self.scratch, self.record["refused"]).install(self.patches)
 
     def _watch_exits(self) -> None:
         show_error = sys.excepthook

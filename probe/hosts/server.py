@@ -17,7 +17,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn, TextIO
 
+from ..isolation import gates
 from ..isolation.landlock import confine
+from ..patches import Patches
 from ..protocol import PLAN_VARIABLE
 from . import processes
 
@@ -30,6 +32,7 @@ def serve(scratch: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
 
+    gates.install(Patches())
     # The collector would write to torch's objects, and so make each fork copy their memory.
     gc.disable()
     try:

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..isolation.gates import real
 from ..patches import Patches
 from .processes import adopt_orphans
 
@@ -32,9 +33,6 @@ READ_LATER = ("TORCH_NCCL_", "TORCH_DISTRIBUTED_")
 # The arguments of `Popen._execute_child` that a fork cannot honour, and those that mean a pipe unless they are -1.
 UNSUPPORTED = ("executable", "preexec_fn", "pass_fds", "shell", "uid", "gid", "gids")
 PIPE_ENDS = ("p2cread", "c2pread", "errread")
-
-# The real function: the file isolation replaces the one in `os`.
-_getcwd = os.getcwd
 
 # Runs what follows `python`, and ends the process.
 Start = Callable[[list[str]], NoReturn]
@@ -105,7 +103,7 @@ class Zygote:
         request = {
             "arguments": arguments,
             "variables": dict(variables),
-            "folder": _getcwd(),
+            "folder": real.getcwd(),
             "files": list(files),
             "is_session": is_session,
         }

@@ -1,280 +1,198 @@
-"""Sends a program's file operations to scratch space, and refuses the writes that get past."""
+"""Sends the file operations of Python's standard library to scratch space."""
 
 from __future__ import annotations
 
-import builtins
-import contextlib
-import errno
-import functools
+import fcntl
 import io
 import os
-import shutil
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
-
 from ..patches import Patches
-from ..protocol import Plan
-from .overlay import Overlay
+from . import gates
+from .errors import PATH_TYPES, naming
+from .gates import real
+from .listing import DirEntry, Listing
 from .scratch import Scratch
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-PATH_TYPES = (str, bytes, os.PathLike)
-# For each audited event: which of its arguments are written to.
-AUDITED = {
-    "os.remove": (0,),
-    "os.rmdir": (0,),
-    "os.mkdir": (0,),
-    "os.truncate": (0,),
-    "os.rename": (0, 1),
-    "os.link": (1,),
-    "os.symlink": (1,),
-    "os.chmod": (0,),
-    "os.utime": (0,),
-    "os.chown": (0,),
-}
+EXCLUSIVE = os.O_CREAT | os.O_EXCL
+LONGEST_PATH = 1024  # on macOS
 
 
-def redirect_writes(patches: Patches, plan: Plan, overlay: Overlay) -> Scratch:
-    scratch = Scratch(plan["scratch"], plan["writable"])
-    scratch.lay(plan["layered"])
+def redirect_files(patches: Patches, scratch: Scratch) -> None:
+    gates.install(patches)
     patches.replace(sys, "dont_write_bytecode", True)
-    _redirect_opening(patches, scratch)
-    _redirect_entries(patches, scratch)
-    _redirect_listing(patches, scratch)
-    _redirect_native_writers(patches, scratch, overlay)
-    _audit(patches, scratch)
-    return scratch
+    for name, redirected in _Redirection(scratch).functions().items():
+        if name in gates.GATES:
+            patches.replace(gates.GATES[name], "target", redirected)
+    patches.replace(io, "FileIO", _redirected_file_class(scratch))
 
 
-def _audit(patches: Patches, scratch: Scratch) -> None:
-    """Python cannot remove an audit hook, so undoing it only switches it off."""
-    is_on = True
+class _Redirection:
+    def __init__(self, scratch: Scratch) -> None:
+        self.scratch = scratch
 
-    def hook(event: str, args: tuple[Any, ...]) -> None:
-        if is_on and (event == "open" or event in AUDITED):
-            _refuse_writes(scratch, event, args)
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """What runs behind each gate."""
+        return {
+            **{name: partial(self._read, name) for name in gates.READING},
+            **{name: partial(self._change, name) for name in gates.CHANGING},
+            **{name: partial(self._create, name) for name in gates.CREATING},
+            **{name: partial(self._delete, name == "rmdir") for name in gates.REMOVING},
+            **dict.fromkeys(gates.MOVING, self._move),
+            "chdir": self._enter,
+            "getcwd": lambda: self.scratch.as_seen(real.getcwd()),
+            "link": self._link,
+            "listdir": self._list,
+            "lstat": partial(self._read, "stat", follow_symlinks=False),
+            "open": self._open_descriptor,
+            "open_file": self._open_file,
+            "readlink": self._read_link,
+            "scandir": self._scan,
+            "symlink": self._make_symlink,
+        }
 
-    def switch_off() -> None:
-        nonlocal is_on
-        is_on = False
+    def _open_file(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(file, PATH_TYPES):
+            return real.open_file(file, mode, *args, **kwargs)
+        given = os.fspath(file)
+        with naming(given):
+            if opener := kwargs.get("opener"):
+                # The opener's own calls are redirected. The audit hook would refuse the name before they are made.
+                kwargs["opener"] = lambda _, flags: opener(given, flags)
+                place = os.devnull
+            else:
+                place = place_for_mode(self.scratch, given, mode)
+            stream = real.open_file(place, mode, *args, **kwargs)
+        buffer = getattr(stream, "buffer", stream)
+        getattr(buffer, "raw", buffer).name = given
+        return stream
 
-    sys.addaudithook(hook)
-    patches.on_undo(switch_off)
+    def _open_descriptor(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        follow = not flags & os.O_NOFOLLOW
+        with naming(path):
+            name = _joined(dir_fd, path)
+            if flags & EXCLUSIVE == EXCLUSIVE:
+                place = self.scratch.for_creating(name)
+            elif flags & WRITE_FLAGS:
+                place = self.scratch.for_writing(name, not flags & os.O_TRUNC, follow)
+            else:
+                place = self.scratch.for_reading(name, follow)
+            return real.open(place, flags, mode)
 
-
-def _replace(patches: Patches, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` gets the real function first. Calls relative to an open folder are left to the audit hook."""
-    real = getattr(owner, name, None)
-    if real is None:
-        return
-
-    @functools.wraps(real)
-    def redirected(*args: Any, **kwargs: Any) -> Any:
-        if any(key.endswith("dir_fd") and value is not None for key, value in kwargs.items()):
-            return real(*args, **kwargs)
-        return replacement(real, *args, **kwargs)
-
-    patches.replace(owner, name, redirected)
-
-
-def _map_argument(
-    patches: Patches, owner: Any, name: str, index: int, keyword: str, mapping: Callable[[Any], Any]
-) -> None:
-    """Passes a path through `mapping`, whether it is given by position or by keyword."""
-
-    def mapped(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if len(args) > index and isinstance(args[index], PATH_TYPES):
-            args = (*args[:index], mapping(args[index]), *args[index + 1 :])
-        elif isinstance(kwargs.get(keyword), PATH_TYPES):
-            kwargs[keyword] = mapping(kwargs[keyword])
-        return real(*args, **kwargs)
-
-    _replace(patches, owner, name, mapped)
-
-
-def _redirect_opening(patches: Patches, scratch: Scratch) -> None:
-    def open_file(real: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("opener"):
-            return real(file, mode, *args, **kwargs)
-        if any(letter in mode for letter in "wax+"):
-            place = scratch.for_writing(file, keep="w" not in mode)
-        else:
-            place = scratch.for_reading(file)
-        return real(place, mode, *args, **kwargs)
-
-    def open_descriptor(real: Callable[..., Any], path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-        if flags & WRITE_FLAGS:
-            place = scratch.for_writing(path, keep=not flags & os.O_TRUNC)
-        else:
-            place = scratch.for_reading(path)
-        return real(place, flags, *args, **kwargs)
-
-    _replace(patches, builtins, "open", open_file)
-    patches.replace(io, "open", builtins.open)
-    _replace(patches, os, "open", open_descriptor)
-
-
-def _redirect_entries(patches: Patches, scratch: Scratch) -> None:
-    def name(path: Any) -> str:
-        return scratch.absolute(path, follow=False)
-
-    def delete_tree(real: Callable[..., Any], path: Any, ignore_errors: bool = False, *_: Any, **__: Any) -> None:
-        try:
-            scratch.delete_tree(name(path))
-        except OSError:
-            if not ignore_errors:
+    def _read(self, function: str, path: Any = ".", *args: Any, dir_fd: int | None = None, **options: Any) -> Any:
+        read = getattr(real, function)
+        if not isinstance(path, PATH_TYPES):
+            return read(path, *args, **options)
+        with naming(path):
+            try:
+                place = self.scratch.for_reading(_joined(dir_fd, path), options.get("follow_symlinks", True))
+            except OSError:
+                if function == "access":
+                    return False
                 raise
+            return read(place, *args, **options)
 
-    def delete(real: Callable[..., Any], path: Any, **_: Any) -> None:
-        scratch.delete(name(path), folder=real.__name__ == "rmdir")
+    def _read_link(self, path: Any, *, dir_fd: int | None = None) -> Any:
+        with naming(path):
+            target = real.readlink(self.scratch.for_reading(_joined(dir_fd, path), follow=False))
+        return os.fsencode(target) if isinstance(path, bytes) else target
 
-    def move(_: Callable[..., Any], src: Any, dst: Any, **__: Any) -> None:
-        scratch.move(name(src), name(dst))
+    def _change(self, function: str, path: Any, *args: Any, dir_fd: int | None = None, **options: Any) -> None:
+        change = getattr(real, function)
+        if isinstance(path, int):
+            # A descriptor that is open only for reading can still change a real file's mode and times.
+            name = path_of(path)
+            if function == "truncate" or not os.path.isabs(name) or self.scratch.is_writable(name):
+                change(path, *args, **options)
+                return
+            path = name
+        follow = options.get("follow_symlinks", function != "lchown")
+        with naming(path):
+            change(self.scratch.for_writing(_joined(dir_fd, path), True, follow), *args, **options)
 
-    def stat(real: Callable[..., Any], path: Any, **options: Any) -> Any:
-        return real(scratch.for_reading(path, options.get("follow_symlinks", True)), **options)
+    def _create(self, function: str, path: Any, *args: Any, dir_fd: int | None = None, **options: Any) -> None:
+        with naming(path):
+            getattr(real, function)(self.scratch.for_creating(_joined(dir_fd, path)), *args, **options)
 
-    new_entry = functools.partial(scratch.for_writing, keep=False, follow=False)
-    changed_entry = functools.partial(scratch.for_writing, keep=True)
-    link_itself = functools.partial(scratch.for_reading, follow=False)
+    def _make_symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: Any = None) -> None:
+        with naming(src, dst):
+            real.symlink(src, self.scratch.for_creating(_joined(dir_fd, dst)))
 
-    for function in ("remove", "unlink", "rmdir"):
-        _replace(patches, os, function, delete)
-    for function in ("rename", "replace"):
-        _replace(patches, os, function, move)
-    for function in ("chmod", "chown", "utime", "truncate", "setxattr"):
-        _map_argument(patches, os, function, 0, "path", changed_entry)
-    for function in ("access", "chdir", "listxattr", "getxattr"):
-        _map_argument(patches, os, function, 0, "path", scratch.for_reading)
-    for function in ("lstat", "readlink"):
-        _map_argument(patches, os, function, 0, "path", link_itself)
-    _map_argument(patches, os, "mkdir", 0, "path", new_entry)
-    _map_argument(patches, os, "symlink", 1, "dst", new_entry)
-    # A write through a hard link in scratch space would reach the real file.
-    _replace(patches, os, "link", lambda _, src, dst, **__: shutil.copyfile(src, dst))
-    _replace(patches, os, "stat", stat)
-    _replace(patches, os, "getcwd", lambda real: scratch.as_seen(real()))
-    _replace(patches, shutil, "rmtree", delete_tree)
+    def _link(
+        self, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None, follow_symlinks: bool = True
+    ) -> None:
+        """To the copy in scratch space: a write through a link to the real file would reach it."""
+        with naming(src, dst):
+            source = _joined(src_dir_fd, src)
+            os.stat(source, follow_symlinks=follow_symlinks)
+            target = self.scratch.for_creating(_joined(dst_dir_fd, dst))
+            real.link(self.scratch.for_writing(source, True, follow_symlinks), target, follow_symlinks=False)
 
+    def _delete(self, is_folder: bool, path: Any, *, dir_fd: int | None = None) -> None:
+        with naming(path):
+            self.scratch.delete(_joined(dir_fd, path), is_folder)
 
-class _Entry:
-    """Stands in for `os.DirEntry`, which cannot be built."""
+    def _move(self, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
+        with naming(src, dst):
+            self.scratch.move(_joined(src_dir_fd, src), _joined(dst_dir_fd, dst))
 
-    def __init__(self, folder: Any, name: str) -> None:
-        self.name = name
-        self.path = os.path.join(os.fsdecode(folder), name)
+    def _enter(self, path: Any) -> None:
+        with naming(path):
+            real.chdir(self.scratch.for_entering(_name_of(path)))
 
-    def __fspath__(self) -> str:
-        return self.path
+    def _list(self, path: Any = None) -> list[Any]:
+        return [entry.name for entry in self._scan(path)]
 
-    def is_dir(self, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
-
-    def is_file(self, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
-
-    def is_symlink(self) -> bool:
-        return Path(self.path).is_symlink()
-
-    def is_junction(self) -> bool:
-        return False
-
-    def stat(self, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self.path, follow_symlinks=follow_symlinks)
-
-
-class _Listing(contextlib.AbstractContextManager):
-    """Stands in for what `os.scandir` returns."""
-
-    def __init__(self, entries: list[_Entry]) -> None:
-        self.entries = iter(entries)
-
-    def __iter__(self) -> Iterator[_Entry]:
-        return self
-
-    def __next__(self) -> _Entry:
-        return next(self.entries)
-
-    def __exit__(self, *_: Any) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self.entries = iter(())
+    def _scan(self, path: Any = None) -> Listing:
+        """Also where nothing is written yet: the program may write before it asks an entry for its size."""
+        given = "." if path is None else path
+        if not isinstance(given, int):
+            given = os.fspath(given)
+        with naming(given):
+            folder = self.scratch.find(_name_of(given))
+            return Listing([DirEntry(entry, given, folder.name) for entry in self.scratch.entries_in(folder)])
 
 
-def _redirect_listing(patches: Patches, scratch: Scratch) -> None:
-    def is_layered(path: Any) -> bool:
-        if isinstance(path, (int, bytes)) or scratch.is_unused():
-            return False
-        return scratch.is_layered(scratch.absolute(path))
-
-    def list_names(real: Callable[..., Any], path: Any = ".") -> Any:
-        if is_layered(path):
-            return scratch.names_in(scratch.absolute(path))
-        return real(scratch.for_reading(path))
-
-    def scan(real: Callable[..., Any], path: Any = ".") -> Any:
-        if is_layered(path):
-            return _Listing([_Entry(path, name) for name in os.listdir(path)])
-        return real(scratch.for_reading(path))
-
-    _replace(patches, os, "listdir", list_names)
-    _replace(patches, os, "scandir", scan)
+def place_for_mode(scratch: Scratch, path: Any, mode: str) -> Any:
+    """`mode` is as for `open`."""
+    if "x" in mode:
+        return scratch.for_creating(path)
+    if any(letter in mode for letter in "wa+"):
+        return scratch.for_writing(path, keep="w" not in mode)
+    return scratch.for_reading(path)
 
 
-def _redirect_native_writers(patches: Patches, scratch: Scratch, overlay: Overlay) -> None:
-    """These open their files in C++ or Rust."""
+def _redirected_file_class(scratch: Scratch) -> type:
+    plain = io.FileIO
 
-    def fresh(path: Any) -> Any:
-        scratch.note_opened(scratch.absolute(path))
-        return scratch.for_writing(path, keep=False)
+    class StandsIn(type):
+        """The files that `open` gives are still of the real class."""
 
-    _map_argument(patches, torch, "save", 1, "f", fresh)
-    _map_argument(patches, torch.jit, "save", 1, "f", fresh)
-    _map_argument(patches, vars(torch.jit)["RecursiveScriptModule"], "save", 1, "f", fresh)
-    _map_argument(patches, torch.jit.ScriptModule, "save", 1, "f", fresh)
-    _map_argument(patches, torch, "load", 0, "f", scratch.for_reading)
-    _map_argument(patches, torch.jit, "load", 0, "f", scratch.for_reading)
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return issubclass(type(instance), plain if cls is FileIO else cls)
 
-    def safetensors(module: Any) -> None:
-        _map_argument(patches, module, "serialize_file", 1, "filename", fresh)
-        _map_argument(patches, module, "safe_open", 0, "filename", scratch.for_reading)
+    class FileIO(plain, metaclass=StandsIn):
+        def __init__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+            place = place_for_mode(scratch, file, mode) if isinstance(file, PATH_TYPES) else file
+            super().__init__(place, mode, *args, **kwargs)
+            self.name = file
 
-    def database(path: Any) -> Any:
-        name = os.fsdecode(path)
-        # To SQLite these are no paths: a temporary database, one in memory, and a URI.
-        if name in ("", ":memory:") or name.startswith("file:"):
-            return path
-        return scratch.for_writing(path, keep=True)
-
-    def sqlite(module: Any) -> None:
-        _map_argument(patches, module, "connect", 0, "database", database)
-
-    overlay.after_import["safetensors"] = safetensors
-    for name in ("sqlite3", "sqlite3.dbapi2"):
-        overlay.after_import[name] = sqlite
-        if name in sys.modules:
-            sqlite(sys.modules[name])
+    return FileIO
 
 
-def _refuse_writes(scratch: Scratch, event: str, args: tuple[Any, ...]) -> None:
-    if event != "open":
-        for index in AUDITED[event]:
-            _require_writable(scratch, args[index])
-        return
-    path, flags = args[0], args[2]
-    if isinstance(path, str):
-        scratch.note_opened(path)
-    if flags & WRITE_FLAGS:
-        _require_writable(scratch, path)
+def path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(LONGEST_PATH)).rstrip(b"\0"))
+    return real.readlink(f"/proc/self/fd/{descriptor}")
 
 
-def _require_writable(scratch: Scratch, path: Any) -> None:
-    if isinstance(path, int):  # a file that is open already
-        return
-    if not scratch.is_writable(os.path.abspath(os.fsdecode(path))):
-        raise PermissionError(errno.EACCES, "safegrad cannot send this write to scratch space", path)
+def _name_of(folder: Any) -> Any:
+    return path_of(folder) if isinstance(folder, int) else folder
+
+
+def _joined(dir_fd: int | None, path: Any) -> Any:
+    return path if dir_fd is None else os.path.join(path_of(dir_fd), os.fsdecode(path))

@@ -21,6 +21,7 @@ from .compiler import (
     uncompiled,
 )
 from .devices import load_cuda_checkpoints_in_place, may_use_tf32
+from .files import map_archive_paths
 from .hooks import OpenHooks, hook_saved_tensors, wrap_checkpoint_hooks, wrap_own_hooks
 from .modes import (
     has_dispatch_mode,

@@ -1,7 +1,10 @@
 """A run sees its own writes, the user's files stay as they were, and no process is left behind."""
 
+import contextlib
 import os
+import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -9,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from harness import CRASHING, FIXED, contents, repair, write
+from surface import cli
 
 from safegrad.verification.running.environment import TRACKERS_OFF
 from safegrad.verification.running.runs import Program, Setup
@@ -48,12 +52,41 @@ REDIRECTED = {
     "temporary file": "os.replace(tempfile.mkstemp(dir='.')[1], 'log.txt'); assert not text('log.txt')",
     "symlink": "os.symlink('runs/1', 'latest'); assert text('latest/best.pt') == 'weights'",
     "chmod": "os.chmod('log.txt', 0o600); assert os.stat('log.txt').st_mode & 0o777 == 0o600",
+    "numpy's text": "np.savetxt('log.txt', [2]); assert np.loadtxt('log.txt') == np.genfromtxt('log.txt') == 2",
+    "numpy's raw bytes": "np.arange(2.).tofile('log.txt'); assert np.fromfile('log.txt').tolist() == [0, 1]",
+    "atomic checkpoint": (
+        "with tempfile.NamedTemporaryFile(dir='runs', delete=False) as f:\n    torch.save([2], f)\n"
+        "os.replace(f.name, 'runs/1/best.pt'); assert torch.load('runs/1/best.pt') == [2]"
+    ),
+    "temporary folder": "with tempfile.TemporaryDirectory(dir='.') as d:\n    open(d + '/x', 'w').close()",
+    "compression": (
+        "import bz2, gzip, lzma\nfor kind in (bz2, gzip, lzma):\n"
+        "    with kind.open('log.txt', 'wt') as f:\n        f.write('x')\n"
+        "    assert kind.open('log.txt', 'rt').read() == 'x'"
+    ),
+    "tar": "shutil.make_archive('t', 'bztar', 'runs'); shutil.unpack_archive('t.tar.bz2', 'u'); text('u/1/best.pt')",
+    "torch.export": (
+        "torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), 'm.pt2')\n"
+        "assert torch.export.load('m.pt2').module()(-torch.ones(1)) == 0"
+    ),
+    "torch.save by a wide name": "torch.save([2], 'gewicht-\u00e4.pt'); assert torch.load('gewicht-\u00e4.pt') == [2]",
+    "mapped checkpoint": "torch.save(torch.ones(1), 'm.pt'); assert torch.load('m.pt', mmap=True) == 1",
+    "sqlite with a WAL": (
+        "c = sqlite3.connect('db'); c.executescript('pragma journal_mode=wal; create table t as select 2')\n"
+        "assert sqlite3.connect('file:db?mode=ro', uri=True).execute('select * from t').fetchall() == [(2,)]"
+    ),
+    "a module": "open('made.py', 'w').write('x = 2'); import made; assert made.x == 2",
+    "a package": "os.mkdir('made'); open('made/inner.py', 'w').write('x = 2'); from made.inner import x",
+    "relative to a descriptor": "os.remove('log.txt', dir_fd=os.open('.', os.O_RDONLY)); assert not glob.glob('*.txt')",
+    "FileIO": "import io; io.FileIO('log.txt', 'w').write(b'x'); assert text('log.txt') == 'x'",
     "Python child": "subprocess.run([sys.executable, '-c', 'open(\"log.txt\", \"w\")']); assert not text('log.txt')",
 }
 NEEDS_THE_KERNEL = {
     "shell": "subprocess.run('echo x > log.txt; rm -r runs', shell=True, check=True)",
     "from_file": "torch.from_file('log.txt', shared=True, size=3, dtype=torch.uint8).zero_()",
 }
+# The class that `open` itself uses has no gate before it.
+UNREDIRECTED = "type(open(__file__, 'rb', buffering=0))('log.txt', 'w')"
 ASKS_THE_KERNEL = "from safegrad.probe.isolation.landlock import confine; raise SystemExit(not confine([]))"
 
 
@@ -76,14 +109,39 @@ def test_a_write_goes_to_scratch_space(name, runner, tmp_path):
 
 
 def test_a_write_that_cannot_be_redirected_is_refused(runner, tmp_path):
-    result = run(runner, tmp_path, "os.remove('log.txt', dir_fd=os.open('.', os.O_RDONLY))")
+    result = run(runner, tmp_path, UNREDIRECTED)
     assert "cannot send this write to scratch space" in result.problem
+
+
+def test_a_refused_write_is_named_though_the_program_gets_over_it(runner, tmp_path):
+    write(tmp_path, {"main.py": f"try:\n    {UNREDIRECTED}\nexcept OSError:\n    pass\n{FIXED}"})
+    done = cli("fix", ".", cwd=tmp_path, runner=runner)
+    assert f"safegrad refused a write to {tmp_path / 'log.txt'}" in done.stdout
+
+
+def test_a_write_that_the_kernel_refuses_is_named(runner, tmp_path):
+    skip_without_landlock()
+    write(tmp_path, {"main.py": f"import os\nos.system('mkdir samples')\n{FIXED}"})
+    done = cli("fix", ".", cwd=tmp_path, runner=runner)
+    assert re.search("may not write to your files.*samples.*Permission denied", done.stdout)
+
+
+def test_a_database_is_read_with_the_commits_in_its_wal(runner, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
+        database.executescript("pragma journal_mode=wal; create table t as select 2")
+        code = "c = sqlite3.connect('../db'); c.execute('insert into t values (3)'); c.commit(); c.close()\n"
+        result = run(runner, tmp_path, code + "print(*sqlite3.connect('../db').execute('select * from t'))")
+    assert result.output == "(2,) (3,)\n"
+
+
+def skip_without_landlock():
+    if subprocess.run([sys.executable, "-B", "-c", ASKS_THE_KERNEL]).returncode:
+        pytest.skip("needs Landlock")
 
 
 @pytest.mark.parametrize("name", NEEDS_THE_KERNEL)
 def test_the_kernel_refuses_what_python_never_sees(name, runner, tmp_path):
-    if subprocess.run([sys.executable, "-B", "-c", ASKS_THE_KERNEL]).returncode:
-        pytest.skip("needs Landlock")
+    skip_without_landlock()
     assert not run(runner, tmp_path, NEEDS_THE_KERNEL[name]).succeeded
 
 

@@ -1,7 +1,9 @@
 """Reads what a run printed, and words the records of it that `--verbose` shows."""
 
 import contextlib
+import errno
 import logging
+import os
 from pathlib import Path
 
 from ..verdicts import plural
@@ -9,6 +11,7 @@ from .runs import Program, Run, Setup
 
 OUTPUT_BYTES = 4000  # of a program's output, that a `Run` keeps
 LOGGED_BYTES = 1_000_000  # that the debug log shows
+LONGEST_DENIAL = 300  # characters
 
 logger = logging.getLogger("safegrad")
 
@@ -18,6 +21,11 @@ def tail(path: Path, size: int = OUTPUT_BYTES) -> str:
         stream.seek(max(path.stat().st_size - size, 0))
         return stream.read().decode(errors="replace")
     return ""
+
+
+def denials(log: Path) -> tuple[str, ...]:
+    lines = tail(log, LOGGED_BYTES).splitlines()
+    return tuple(line.strip()[:LONGEST_DENIAL] for line in lines if os.strerror(errno.EACCES) in line)
 
 
 def log_run(number: int, program: Program, is_patched: bool, setup: Setup, run: Run) -> None:

@@ -231,6 +231,7 @@ class Runner:
             timeout=self.timeout,
             cuda_on_cpu=program.cuda_on_cpu,
             seconds=ending["seconds"],
+            denials=logs.denials(job.folder / "log"),
         )
         if not job.is_cancelled:
             footprint = room.footprint_of(job.run, ending["cpu_seconds"], ending["memory"])

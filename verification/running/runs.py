@@ -69,6 +69,7 @@ class Run:
     cuda_on_cpu: bool = False
     seconds: float = 0.0
     excused: tuple[Failure, ...] = ()  # see `excuses`
+    denials: tuple[str, ...] = ()  # the lines of its output that say "Permission denied"
 
     def shows(self, flag: Literal["parted", "is_sampled", "slept", "overslept"]) -> bool:
         """Whether any process's record says so."""

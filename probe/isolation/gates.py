@@ -1,0 +1,89 @@
+"""Puts a *gate* in place of each function that takes a path. A gate passes its calls on until a run redirects it.
+
+Many modules keep such a function under a name of their own, as `bz2` and numpy keep `open`. So the gates go in before
+torch is imported, and this module must not import it.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from ..patches import Patches
+
+CHANGING = ("chmod", "chown", "lchown", "removexattr", "setxattr", "truncate", "utime")
+READING = ("access", "getxattr", "listxattr", "stat", "statvfs")
+CREATING = ("mkdir", "mkfifo", "mknod")
+LISTING = ("listdir", "scandir")
+REMOVING = ("remove", "rmdir", "unlink")
+MOVING = ("rename", "replace")
+OTHERS = ("chdir", "getcwd", "link", "lstat", "open", "readlink", "symlink")
+NAMES = (*CHANGING, *READING, *CREATING, *LISTING, *REMOVING, *MOVING, *OTHERS)
+# `shutil` looks a function up in these before it uses an option.
+CAPABILITIES = (os.supports_dir_fd, os.supports_effective_ids, os.supports_fd, os.supports_follow_symlinks)
+
+# The functions behind the gates. Only Linux has those for extended attributes.
+real = SimpleNamespace(open_file=io.open, **{name: getattr(os, name) for name in NAMES if hasattr(os, name)})
+
+
+class Gate:
+    """No function, since a class that holds a built-in one does not expect a method."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self.target = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.target(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        """It is pickled and copied by its name, as a function is."""
+        return vars(self)["__qualname__"]
+
+
+GATES = {name: Gate(function) for name, function in vars(real).items()}
+_BY_FUNCTION = {id(function): GATES[name] for name, function in vars(real).items()}
+
+
+def install(patches: Patches) -> None:
+    """Also in each module that is loaded already: among its globals, its classes' attributes and their defaults."""
+    if isinstance(os.stat, Gate):
+        return
+    for capable in CAPABILITIES:
+        gates = {_BY_FUNCTION[id(function)] for function in capable if id(function) in _BY_FUNCTION}
+        capable.update(gates)
+        patches.on_undo(capable.difference_update, gates)
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            _install_in_module(patches, module)
+
+
+def _install_in_module(patches: Patches, module: ModuleType) -> None:
+    # Any other way to its globals would make a lazy module load.
+    members = object.__getattribute__(module, "__dict__")
+    _install_among(patches, module, members)
+    for member in list(members.values()):
+        if issubclass(type(member), type) and vars(member).get("__module__") == members.get("__name__"):
+            _install_among(patches, member, vars(member))
+
+
+def _install_among(patches: Patches, owner: Any, members: Any) -> None:
+    for name, member in list(members.items()):
+        if type(member) is staticmethod:
+            member = member.__func__
+        if id(member) in _BY_FUNCTION:
+            patches.replace(owner, name, _BY_FUNCTION[id(member)])
+        elif type(member) is FunctionType:
+            _install_in_defaults(patches, member)
+
+
+def _install_in_defaults(patches: Patches, function: FunctionType) -> None:
+    defaults = function.__defaults__ or ()
+    if any(id(default) in _BY_FUNCTION for default in defaults):
+        gated = tuple(_BY_FUNCTION.get(id(default), default) for default in defaults)
+        patches.replace(function, "__defaults__", gated)
