@@ -94,6 +94,9 @@ class Observer:
     def install_awake(self, patches: Patches) -> None:
         """For the changes that slow every operation down. They are undone while tracing sleeps: see `sleep`."""
 
+    def install_in_thread(self, patches: Patches) -> None:
+        """Called on each thread that the program starts, for what torch keeps for each thread apart."""
+
     def install_asleep(self, patches: Patches) -> None:
         """For changes that hold only while tracing sleeps, when no other hook is called."""
 

@@ -185,6 +185,7 @@ class Ending(TypedDict):
     seconds: float
     cpu_seconds: float
     memory: int  # its peak, in bytes
+    unobserved: list[str]  # why a process that may have trained has left no record
 
 
 class Tensor(TypedDict):
@@ -316,6 +317,7 @@ class Record(TypedDict):
     state_names: list[str]  # all that it had at any time
     opened: list[str]  # of the plan's layered files
     refused: list[str]  # the paths of writes that could not be sent to scratch space
+    unobserved: list[str]  # why a part of its training could not be followed
     slope: Slope | None
     # The rest is filled in by aided runs only.
     slept: bool
@@ -384,6 +386,7 @@ def blank_record() -> Record:
         state_names=[],
         opened=[],
         refused=[],
+        unobserved=[],
         slope=None,
         slept=False,
         overslept=False,

@@ -37,6 +37,13 @@ class Session:
         if self.tracker:
             self.tracker.install(self.patches)
 
+    def begin_fork(self) -> None:
+        """A forked child, such as a data loader's worker, must not report its parent's past as its own."""
+        self.recorder.threads.begin()
+        self.record.update(steps=[], backwards=[], iterations=0)
+        self.record.update(faults=[], readouts=[], graphs=[], caught={})
+        self.record.update(objections=[], failure=None, failures=[], overslept=False)
+
     def fail(self, error: BaseException) -> None:
         """Notes the exception that ends the program, or one of its tests."""
         failure = describe_failure(error, self.recorder.step, self.recorder.iteration)

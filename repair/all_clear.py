@@ -21,6 +21,10 @@ def without_fault(examination: Examination, is_given: bool, is_silenced: bool = 
     if not plain.succeeded:
         hint = _failure_hint(plain, is_silenced)
         return Result("failed", f"`{program}` {plain.problem}", details=(hint,))
+    unobserved = examination.unobserved
+    if unobserved:
+        summary = f"`{program}` could not be observed in full, so it may have a fault: {unobserved[0]}"
+        return Result("failed", summary, details=tuple(unobserved[1:]))
     if not plain.has_backward:
         status = "failed" if is_given else "clean"
         return Result(status, f"`{program}` ran no backward, so it shows no fault")

@@ -57,6 +57,12 @@ class Examination:
     def aided(self) -> Run | None:
         return self.base and self.base.run
 
+    @property
+    def unobserved(self) -> list[str]:
+        """An observed run that broke has its own message."""
+        aided = self.aided.unobserved if self.aided and self.aided.succeeded else []
+        return list(dict.fromkeys([*self.plain.unobserved, *aided]))
+
     @cached_property
     def mixed_references(self) -> tuple[Reference, ...]:
         if self.base is None or self.is_clean or not self.base.run.succeeded:

@@ -65,13 +65,17 @@ class Snapshots(Observer):
         self.updates: dict[int, Operation] = {}
 
     def install(self, patches: Patches) -> None:
-        self.hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
+        self.hooks = torch_api.DefaultHooks(torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack))
+        self.hooks.install(patches)
         torch_api.wrap_own_hooks(patches, self._around_own_hooks)
         observe_recomputation(patches, lambda: self.backward and self.trace.recorder.listener)
         self.recomputed.install(patches)
 
     def install_awake(self, patches: Patches) -> None:
-        torch_api.hook_saved_tensors(patches, self.hooks)
+        patches.enter(self.hooks)
+
+    def install_in_thread(self, patches: Patches) -> None:
+        patches.enter(self.hooks)
 
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if call.is_in_step:

@@ -11,14 +11,18 @@ from importlib.util import find_spec
 from ..isolation import gates
 from ..patches import Patches
 from ..protocol import PLAN_VARIABLE
+from . import markers
 
-# Helpers of multiprocessing, which never run the program.
-HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+# A helper of multiprocessing, which never runs the program.
+HELPER = "multiprocessing.resource_tracker"
 
 
 def enter() -> None:
     if PLAN_VARIABLE not in os.environ or _is_helper() or not find_spec("torch"):
         return
+    with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
+        plan = json.load(stream)
+    markers.announce(plan["folder"])
     gates.install(Patches())
     # This imports torch, which the processes above are spared. Collecting meanwhile would take a third of the time.
     gc.disable()
@@ -27,8 +31,7 @@ def enter() -> None:
     gc.freeze()
     gc.enable()
 
-    with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
-        run = IsolatedRun(json.load(stream))
+    run = IsolatedRun(plan)
     run.start()
 
     script = sys.argv[0]
@@ -42,4 +45,4 @@ def enter() -> None:
 def _is_helper() -> bool:
     # `orig_argv` is new in Python 3.10.
     command = " ".join(getattr(sys, "orig_argv", sys.argv))
-    return any(name in command for name in HELPERS)
+    return HELPER in command

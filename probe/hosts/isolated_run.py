@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
-import functools
 import json
-import multiprocessing.process
+import multiprocessing
 import os
-import sys
+import random
 import time
 from importlib import metadata
-from typing import Any
 
 from ..isolation import devices
 from ..isolation.audit import Audit
@@ -20,9 +17,12 @@ from ..isolation.redirect import redirect_files
 from ..isolation.repeatable import make_repeatable
 from ..isolation.scratch import Scratch
 from ..protocol import Plan, Stack
+from ..recording.recorder import is_rank
 from ..session import Session
 from ..tracing.instrument import instrument
-from .processes import announce_group
+from . import markers
+from .children import pass_probe_on
+from .exits import Exits
 
 
 class IsolatedRun:
@@ -35,19 +35,30 @@ class IsolatedRun:
         self.patches = self.session.patches
         self.overlay = Overlay(plan, _transforms(plan))
         self.scratch = Scratch(plan["scratch"], plan["writable"])
-        self.name = _record_name()
+        self.exits = Exits(self.session.fail, self._finish)
+        self.lineage = ""  # which fork of which fork this process is
+        self._begin_process()
+
+    def _begin_process(self) -> None:
+        self.started = time.time_ns()
+        self.forks = 0
+        self.is_training = False
         self.is_finished = False
 
     def start(self) -> None:
         self.patches.replace(IsolatedRun, "current", self)
-        announce_group(self.plan["folder"])
+        markers.announce(self.plan["folder"])
         make_repeatable(self.patches)
         self._isolate_files()
         if self.plan["cuda_on_cpu"]:
             devices.install(self.patches)
         self.overlay.install(self.patches)
+        self.session.recorder.on_backward = self._note_training
         self.session.start()
-        self._watch_exits()
+        self.exits.install(self.patches)
+        pass_probe_on(self.patches)
+        # Python cannot remove these, so they ask whether this run is still the current one.
+        os.register_at_fork(before=self._count_fork, after_in_child=self._begin_fork)
 
     def _isolate_files(self) -> None:
         redirect_files(self.patches, self.scratch)
@@ -55,51 +66,35 @@ class IsolatedRun:
         self.scratch.lay(self.plan["layered"])
         Audit(self.scratch, self.record["refused"]).install(self.patches)
 
-    def _watch_exits(self) -> None:
-        show_error = sys.excepthook
-        run = multiprocessing.process.BaseProcess.run
+    def _count_fork(self) -> None:
+        self.forks += 1
 
-        def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
-            self.session.fail(error)
-            show_error(kind, error, traceback)
+    def _begin_fork(self) -> None:
+        if IsolatedRun.current is not self:
+            return
+        markers.announce(self.plan["folder"])
+        self.lineage += f".{self.forks}"
+        # Python has just seeded it from the operating system.
+        random.seed(self.lineage)
+        self._begin_process()
+        self.session.begin_fork()
 
-        @functools.wraps(run)
-        def run_child(process: Any) -> None:
-            is_forked = not self.name.endswith(f"-{os.getpid()}")
-            if is_forked:
-                self._begin_own_record()
-            try:
-                run(process)
-            except SystemExit as leaving:
-                # `torch.multiprocessing.spawn` turns a child's exception into an exit.
-                if leaving.code and leaving.__context__:
-                    self.session.fail(leaving.__context__)
-                raise
-            except BaseException as error:
-                self.session.fail(error)
-                raise
-            finally:
-                self.finish()
-
-        self.patches.replace(sys, "excepthook", excepthook)
-        self.patches.replace(multiprocessing.process.BaseProcess, "run", run_child)
-        atexit.register(self.finish)
-        self.patches.on_undo(atexit.unregister, self.finish)
-
-    def _begin_own_record(self) -> None:
-        """A forked child, such as a data loader's worker, must not report its parent's past as its own."""
-        self.name = _record_name()
-        self.record.update(steps=[], backwards=[], iterations=0)
-        self.record.update(faults=[], readouts=[], graphs=[], caught={})
-        self.record.update(objections=[], failure=None, failures=[], overslept=False)
+    def _note_training(self) -> None:
+        if self.is_training or self.is_finished:
+            return
+        self.is_training = True
+        markers.leave(self.plan["folder"], "training")
+        # A rank that waits for its peers runs no handler, and would outlast the signal.
+        if not is_rank():
+            self.exits.watch_termination(self.patches)
 
     def _end_at_horizon(self) -> None:
         """An exception could be caught, and would run the program's cleanup."""
         self.record["stopped"] = True
-        self.finish()
+        self.exits.finish()
         os._exit(0)
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """The isolation stays on, for the program's threads and finalizers may still run."""
         if self.is_finished:
             return
@@ -111,9 +106,19 @@ class IsolatedRun:
             self.session.fail(error)
         self.record["opened"] = sorted(self.scratch.opened)
         self.record["packages"] = _packages(self._faulty_files() - set(self.plan["files"]))
+        self._write_record()
 
+        if self.record["stopped"] or self.record["failure"]:
+            markers.leave(self.plan["folder"], "halted")
+        if self.is_training:
+            markers.withdraw(self.plan["folder"], "training")
+
+    def _write_record(self) -> None:
+        """Names sort in the order in which the workers were built, and else in which the processes started."""
+        numbers = vars(multiprocessing.current_process())["_identity"]
+        worker = ".".join(f"{number:06}" for number in numbers)
+        path = os.path.join(self.plan["folder"], f"{worker}-{self.started}-{os.getpid()}")
         # The process may be killed at any moment, so the record gets its name only once it is whole.
-        path = os.path.join(self.plan["folder"], self.name)
         with open(path + ".part", "w", encoding="utf-8") as stream:
             stream.write(json.dumps(self.record))
         os.replace(path + ".part", path + ".json")
@@ -152,8 +157,3 @@ def _transforms(plan: Plan) -> list[Transform]:
     if plan["aids"]:
         transforms.append(instrument)
     return transforms
-
-
-def _record_name() -> str:
-    """Sorts in the order in which the processes started."""
-    return f"{time.time_ns()}-{os.getpid()}"

@@ -20,7 +20,7 @@ def run_program(plan: Plan, arguments: list[str]) -> None:
     """`arguments` is what follows `python`: a script, or `-m` or `-c` with its text, then the program's own."""
     zygote = None
     if plan["forks_ranks"]:
-        zygote = Zygote(partial(_run_rank, plan))
+        zygote = Zygote(partial(_run_rank, plan), plan["folder"])
     run = IsolatedRun(plan)
     run.start()
     if zygote:

@@ -1,4 +1,4 @@
-"""Waits for a run, and ends every process that it has started."""
+"""Lists a process's descendants, and ends them. Without Linux's /proc, there seem to be none."""
 
 from __future__ import annotations
 
@@ -6,51 +6,40 @@ import contextlib
 import ctypes
 import glob
 import os
-import select
 import signal
 import sys
 import time
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from ..protocol import Ending
-
-SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
+# From linux/prctl.h.
+SET_PARENT_DEATH_SIGNAL = 1
+SET_CHILD_SUBREAPER = 36
 POLL = 0.005  # seconds
-MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    cpu_seconds: float  # with those of the children that it has waited for
 
 
 def adopt_orphans() -> None:
     """On Linux, a process that outlives its parent becomes a child of this one, wherever it has moved."""
+    _control(SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _control(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def _control(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def announce_group(folder: str) -> None:
-    """Launchers such as torchrun start process groups of their own, which have to be ended too."""
-    with open(os.path.join(folder, f"{os.getpgrp()}.group"), "w"):
-        pass
-
-
-def wait(child: int, timeout: float) -> Ending:
-    """Gives up once time runs out, or stdin stirs because the run is cancelled or safegrad has gone."""
-    started = time.monotonic()
-    while time.monotonic() < started + timeout:
-        readable, _, _ = select.select([sys.stdin], [], [], POLL)
-        if readable:
-            break
-        ended, status, usage = os.wait4(child, os.WNOHANG)
-        if ended:
-            return Ending(
-                code=os.waitstatus_to_exitcode(status),
-                seconds=time.monotonic() - started,
-                cpu_seconds=usage.ru_utime + usage.ru_stime,
-                memory=usage.ru_maxrss * MAXRSS_BYTES,
-            )
-    return Ending(code=None, seconds=time.monotonic() - started, cpu_seconds=0.0, memory=0)
-
-
-def end_run(child: int, folder: str) -> None:
-    announced = (int(name.partition(".")[0]) for name in os.listdir(folder) if name.endswith(".group"))
-    for group in {child, *announced}:
+def end_descendants(groups: Iterable[int] = ()) -> None:
+    for group in groups:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)
 
@@ -59,18 +48,50 @@ def end_run(child: int, folder: str) -> None:
         while True:
             ended, _ = os.waitpid(-1, os.WNOHANG)
             if not ended:
-                for orphan in _children():
-                    os.kill(orphan, signal.SIGKILL)
+                send(signal.SIGKILL, (process.pid for process in descendants()))
                 time.sleep(POLL)
 
 
-def _children() -> list[int]:
-    children = []
+def send(number: int, pids: Iterable[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def descendants() -> list[Process]:
+    """Those that are still running."""
+    children: dict[int, list[Process]] = {}
+    for process in _running():
+        children.setdefault(process.parent, []).append(process)
+    found = list(children.get(os.getpid(), ()))
+    for process in found:
+        found += children.get(process.pid, ())
+    return found
+
+
+def _running() -> list[Process]:
+    running = []
     for path in glob.glob("/proc/[0-9]*/stat"):
-        with contextlib.suppress(OSError), open(path, "rb") as stream:
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as stream:
             # The line reads `pid (name) state parent ...`, and the name may hold spaces and brackets.
             pid, _, rest = stream.read().partition(b" ")
-            parent = rest.rpartition(b")")[2].split()[1]
-            if int(parent) == os.getpid():
-                children.append(int(pid))
-    return children
+            state, parent, *fields = rest.rpartition(b")")[2].split()
+            ticks = sum(map(int, fields[9:13]))
+            if state != b"Z":
+                running.append(Process(int(pid), int(parent), ticks / os.sysconf("SC_CLK_TCK")))
+    return running
+
+
+def has_torch(pid: int) -> bool:
+    return b"libtorch_python" in _read(pid, "maps")
+
+
+def command_of(pid: int) -> str:
+    program, *arguments = os.fsdecode(_read(pid, "cmdline")).split("\0")
+    return " ".join([os.path.basename(program), *arguments]).strip()
+
+
+def _read(pid: int, name: str) -> bytes:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as stream:
+        return stream.read()
+    return b""

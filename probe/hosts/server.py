@@ -22,6 +22,7 @@ from ..isolation.landlock import confine
 from ..patches import Patches
 from ..protocol import PLAN_VARIABLE
 from . import processes
+from .supervisor import Supervisor
 
 
 def serve(scratch: str) -> None:
@@ -71,8 +72,8 @@ def _lines() -> Iterator[bytes]:
 
 
 def _dispatch(answers: TextIO) -> None:
-    # A slot that was killed would never answer. The end of this process ends the others too.
-    signal.signal(signal.SIGCHLD, lambda *_: os._exit(1))
+    processes.adopt_orphans()
+    signal.signal(signal.SIGCHLD, _give_up)
     slots: dict[int, int] = {}  # the pipe to each
     for line in _lines():
         slot = json.loads(line)["slot"]
@@ -93,6 +94,13 @@ def _dispatch(answers: TextIO) -> None:
         os.wait()
 
 
+def _give_up(*_: Any) -> NoReturn:
+    """A slot that was killed would never answer, nor end its run."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.end_descendants()
+    os._exit(1)
+
+
 def _serve_slot(answers: TextIO) -> NoReturn:
     from .launch import run_to_exit
 
@@ -107,8 +115,7 @@ def _serve_slot(answers: TextIO) -> NoReturn:
             if child == 0:
                 answers.close()
                 run_to_exit(partial(_run, request))
-            ending = processes.wait(child, request["timeout"])
-            processes.end_run(child, request["records"])
+            ending = Supervisor(child, request["records"]).see_through(request["timeout"])
             print(json.dumps({"slot": request["slot"], **ending}), file=answers)
     os._exit(0)
 
@@ -117,6 +124,7 @@ def _run(request: dict[str, Any]) -> None:
     from .launch import run_program
 
     os.setsid()
+    processes.die_with_parent()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)

@@ -11,6 +11,7 @@ import inspect
 import json
 import multiprocessing.util
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -22,11 +23,14 @@ import torch
 
 from ..isolation.gates import real
 from ..patches import Patches
+from . import markers
 from .processes import adopt_orphans
 
 LONGEST_REQUEST = 100_000  # bytes
 MOST_FILES = 250  # Linux passes no more in one message
 PID_BYTES = 32
+# In the command of a spawned worker, and in that of the server from which multiprocessing forks its workers.
+WORKERS = re.compile(r"--multiprocessing-fork|multiprocessing\.forkserver")
 # Python and torch read these as they start, so a process that is given other values has to start afresh.
 READ_AT_START = ("TORCH_", "TORCHDYNAMO", "TORCHINDUCTOR", "PYTORCH_", "PYTHON", "LD_")
 READ_LATER = ("TORCH_NCCL_", "TORCH_DISTRIBUTED_")
@@ -39,13 +43,14 @@ Start = Callable[[list[str]], NoReturn]
 
 
 class Zygote:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, records: str) -> None:
         self.owner = os.getpid()
         self.variables = _read_at_start(os.environ)
         self.lock = threading.Lock()
         self.channel, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if os.fork() == 0:
             self.channel.close()
+            markers.announce(records)
             _serve(far_end, start)
         far_end.close()
         adopt_orphans()
@@ -59,7 +64,7 @@ class Zygote:
 
         def spawn(path: Any, args: Any, passfds: Any) -> int:
             child = None
-            if "--multiprocessing-fork" in args:
+            if WORKERS.search(" ".join(map(os.fsdecode, args))):
                 files = {int(number): int(number) for number in passfds}
                 child = self._fork(args, os.environ, files)
             return child or spawn_afresh(path, args, passfds)

@@ -15,6 +15,7 @@ from .. import places, torch_api
 from ..failures import describe_failure
 from ..patches import Patches
 from ..protocol import NO_WINDOW, OTHER, Backward, Plan, Record, Step, Tensor, gradient_size, step_key
+from ..threads import Threads
 from . import holders, sampling
 from .graph import Graph
 from .iterations import IterationCounter
@@ -46,6 +47,8 @@ class Recorder:
         self.window = plan["window"]
         self.expected = plan["expected"]
         self.listener: Listener | None = None
+        self.on_backward: Callable[[], None] = lambda: None  # for the host
+        self.threads = Threads(record)
         self.counter = IterationCounter(plan, record, at_horizon)
         self.perturbation = Perturbation(plan, record)
 
@@ -67,7 +70,8 @@ class Recorder:
         self.nested_leaves: list[torch.Tensor] | None = None
 
     def install(self, patches: Patches) -> None:
-        torch_api.intercept_backward(patches, self._backward, self.creates_graphs)
+        self.threads.install(patches)
+        torch_api.intercept_backward(patches, self._backward_in_turn, self.creates_graphs)
         torch_api.watch_steps(patches, self._before_step, self._after_step)
         self.state.install(patches)
         add_param_group = torch.optim.Optimizer.add_param_group
@@ -114,6 +118,10 @@ class Recorder:
             self.counter.note_optimizer()
         return self.optimizers[optimizer]
 
+    def _backward_in_turn(self, *arguments: Any) -> Any:
+        with self.threads:
+            return self._backward(*arguments)
+
     def _backward(self, run: RunBackward, roots: Any, retain: bool, inputs: Any, accumulates: bool) -> Any:
         tensors = [root for root in roots if isinstance(root, torch.Tensor)]
         if not tensors or any(map(torch_api.is_traced, tensors)):
@@ -125,6 +133,7 @@ class Recorder:
             self.nested_leaves += graph.leaves
             return run(roots, retain)
 
+        self.on_backward()
         leaves = graph.leaves
         is_by_hand = not any(id(leaf) in self.owners for leaf in leaves)
         self.counter.before_backward(accumulates, is_by_hand)
@@ -201,7 +210,7 @@ class Recorder:
     def _note_backward(self, event: Backward, pairs: list[Any], is_by_hand: bool) -> None:
         """`pairs` has each leaf with its gradient."""
         pairs = [(leaf, grad) for leaf, grad in pairs if self._is_meaningful(leaf)]
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if is_rank():
             self.record["process"] = f"rank {torch.distributed.get_rank()}"
         self._note_devices([leaf for leaf, _ in pairs])
 
@@ -228,6 +237,7 @@ class Recorder:
         self.record["devices"] = sorted(devices.union(self.record["devices"]))
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self.threads.__enter__()
         number = self._number(optimizer)
         self.is_stepping = not _has_closure(args, kwargs)
         with torch_api.unobserved():
@@ -252,6 +262,7 @@ class Recorder:
                 step = self._note_step(optimizer, _has_closure(args, kwargs))
             if self.listener:
                 self.listener.after_step(parameters_of(optimizer), step)
+        self.threads.__exit__()
 
     def _note_step(self, optimizer: Any, has_closure: bool) -> Step:
         number = self._number(optimizer)
@@ -308,6 +319,10 @@ class Recorder:
             if not self.record["stopped"]:
                 self.record["state"] = self.state.at_end()
         self.record["state_names"] = sorted(self.state.names)
+
+
+def is_rank() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _gradients(optimizer: Any) -> list[Tensor]:

@@ -22,7 +22,7 @@ from .compiler import (
 )
 from .devices import load_cuda_checkpoints_in_place, may_use_tf32
 from .files import map_archive_paths
-from .hooks import OpenHooks, hook_saved_tensors, wrap_checkpoint_hooks, wrap_own_hooks
+from .hooks import DefaultHooks, OpenHooks, wrap_checkpoint_hooks, wrap_own_hooks
 from .modes import (
     has_dispatch_mode,
     in_transform,

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,27 +13,34 @@ import torch
 from ..patches import Patches
 
 
-def hook_saved_tensors(patches: Patches, hooks: torch.autograd.graph.saved_tensors_hooks) -> None:
-    """Installs default hooks that stand aside for `torch.func.grad` and its kin, which refuse to run under any."""
-    disable = torch.autograd.graph.disable_saved_tensors_hooks
-    depth = 0
+class DefaultHooks(threading.local):
+    """As a context, hooks that stand aside for `torch.func.grad` and its kin, which refuse to run under any."""
 
-    @contextlib.contextmanager
-    def stand_aside(message: str) -> Iterator[None]:
-        nonlocal depth
-        if depth == 0:
-            hooks.__exit__()
-        depth += 1
-        try:
-            with disable(message):
-                yield
-        finally:
-            depth -= 1
-            if depth == 0:
-                hooks.__enter__()
+    def __init__(self, hooks: torch.autograd.graph.saved_tensors_hooks) -> None:
+        self.hooks = hooks
+        self.is_on = False  # on this thread
 
-    patches.replace(torch.autograd.graph, "disable_saved_tensors_hooks", stand_aside)
-    patches.enter(hooks)
+    def install(self, patches: Patches) -> None:
+        disable = torch.autograd.graph.disable_saved_tensors_hooks
+
+        @contextlib.contextmanager
+        def stand_aside(message: str) -> Iterator[None]:
+            with contextlib.ExitStack() as restoring:
+                if self.is_on:
+                    self.__exit__()
+                    restoring.callback(self.__enter__)
+                with disable(message):
+                    yield
+
+        patches.replace(torch.autograd.graph, "disable_saved_tensors_hooks", stand_aside)
+
+    def __enter__(self) -> None:
+        self.hooks.__enter__()
+        self.is_on = True
+
+    def __exit__(self, *_: Any) -> None:
+        self.is_on = False
+        self.hooks.__exit__()
 
 
 def wrap_own_hooks(patches: Patches, wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
@@ -62,8 +70,8 @@ def wrap_checkpoint_hooks(patches: Patches, wrap: Callable[[Any, Any], tuple[Any
     patches.replace(kind, "__init__", wrapping)
 
 
-class OpenHooks:
-    """Counts the contexts of saved-tensor hooks that are open, for torch shows only the innermost."""
+class OpenHooks(threading.local):
+    """Counts the contexts of saved-tensor hooks that are open on this thread, for torch shows only the innermost."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -117,6 +117,16 @@ class Sleep:
             return self.is_before_window
         return alive <= stretch.alive
 
+    def forbid(self) -> None:
+        """Another thread trains. Each numbers its own nodes, so nothing tells any more which were made asleep."""
+        self.is_allowed = False
+        if self.recorder.record["slept"]:
+            self._end_overslept()
+
+    def _end_overslept(self) -> None:
+        self.recorder.record["overslept"] = True
+        self.recorder.at_horizon()
+
     def stir(self) -> None:
         """Something has happened that has to be traced each time."""
         self.stretches.clear()
@@ -136,8 +146,7 @@ class Sleep:
         if not self.is_asleep and not self._has_untraced_node(graph):
             return True
         if not self.window or self.recorder.iteration >= self.window + WAKING_ITERATIONS:
-            self.recorder.record["overslept"] = True
-            self.recorder.at_horizon()
+            self._end_overslept()
         # An unobserved backward may spend any node that there is.
         self.bounds = [0] if self.is_asleep else [0, torch_api.next_node_number()]
         return False

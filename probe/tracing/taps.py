@@ -81,7 +81,9 @@ class Taps(Observer):
             return
         mark = mark_of(node)
         if mark is None:
-            # Custom Functions make their nodes unseen.
+            # Custom Functions make their nodes unseen, and so does a thread that is not followed.
+            if self.trace.recorder.nested_leaves is None:
+                self.trace.recorder.threads.note_training()
             mark = self.history.mark(node, Operation("apply", places.here(), read.clock))
         if mark is not None:
             append(mark.reads, read)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import places, torch_api
-from ..observer import BackwardCall, Call, Observer, Trace
+from ..observer import ARGUMENT_DEPTH, BackwardCall, Call, Observer, Trace
 from ..patches import Patches
 from ..protocol import Plan, Step
 from ..recording.graph import Graph
@@ -22,7 +23,7 @@ from .aliases import Aliases
 from .builders import Builders
 from .dormant import Dormant
 from .fault_log import FaultLog
-from .history import SELF_UPDATING, History, Operation, append, node_of, results_of
+from .history import SELF_UPDATING, History, Operation, append, node_of, results_of, tensors_in
 from .ledger import Ledger
 from .precision import Precision, Widening
 from .readouts import Readouts
@@ -47,6 +48,7 @@ class Tracker(TorchFunctionMode):
     def __init__(self, plan: Plan, recorder: Recorder, families: Sequence[type[Observer]]) -> None:
         super().__init__()
         self.recorder = recorder
+        self.threads = recorder.threads
         self.history = History()
         self.sleep = Sleep(plan, recorder)
         faults = FaultLog(recorder, self.sleep.stir)
@@ -78,6 +80,7 @@ class Tracker(TorchFunctionMode):
         for observer in self.observers:
             observer.install(patches)
         self.recorder.listener = self
+        self.threads.installers.append(self._install_in_thread)
         self.sleep.install(patches, self._install_awake, self._install_asleep)
 
     def _install_awake(self, patches: Patches) -> None:
@@ -86,6 +89,11 @@ class Tracker(TorchFunctionMode):
         # `zero_grad` touches nothing where a cut left no gradient, so it cannot be seen among the operations.
         self._watch_zero_grad(patches, torch.optim.Optimizer, parameters_of)
         self._watch_zero_grad(patches, torch.nn.Module, lambda module: module.parameters())
+        patches.enter(self)
+
+    def _install_in_thread(self, patches: Patches) -> None:
+        for observer in self.observers:
+            observer.install_in_thread(patches)
         patches.enter(self)
 
     def _install_asleep(self, patches: Patches) -> None:
@@ -99,9 +107,10 @@ class Tracker(TorchFunctionMode):
         def watched(owner: Any, *args: Any, **kwargs: Any) -> None:
             self.sleep.note_training()
             parameters = list(held_by(owner))
-            self.ledger.discard(parameters)
-            for observer in self.observers:
-                observer.on_zero_grad(parameters)
+            with self.threads:
+                self.ledger.discard(parameters)
+                for observer in self.observers:
+                    observer.on_zero_grad(parameters)
             zero_grad(owner, *args, **kwargs)
 
         patches.replace(kind, "zero_grad", watched)
@@ -113,6 +122,24 @@ class Tracker(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.threads.idle and self._stays_idle(args, kwargs):
+            return func(*args, **kwargs)
+        with self.threads:
+            return self._see(func, args, kwargs)
+
+    def _stays_idle(self, args: Any, kwargs: Any) -> bool:
+        """A thread is followed from the first operation that autograd may record."""
+        thread = threading.get_ident()
+        if thread not in self.threads.idle:
+            return False
+        tensors = tensors_in([*args, *kwargs.values()], ARGUMENT_DEPTH)
+        if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
+            return True
+        self.threads.idle.remove(thread)
+        self.sleep.forbid()
+        return False
+
+    def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
         # An attribute of a tensor comes as a method of its descriptor.
         if name == "__set__":
@@ -120,7 +147,7 @@ class Tracker(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-            if name == "grad" and places.is_users(sys._getframe(1).f_code.co_filename):
+            if name == "grad" and places.is_users(sys._getframe(2).f_code.co_filename):
                 self.recorder.record["reads_gradients"] = True
                 self.ledger.note_inspection(args[0])
             if name not in COMPUTED:
@@ -221,6 +248,7 @@ class Tracker(TorchFunctionMode):
             self.sleep.note_training()
 
     def backward(self, run: RunBackward, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any:
+        self.threads.note_training()
         if not self.sleep.has_traced(graph):
             return run(roots, retain)
         backward = BackwardCall(roots, retain, graph, accumulates)

@@ -7,12 +7,12 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 from harness import CRASHING, FIXED, contents, repair, write
 from surface import cli
+from waiting import processes_naming, wait_for
 
 from safegrad.verification.running.environment import TRACKERS_OFF
 from safegrad.verification.running.runs import Program, Setup
@@ -164,18 +164,6 @@ def test_an_unseeded_program_is_seeded(runner, tmp_path):
     draws = "random.random() * np.random.rand() * np.random.default_rng().random()"
     text = CRASHING.replace("torch.manual_seed(0)", "import random").replace("net(x)", f"net(x).mul({draws})")
     assert repair(runner, tmp_path, text)[0].status == "verified"
-
-
-def processes_naming(word):
-    listing = subprocess.run(["ps", "-A", "-ww", "-o", "args="], capture_output=True, text=True, check=True)
-    return [line for line in listing.stdout.splitlines() if word in line]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.mark.parametrize("ending", ["timeout", signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

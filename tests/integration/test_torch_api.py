@@ -27,9 +27,9 @@ PATCHES = {
         "torch_api.watch_steps(patches, lambda *_: seen.append(w.item()), lambda *_: seen.append(w.item()))\n"
         "w.sum().backward()\ntorch.optim.SGD([w], lr=1).step()\nassert seen == [1, 0]"
     ),
-    "hook_saved_tensors": (
+    "DefaultHooks": (
         "hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t) or t.detach(), lambda t: t)\n"
-        "torch_api.hook_saved_tensors(patches, hooks)\n"
+        "default = torch_api.DefaultHooks(hooks)\ndefault.install(patches)\npatches.enter(default)\n"
         "torch.func.grad(lambda x: x.sin().sum())(w.detach())\nassert not seen\nw.sin()\nassert len(seen) == 1"
     ),
     "replace_aot": (

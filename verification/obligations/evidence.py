@@ -44,6 +44,9 @@ class Evidence(Obligation):
     def doubts(self, trial: Trial) -> Iterator[str]:
         if not trial.observed.run.succeeded:
             yield f"under observation, the patched program {trial.observed.run.problem}"
+        for run in (trial.reference.run, trial.deciding.run, trial.observed.run):
+            for reason in run.unobserved:
+                yield f"the program could not be observed in full: {reason}"
         if trial.agreement.doubt:
             yield trial.agreement.doubt
         yield from _unshared_failures(trial)

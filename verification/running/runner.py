@@ -22,7 +22,7 @@ from .runs import Horizon, Program, Run, Setup, aids_for
 from .server import Server
 
 # A program that names none of these starts no ranks, and is spared the zygote.
-STARTS_RANKS = re.compile("distributed|multiprocessing|torchrun|accelerate|lightning")
+STARTS_RANKS = re.compile("distributed|multiprocessing|torchrun|accelerate|lightning|num_workers")
 
 
 class Order(NamedTuple):
@@ -231,6 +231,7 @@ class Runner:
             timeout=self.timeout,
             cuda_on_cpu=program.cuda_on_cpu,
             seconds=ending["seconds"],
+            unrecorded=tuple(ending["unobserved"]),
             denials=logs.denials(job.folder / "log"),
         )
         if not job.is_cancelled:

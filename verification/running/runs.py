@@ -70,6 +70,13 @@ class Run:
     seconds: float = 0.0
     excused: tuple[Failure, ...] = ()  # see `excuses`
     denials: tuple[str, ...] = ()  # the lines of its output that say "Permission denied"
+    unrecorded: tuple[str, ...] = ()  # why a process that may have trained has no record
+
+    @property
+    def unobserved(self) -> list[str]:
+        """Why a part of what it may have trained was not seen."""
+        in_processes = [reason for record in self.records.values() for reason in record["unobserved"]]
+        return [*self.unrecorded, *in_processes]
 
     def shows(self, flag: Literal["parted", "is_sampled", "slept", "overslept"]) -> bool:
         """Whether any process's record says so."""

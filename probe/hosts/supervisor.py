@@ -1,0 +1,109 @@
+"""Waits for a run from outside, notes the processes that the probe missed, and ends them all."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+import time
+
+from ..protocol import Ending
+from . import markers, processes
+
+MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+# In seconds.
+SURVEY_INTERVAL = 0.4  # well under the time that torch takes to import
+PATIENCE = 3.0  # with a program that waits for a worker which has halted
+GRACE = 5.0  # for a process that trains on after the first one has ended
+# The share of a core under which a run counts as waiting.
+IDLE = 0.1
+LONGEST_COMMAND = 200
+LOST_RECORD = "a process that trained was killed before it could report"
+
+
+class Supervisor:
+    def __init__(self, child: int, folder: str) -> None:
+        self.child = child
+        self.folder = folder
+        self.started = time.monotonic()
+        self.surveyed = self.started
+        self.busy_at = self.started
+        self.cpu_seconds = 0.0
+        # Processes with torch and no probe. A fork is one for a moment, so it takes two surveys to be sure.
+        self.suspects: set[int] = set()
+        self.unprobed: dict[int, str] = {}  # with their commands
+
+    def see_through(self, timeout: float) -> Ending:
+        ending = self._wait(timeout)
+        if ending["code"] is not None:
+            self._let_others_report()
+        processes.end_descendants({self.child, *markers.having(self.folder, "group")})
+
+        for command in sorted(set(self.unprobed.values())):
+            ending["unobserved"].append(f"`{command[:LONGEST_COMMAND]}` loads torch, and was started without the probe")
+        if markers.having(self.folder, "training"):
+            ending["unobserved"].append(LOST_RECORD)
+        return ending
+
+    def _wait(self, timeout: float) -> Ending:
+        """Gives up once time runs out, or stdin stirs because the run is cancelled or safegrad has gone."""
+        while time.monotonic() < self.started + timeout and not _is_called_off():
+            ended, status, usage = os.wait4(self.child, os.WNOHANG)
+            if ended:
+                ending = self._ending(os.waitstatus_to_exitcode(status))
+                ending["cpu_seconds"] = usage.ru_utime + usage.ru_stime
+                ending["memory"] = usage.ru_maxrss * MAXRSS_BYTES
+                return ending
+            if time.monotonic() > self.surveyed + SURVEY_INTERVAL:
+                self._survey()
+                if self._waits_in_vain():
+                    return self._ending(0)
+        return self._ending(None)
+
+    def _ending(self, code: int | None) -> Ending:
+        seconds = time.monotonic() - self.started
+        return Ending(code=code, seconds=seconds, cpu_seconds=0.0, memory=0, unobserved=[])
+
+    def _survey(self) -> None:
+        now = time.monotonic()
+        running = processes.descendants()
+        cpu_seconds = sum(process.cpu_seconds for process in running)
+        is_busy = abs(cpu_seconds - self.cpu_seconds) > IDLE * (now - self.surveyed)
+        if is_busy or not markers.having(self.folder, "halted"):
+            self.busy_at = now
+        self.cpu_seconds = cpu_seconds
+        self.surveyed = now
+
+        without_probe = {process.pid for process in running} - markers.having(self.folder, "probed")
+        suspects = set(filter(processes.has_torch, without_probe))
+        for pid in suspects & self.suspects:
+            if pid not in self.unprobed:
+                self.unprobed[pid] = processes.command_of(pid)
+        self.suspects = suspects
+
+    def _waits_in_vain(self) -> bool:
+        """As on a queue, for the result of a worker that has failed or was stopped."""
+        return self.surveyed > self.busy_at + PATIENCE and not self._still_training()
+
+    def _let_others_report(self) -> None:
+        """Ranks stop at the same step, but not at the same moment."""
+        self._wait_for_others()
+        processes.send(signal.SIGTERM, self._still_training())
+        self._wait_for_others()
+
+    def _wait_for_others(self) -> None:
+        deadline = time.monotonic() + GRACE
+        while self._still_training() and time.monotonic() < deadline:
+            if _is_called_off():
+                return
+
+    def _still_training(self) -> set[int]:
+        training = markers.having(self.folder, "training")
+        return training and training & {process.pid for process in processes.descendants()}
+
+
+def _is_called_off() -> bool:
+    """Waits a moment for it."""
+    readable, _, _ = select.select([sys.stdin], [], [], processes.POLL)
+    return bool(readable)
