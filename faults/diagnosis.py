@@ -7,7 +7,7 @@ from typing import Any
 
 from ..analysis import wording
 from ..analysis.findings import Finding, Holder, Site
-from ..probe.protocol import OTHER, Fault, Place, Record, Role, SiteRole
+from ..probe.protocol import OTHER, OUR_ORIGINS, Fault, Place, Record, Role, SiteRole
 from ..source.text import Sources, Span, shown
 from ..verification.running.runs import Run, is_loud, is_silent
 from .compiled.rule import COMPILED_JVP, COMPILED_ONLY, COMPILED_RETAINED, COMPILED_STEP, COMPILED_TWICE
@@ -78,7 +78,7 @@ def _explains(fault: Fault, plain: Run, has_eager_faults: bool) -> bool:
 def _from_exception(plain: Run, aided: Run | None) -> list[Fault]:
     """Where the probe saw no fault, the exception is all that there is to report."""
     failure = plain.failure
-    if failure is None or failure["origin"] == "safegrad":
+    if failure is None or failure["origin"] in OUR_ORIGINS:
         return []
     runs_eagerly = bool(aided and aided.compiled and aided.succeeded)
     is_compilers = failure["kind"] == OTHER or runs_eagerly

@@ -21,10 +21,19 @@ NO_CUDA_ERRORS = (
     "no NVIDIA driver",
     "No CUDA GPUs are available",
     "torch.cuda.is_available() is False",
+    "compiled without CUDA support",
     "_cuda_setDevice",
+    "without ATen_cuda library",
+    "Tried to instantiate dummy base class",
+    "requires CUDA support",
+    "no pinned memory allocator",
+    "pin_memory=True requires",
+    "Cannot access accelerator device when none is available",
+    "CUDA driver version is insufficient",
     "have NCCL built in",
     "NCCL is only supported with GPUs",
 )
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|_STATUS_ALLOC_FAILED")
 # Longer than any first line of torch's own. What passes it is data, such as a list of keys.
 LONGEST_PASSAGE = 1500
 LONGEST_SENTENCE = 500
@@ -51,6 +60,10 @@ def kind_of(error: BaseException) -> Kind:
     if any(fragment in message for fragment in NO_CUDA_ERRORS):
         return NO_CUDA
     return OTHER
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
 def describe_failure(error: BaseException, step: int, iteration: int) -> Failure:

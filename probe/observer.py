@@ -14,7 +14,7 @@ from .protocol import Aid, Plan
 from .recording.graph import Graph
 from .recording.recorder import Recorder, RunBackward
 from .tracing.fault_log import FaultLog
-from .tracing.history import History, Operation, tensors_in
+from .tracing.history import SELF_UPDATING, History, Operation, is_in_place, tensors_in
 from .tracing.ledger import Ledger
 from .tracing.sleep import Sleep
 
@@ -42,6 +42,17 @@ class Call:
         self.kwargs = kwargs
         tensors = tensors_in([*args, *kwargs.values()], ARGUMENT_DEPTH)
         self.inputs = [tensor for tensor in tensors if not torch_api.is_lazy(tensor)]
+
+    def targets(self) -> list[torch.Tensor]:
+        """The tensors that it is going to write to, as far as its name and its arguments tell."""
+        name = self.operation.name
+        if self.kwargs.get("out") is not None:
+            return tensors_in(self.kwargs["out"])
+        if name in SELF_UPDATING:
+            return self.inputs[1:]
+        if is_in_place(name) or self.kwargs.get("inplace"):
+            return tensors_in(self.args[0]) if self.args else self.inputs[:1]
+        return []
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -131,7 +142,7 @@ class Observer:
     def after_backward(self, backward: BackwardCall) -> None:
         """Not called if the backward raised."""
 
-    def before_step(self) -> None:
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
         """Not called for a step with a closure, whose operations are followed like any others."""
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:

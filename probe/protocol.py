@@ -11,6 +11,7 @@ STEPS_PAST_FAULT = 3
 DEFAULT_STEPS = 50
 # A window that no run reaches.
 NO_WINDOW = 2**53
+EVERY_SHAPE = "*"
 
 if TYPE_CHECKING:
 
@@ -121,9 +122,12 @@ Aid = Literal[
 Origin = Literal[
     "program",
     "safegrad",  # the probe's own code broke
+    "memory",  # none was left in an aided run, which needs more than the program alone
     "launcher",  # it reports how a rank ended
     "peer",  # a rank lost another one
 ]
+
+OUR_ORIGINS = ("safegrad", "memory")
 
 # Path, line, column, end line, end column. The columns are -1 where only the line is known.
 Place = tuple[str, int, int, int, int]
@@ -166,6 +170,9 @@ class Plan(TypedDict):
     # Before it, see `tracing.sleep` and `recording.sampling`.
     window: int
     may_sleep: bool
+    copied: list[str]  # the shapes of the saved tensors to copy at once: see `overwritten.copies`
+    determinism: Literal["off", "strict", "warn"]  # how torch's deterministic algorithms are asked for
+    device: str  # as `--device` gives it
     # The size of the gradient at each step of a reference, by `step_key`. The run stops where its own is far from that.
     expected: dict[str, float]
     forks_ranks: bool  # see `hosts.zygote`
@@ -322,6 +329,7 @@ class Record(TypedDict):
     # The rest is filled in by aided runs only.
     slept: bool
     overslept: bool
+    uncopied: list[str]  # the shapes of saved tensors that changed before they had a copy
     coarsest: float  # the largest rounding error of the half-precision or TF32 arithmetic that it used
     faults: list[Fault]
     objections: list[Objection]
@@ -390,6 +398,7 @@ def blank_record() -> Record:
         slope=None,
         slept=False,
         overslept=False,
+        uncopied=[],
         coarsest=0.0,
         faults=[],
         objections=[],

@@ -8,7 +8,7 @@ import torch
 
 from ..faults import registry
 from . import places, torch_api
-from .failures import describe_failure
+from .failures import describe_failure, is_out_of_memory
 from .observer import Observer
 from .patches import Patches
 from .protocol import Plan, Record, blank_record
@@ -40,13 +40,16 @@ class Session:
     def begin_fork(self) -> None:
         """A forked child, such as a data loader's worker, must not report its parent's past as its own."""
         self.recorder.threads.begin()
+        self.recorder.sketches.pending.clear()
         self.record.update(steps=[], backwards=[], iterations=0)
         self.record.update(faults=[], readouts=[], graphs=[], caught={})
-        self.record.update(objections=[], failure=None, failures=[], overslept=False)
+        self.record.update(objections=[], failure=None, failures=[], overslept=False, uncopied=[])
 
     def fail(self, error: BaseException) -> None:
         """Notes the exception that ends the program, or one of its tests."""
         failure = describe_failure(error, self.recorder.step, self.recorder.iteration)
+        if self.tracker and is_out_of_memory(error):
+            failure["origin"] = "memory"
         if failure not in self.record["failures"]:
             self.record["failures"].append(failure)
         self.record["failure"] = self.record["failures"][0]

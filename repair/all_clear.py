@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from ..probe.protocol import Tensor
+from ..probe.protocol import OUR_ORIGINS, Tensor
 from ..verification.comparing.pairs import is_finite
 from ..verification.examination import Examination
 from ..verification.running.runs import Run
@@ -37,7 +37,8 @@ def without_fault(examination: Examination, is_given: bool, is_silenced: bool = 
         details = ("safegrad has no repair for that", *details)
         return Result("failed", f"in {steps}, {trouble}", details=details)
 
-    summary = f"no fault in {steps}"
+    is_observed = examination.aided is None or examination.aided.succeeded
+    summary = f"no {'fault' if is_observed else 'crash'} in {steps}"
     if is_silenced:
         summary += ", but for those that are ignored"
     untrained = next(_without_gradient(runs), None)
@@ -59,7 +60,7 @@ def _failure_hint(run: Run, is_silenced: bool) -> str:
         return "its findings are ignored"
     if run.code is None:
         return "a larger --timeout or fewer --steps may help"
-    if run.failure and run.failure["origin"] == "safegrad":
+    if run.failure and run.failure["origin"] in OUR_ORIGINS:
         return "safegrad's own run broke, which says nothing about the program; --verbose shows the traceback"
     return "that is not an autograd fault"
 

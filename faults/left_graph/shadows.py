@@ -13,7 +13,7 @@ import torch
 
 from ...probe import torch_api
 from ...probe.observer import Call
-from ...probe.tracing.history import History, map_tensors, tensors_in
+from ...probe.tracing.history import History, is_in_place, map_tensors, tensors_in
 from .grad_mode import GradMode
 
 # These are about the tensor itself, and not about its values.
@@ -25,7 +25,6 @@ PARTING = frozenset(
     ("requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
     + ("resize_", "resize_as_", "set_", "as_strided_")
 )
-WRITING_OPERATORS = frozenset(("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"))
 
 
 class Shadows:
@@ -85,7 +84,4 @@ class Shadows:
 
 
 def _writes(call: Call) -> bool:
-    name = call.operation.name
-    if name in WRITING_OPERATORS or call.kwargs.get("inplace"):
-        return bool(call.args)
-    return bool(call.args) and name.endswith("_") and not name.endswith("__")
+    return bool(call.args) and (is_in_place(call.operation.name) or bool(call.kwargs.get("inplace")))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...probe import places
+from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Fact, Fault, Place, RecordedSite, Role, SiteRole
@@ -38,6 +38,7 @@ class Exits(Observer):
     def install(self, patches: Patches) -> None:
         if "pass-constant-loss" in self.aids:
             self.switched_off.mode.install(patches)
+            torch_api.scale_without_gradients(patches)
 
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if "pass-constant-loss" in self.aids:

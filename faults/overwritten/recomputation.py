@@ -48,11 +48,11 @@ class RecomputedTensors(Generic[Packed]):
         pack: Callable[[torch.Tensor], tuple[Packed, torch.Tensor]],
         unpack: Callable[[Packed], torch.Tensor],
     ) -> None:
-        """`pack` gives what `unpack` takes, and the copy that the checkpoint is to keep."""
+        """`pack` gives what `unpack` takes, and an alias of the tensor that the checkpoint is to keep."""
         self.pack = pack
         self.unpack = unpack
         self.depth = 0  # how many checkpoints are being asked for a tensor
-        self.kept: dict[int, Packed] = {}  # by the id of the copy
+        self.kept: dict[int, Packed] = {}  # by the id of the alias
 
     def install(self, patches: Patches) -> None:
         torch_api.wrap_checkpoint_hooks(patches, self._around)
@@ -61,12 +61,11 @@ class RecomputedTensors(Generic[Packed]):
         return functools.partial(self._keep, pack), functools.partial(self._fetch, unpack)
 
     def _keep(self, pack: Callable[[Any], Any], tensor: torch.Tensor) -> Any:
-        # Selective checkpointing refuses an operation that its forward did not run, such as this copy.
-        if not self.depth or torch_api.has_dispatch_mode():
+        if not self.depth:
             return pack(tensor)
-        packed, copy = self.pack(tensor)
-        self.kept[id(copy)] = packed
-        return pack(copy)
+        packed, alias = self.pack(tensor)
+        self.kept[id(alias)] = packed
+        return pack(alias)
 
     def _fetch(self, unpack: Callable[[Any], Any], holder: Any) -> torch.Tensor:
         self.depth += 1

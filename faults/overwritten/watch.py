@@ -26,6 +26,7 @@ from ...probe.tracing.history import (
     tick,
 )
 from ..illegal_write.rule import INFERENCE
+from .copies import Copies, Snapshot
 from .recomputation import RecomputedTensors, observe_recomputation
 from .rule import OVERWRITTEN
 
@@ -36,19 +37,24 @@ VERSION_ERROR = "one of the variables needed for gradient computation has been m
 class Saved:
     """A tensor that an operation saved for backward."""
 
-    live: torch.Tensor  # shares the program's memory, and so sees later writes
-    copy: torch.Tensor
+    snapshot: Snapshot
     version: int  # when it was saved
     operation: Operation
     is_output: bool = False
     is_hooked: bool = False  # whether the program's own hooks keep it, which turns autograd's check off
+
+    @property
+    def live(self) -> torch.Tensor:
+        return self.snapshot.live
 
 
 class Snapshots(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.intended = trace.plan["intended"]
+        self.copies = Copies(trace.plan["copied"], trace.recorder)
         self.operation: Operation | None = None  # the one that is running
+        self.targets: set[tuple[int, int]] = set()  # the address and version of what it is going to write to
         self.packed: list[Saved] = []  # by that operation
         # These describe the backward that is running, or the last one.
         self.backward: Operation | None = None
@@ -56,7 +62,9 @@ class Snapshots(Observer):
         self.stale_before = 0  # what was saved earlier belongs to a stale graph, which is a fault of its own
         self.step_overwrote: bool | None = None  # True if autograd would have noticed
         self.savers: set[Operation] = set()  # whose saved tensors were overwritten
-        self.lent: list[tuple[Saved, int]] = []  # the copies that custom Functions got, with their versions
+        self.lent: list[
+            tuple[Saved, torch.Tensor, int]
+        ] = []  # the copies that custom Functions got, and their versions
         # Writes that autograd did not notice: those that the program may yet take back, and whether it always has.
         self.unsettled: list[tuple[str, Saved]] = []
         self.is_undone: dict[str, bool] = {}
@@ -77,7 +85,15 @@ class Snapshots(Observer):
     def install_in_thread(self, patches: Patches) -> None:
         patches.enter(self.hooks)
 
+    def install_asleep(self, patches: Patches) -> None:
+        with torch_api.aside():
+            self.copies.before_unseen_writes()
+
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        if targets := call.targets():
+            with torch_api.aside():
+                self.copies.before_write(targets)
+                self.targets = set(map(_state, targets))
         if call.is_in_step:
             return run(call)
         self.operation = call.operation
@@ -86,6 +102,7 @@ class Snapshots(Observer):
             return self._recompute(call, run) if self.recomputed.depth else run(call)
         finally:
             self.operation = None
+            self.targets = set()
 
     def _recompute(self, call: Call, run: Callable[[Call], Any]) -> Any:
         """A checkpoint raises inside the last operation that saves a tensor, which may have written by then."""
@@ -115,28 +132,36 @@ class Snapshots(Observer):
         if is_forward_pass:
             self._settle()
 
-    def before_step(self) -> None:
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
+        with torch_api.aside():
+            self.copies.before_write(parameters)
         self._settle()
 
     def _around_own_hooks(self, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> tuple[Any, Any]:
         """Only the innermost hooks run, so the program's own have to take the snapshot too."""
 
-        def pack_copy(tensor: torch.Tensor) -> tuple[Saved, Any]:
+        def pack_too(tensor: torch.Tensor) -> tuple[Saved, Any]:
             saved = self.pack(tensor)
             saved.is_hooked = True
-            return saved, pack(saved.copy)
+            return saved, pack(tensor)
 
-        def unpack_copy(packed: tuple[Saved, Any]) -> torch.Tensor:
+        def unpack_too(packed: tuple[Saved, Any]) -> torch.Tensor:
             saved, own = packed
-            self.unpack(saved)
-            return unpack(own)
+            as_saved = self.unpack(saved)
+            if as_saved is saved.live:
+                return unpack(own)
+            # The program's hook may have kept the tensor itself, and may now compute from it or hand it back.
+            with saved.snapshot.put_back():
+                unpacked = unpack(own)
+            with torch_api.aside():
+                return as_saved if torch_api.address(unpacked) == torch_api.address(saved.live) else unpacked
 
-        return pack_copy, unpack_copy
+        return pack_too, unpack_too
 
     def _pack_recomputed(self, tensor: torch.Tensor) -> tuple[Saved, torch.Tensor]:
         saved = self.pack(tensor)
         saved.is_hooked = True
-        return saved, saved.copy
+        return saved, saved.live
 
     @contextlib.contextmanager
     def during(self, backward: Operation, stale_before: int, is_meant_to_fail: bool) -> Iterator[None]:
@@ -151,20 +176,24 @@ class Snapshots(Observer):
         finally:
             self.backward = None
             self.recomputed.kept.clear()
+            with torch_api.aside():
+                self.copies.settle()
 
-        for saved, version in self.lent:
-            if torch_api.version(saved.copy) != version:
+        for saved, copy, version in self.lent:
+            if torch_api.version(copy) != version:
                 at = places.describe(saved.operation.frames)
                 culprit = f"the backward of the Function at {at}"
                 self.faults.give_up(f"{culprit} writes to the tensor that was overwritten")
 
     def pack(self, tensor: torch.Tensor) -> Saved:
-        with torch_api.unobserved(), torch_api.outside_transforms():
+        # A custom Function saves outside any operation, and so outside its thread's turn.
+        with self.trace.recorder.threads, torch_api.aside():
             if tensor.is_inference():  # torch's own error
                 raise RuntimeError("Inference tensors cannot be saved for backward")
             live = tensor.detach()
             operation = self.operation or Operation("apply", places.here())
-            saved = Saved(live, live.clone(), torch_api.version(live), operation)
+            is_about_to_change = bool(self.targets) and _state(live) in self.targets
+            saved = Saved(self.copies.take(live, is_about_to_change), torch_api.version(live), operation)
             restriction = self.history.storage(live).restriction
             if restriction:
                 kind, made = restriction
@@ -181,30 +210,45 @@ class Snapshots(Observer):
         self.faults.add(INFERENCE, (saver.frames[:1], extent(saved.live)), stacks, {"reads": reads})
 
     def unpack(self, saved: Saved) -> torch.Tensor:
-        with torch_api.unobserved(), torch_api.outside_transforms():
-            # Sharded and reversible models free a storage and refill it before backward reads it.
-            if self.backward is None or not _is_intact(saved.live):
-                return saved.copy
+        with torch_api.aside():
+            snapshot = saved.snapshot
             is_newer = torch_api.version(saved.live) != saved.version
+            self.copies.confirm(snapshot)
             if not is_newer and saved.operation.name in SELF_UPDATING:
-                return saved.copy
-            if not is_newer and _same(saved.live, saved.copy):
+                return snapshot.restored()
+            if snapshot.copy is None:
+                return self._unpack_uncopied(saved, is_newer)
+            # Sharded and reversible models free a storage, and may not have filled it again.
+            if self.backward is None or not torch_api.has_bits(saved.live):
+                return snapshot.restored()
+            if not is_newer and (torch_api.is_capturing() or snapshot.is_unchanged()):
                 # A custom Function may write to it, as one that updates a memory bank in its backward does.
                 return saved.live
+            return self._unpack_overwritten(saved, is_newer, self.backward)
 
-            # A write through `.data` leaves the version alone, and any hook turns its check off.
-            noticed = is_newer and not saved.is_hooked
-            if noticed and self.is_meant_to_fail:
-                raise RuntimeError(VERSION_ERROR)
-            if not is_newer and self._is_meant(saved):
-                return saved.live
-            self._report(saved, noticed, self.backward)
-            if self.recomputed.depth:
-                # A checkpoint's input, to which the recomputation may write again.
-                return saved.copy.clone()
-            if saved.operation.name == "apply":
-                self.lent.append((saved, torch_api.version(saved.copy)))
-        return saved.copy
+    def _unpack_uncopied(self, saved: Saved, is_newer: bool) -> torch.Tensor:
+        is_freed = not torch_api.has_bits(saved.live)
+        if is_newer or is_freed:
+            self.copies.miss(saved.snapshot)
+        elif self.backward is not None:
+            self.copies.check(saved.snapshot)
+        if is_freed or self.backward is None:
+            self.copies.settle()
+        return saved.live
+
+    def _unpack_overwritten(self, saved: Saved, is_newer: bool, backward: Operation) -> torch.Tensor:
+        # A write through `.data` leaves the version alone, and any hook turns its check off.
+        noticed = is_newer and not saved.is_hooked
+        if noticed and self.is_meant_to_fail:
+            raise RuntimeError(VERSION_ERROR)
+        if not is_newer and self._is_meant(saved):
+            return saved.live
+        self._report(saved, noticed, backward)
+        copy = saved.snapshot.restored()
+        # A checkpoint's recomputation may write to its input again.
+        if saved.operation.name == "apply" and not self.recomputed.depth:
+            self.lent.append((saved, copy, torch_api.version(copy)))
+        return copy
 
     def _is_meant(self, saved: Saved) -> bool:
         """Whether the write is one that the program undoes, as feedback alignment does with its backward weights."""
@@ -216,7 +260,7 @@ class Snapshots(Observer):
 
     def is_undoing_write(self) -> bool:
         """Whether the program has put back what it overwrote."""
-        restored = [(key, saved) for key, saved in self.unsettled if _same(saved.live, saved.copy)]
+        restored = [(key, saved) for key, saved in self.unsettled if _is_restored(saved)]
         for key, _ in restored:
             self.is_undone.setdefault(key, True)
         self.unsettled = [entry for entry in self.unsettled if entry not in restored]
@@ -288,15 +332,13 @@ class Snapshots(Observer):
         self.faults.add(OVERWRITTEN, key, stacks, found, facts)
 
 
-def _is_intact(tensor: torch.Tensor) -> bool:
-    return bool(torch_api.address(tensor)) and tensor.untyped_storage().nbytes() > 0
+def _state(tensor: torch.Tensor) -> tuple[int, int]:
+    return torch_api.address(tensor), torch_api.version(tensor)
 
 
-def _same(live: torch.Tensor, copy: torch.Tensor) -> bool:
-    if torch.equal(live, copy):
-        return True
-    both_nan = (live != live) & (copy != copy)
-    return bool(((live == copy) | both_nan).all())
+def _is_restored(saved: Saved) -> bool:
+    with torch_api.aside():
+        return torch_api.has_values(saved.live) and saved.snapshot.is_unchanged()
 
 
 OBSERVER = Snapshots

@@ -15,7 +15,7 @@ from ...probe.protocol import Plan
 from ...probe.recording.graph import Graph
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import FaultLog
-from ...probe.tracing.history import History, Mark, Operation, map_tensors, mark_behind, node_of
+from ...probe.tracing.history import History, Mark, Operation, is_in_place, map_tensors, mark_behind, node_of
 from ...probe.tracing.ledger import Contribution, Ledger
 from .staleness import Staleness, union
 from .stand_ins import StandIns
@@ -24,8 +24,6 @@ from .windows import Windows
 
 # After this many cuts between the same two lines, the state is detached as it is read: see `Cuts.shed`.
 ROUTINE = 32
-AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
-WRITING_OPERATORS = {"__setitem__", "__set__", *(f"__i{name}__" for name in AUGMENTED)}
 
 
 def constant_key(backward: Operation, made: Operation) -> str:
@@ -171,7 +169,7 @@ class Cuts:
         # Hashing a call path is slow, and most runs have no such reader.
         if not self.routine_readers:
             return False
-        if _writes_in_place(operation.name):  # it has to write to the program's own tensor
+        if is_in_place(operation.name):  # it has to write to the program's own tensor
             return False
         return operation.frames in self.routine_readers
 
@@ -193,12 +191,6 @@ class Cuts:
                 name = self.ledger.name_of_first(untrained)
                 self.faults.misaccount(f"`{name}` would never get a gradient")
                 break
-
-
-def _writes_in_place(name: str) -> bool:
-    if name.startswith("__"):
-        return name in WRITING_OPERATORS
-    return name.endswith("_")
 
 
 def _edges_into(cut: dict[Node, None], whole: Graph, rest: Graph) -> list[Edge]:

@@ -37,11 +37,12 @@ class Recipe:
     function: Callable[..., Any]
     args: Any
     kwargs: Any
+    autocast: dict[str, torch.dtype]
     shapes: list[torch.Size]  # of its results; filled in once it has run
 
 
 def recipe(function: Callable[..., Any], args: Any, kwargs: Any) -> Recipe:
-    return Recipe(function, map_tensors(_operand, args), map_tensors(_operand, kwargs), [])
+    return Recipe(function, map_tensors(_operand, args), map_tensors(_operand, kwargs), torch_api.autocast_types(), [])
 
 
 def _operand(tensor: torch.Tensor) -> Operand:
@@ -51,8 +52,17 @@ def _operand(tensor: torch.Tensor) -> Operand:
     return Operand(tensor if is_weight else tensor.clone(), tensor.grad_fn, tensor.output_nr)
 
 
+def _operands(recorded: Recipe) -> list[Operand]:
+    operands: list[Operand] = []
+    map_tensors(operands.append, (recorded.args, recorded.kwargs), Operand)
+    return operands
+
+
 def _are_equal(operands: list[torch.Tensor]) -> bool:
-    return len(operands) == 2 and operands[0].dtype == operands[1].dtype and torch.equal(*operands)
+    if len(operands) != 2 or any(map(torch_api.is_sparse, operands)):
+        return False
+    first, second = (torch_api.parts(operand)[0] for operand in operands)
+    return (first.dtype, first.device) == (second.dtype, second.device) and torch.equal(first, second)
 
 
 class Replay:
@@ -79,11 +89,15 @@ class Replay:
         recorded: Recipe | None = operation.recipe
         if recorded is None:
             raise Unrepeatable(operation.frames)
+        if not all(torch_api.has_values(operand.value) for operand in _operands(recorded)):
+            # Sharding has freed a gathered weight.
+            raise Unrepeatable(operation.frames)
         args = map_tensors(self._current, recorded.args, Operand)
         kwargs = map_tensors(self._current, recorded.kwargs, Operand)
         self._doubt_self_comparison(operation, recorded.args, args)
 
-        results = results_of(recorded.function(*args, **kwargs), args)
+        with torch_api.autocasting(recorded.autocast):
+            results = results_of(recorded.function(*args, **kwargs), args)
         if [result.shape for result in results] != recorded.shapes:
             raise Unrepeatable(operation.frames)
         self.results[operation] = results

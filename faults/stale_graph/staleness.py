@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from ...probe import torch_api
-from ...probe.recording.graph import Graph, is_leaf
+from ...probe.recording.graph import Graph, is_leaf, leaf_of
 from ...probe.torch_api import Node
 from ...probe.tracing.history import Mark, Operation, mark_of
 from ...probe.tracing.ledger import Ledger
@@ -44,7 +44,7 @@ class Staleness:
         steps = ledger.steps()
         for node in graph.nodes:
             if is_leaf(node):
-                self.reach[node] = ledger.bit(node.variable)
+                self.reach[node] = ledger.bit(leaf_of(node))
             else:
                 self._visit(node, steps)
 

@@ -192,6 +192,9 @@ class Backwards(Observer):
             key = _fault_key(backward, mark)
             is_known = (kind, key) in self.faults.known
             fault = self.report_edge(kind, mark, cause, use, backward)
+            # A fault may show before the first step, as it does while GradScaler skips them.
+            if not fault["sites"].get("outdated"):
+                extend(fault, "outdated", outdated)
             if is_known:
                 continue
 
@@ -202,7 +205,6 @@ class Backwards(Observer):
                 "by_grad": cause.name == "grad",
                 "silent": not (found.any_freed or self.snapshots.step_overwrote),
             }
-            extend(fault, "outdated", outdated)
             alike = [node for _, node in frontier if _fault_key(backward, found.marks[node]) == key]
             self.step_needs.note(fault, alike, found, rest, contribution)
             if is_carried:

@@ -9,13 +9,14 @@ import random
 import time
 from importlib import metadata
 
-from ..isolation import devices
 from ..isolation.audit import Audit
 from ..isolation.native import redirect_native_files
 from ..isolation.overlay import Overlay, Transform
 from ..isolation.redirect import redirect_files
 from ..isolation.repeatable import make_repeatable
 from ..isolation.scratch import Scratch
+from ..isolation.stand_in import idioms, source
+from ..isolation.visible_devices import keep_device
 from ..protocol import Plan, Stack
 from ..recording.recorder import is_rank
 from ..session import Session
@@ -48,10 +49,11 @@ class IsolatedRun:
     def start(self) -> None:
         self.patches.replace(IsolatedRun, "current", self)
         markers.announce(self.plan["folder"])
-        make_repeatable(self.patches)
+        make_repeatable(self.patches, self.plan["determinism"])
+        keep_device(self.patches, self.plan["device"])
         self._isolate_files()
         if self.plan["cuda_on_cpu"]:
-            devices.install(self.patches)
+            idioms.install(self.patches, self.session.recorder.threads)
         self.overlay.install(self.patches)
         self.session.recorder.on_backward = self._note_training
         self.session.start()
@@ -153,7 +155,7 @@ def _packages(paths: set[str]) -> dict[str, str]:
 def _transforms(plan: Plan) -> list[Transform]:
     transforms: list[Transform] = []
     if plan["cuda_on_cpu"]:
-        transforms.append(devices.rewrite)
+        transforms.append(source.rewrite)
     if plan["aids"]:
         transforms.append(instrument)
     return transforms

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import fcntl
 import io
 import os
@@ -169,7 +170,7 @@ def place_for_mode(scratch: Scratch, path: Any, mode: str) -> Any:
 def _redirected_file_class(scratch: Scratch) -> type:
     plain = io.FileIO
 
-    class StandsIn(type):
+    class StandsIn(abc.ABCMeta):
         """The files that `open` gives are still of the real class."""
 
         def __instancecheck__(cls, instance: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from ..torch_api import Node
+from ..torch_api import Node, trained_as
 
 
 class Graph:
@@ -20,7 +20,7 @@ class Graph:
         self.nodes = self._walk()
         if inputs:
             self._keep_paths_to([tensor for tensor in inputs if isinstance(tensor, torch.Tensor)])
-        self.leaves = [node.variable for node in self.nodes if is_leaf(node)]
+        self.leaves = [leaf_of(node) for node in self.nodes if is_leaf(node)]
         self.leaves += [root for root in roots if root.grad_fn is None]
 
     def _walk(self) -> list[Node]:
@@ -68,6 +68,10 @@ class Graph:
         self.children = kept
         self.nodes = list(kept)
         self.roots = [root for root in self.roots if root in kept]
+
+
+def leaf_of(node: Node) -> torch.Tensor:
+    return trained_as(node.variable)
 
 
 def is_leaf(node: Node) -> bool:

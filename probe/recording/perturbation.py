@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from .. import torch_api
+from ..patches import Patches
 from ..protocol import Plan, Record, Slope
 
 
@@ -22,6 +23,11 @@ class Perturbation:
         self.is_nudged = False
         self.is_alone = True  # whether no optimizer has stepped since the nudge
 
+    def install(self, patches: Patches) -> None:
+        if self.undoes_steps:
+            # A scale follows the gradients, and the losses must not.
+            torch_api.disable_grad_scalers(patches)
+
     def adopt(self, optimizer: int, parameters: list[torch.Tensor]) -> None:
         """Takes the parameters of a new group."""
         is_to_nudge = self.nudge is not None and self.nudge["optimizer"] == optimizer
@@ -33,11 +39,12 @@ class Perturbation:
                     self._adopt(parameter)
 
     def _adopt(self, parameter: torch.Tensor) -> None:
-        drawn = torch.randn(parameter.shape, generator=self.generator, device="cpu")
-        direction = drawn.to(parameter)
+        weights = _own(parameter)
+        drawn = torch.randn(weights.shape, generator=self.generator, device="cpu")
+        direction = drawn.to(weights)
         self.directions[parameter] = direction
         if self.jitter:
-            parameter.data.mul_(1 + direction.sign() * torch.finfo(parameter.dtype).eps)
+            weights.mul_(1 + direction.sign() * torch.finfo(parameter.dtype).eps)
         elif self.nudge and self.nudge["step"] == 1:
             # Any later nudge follows the step before it.
             self._move(parameter, self.nudge["size"])
@@ -57,8 +64,9 @@ class Perturbation:
         slopes = []
         for parameter in parameters:
             if parameter in self.directions and parameter.grad is not None:
-                slopes.append(float((parameter.grad * self.directions[parameter]).sum()))
-        self.record["slope"] = Slope(losses=self.losses, gradient=sum(slopes), is_alone=self.is_alone)
+                slopes.append(_along(parameter.grad, self.directions[parameter]))
+        gradient = sum(slope for [slope] in torch_api.fetch(slopes))
+        self.record["slope"] = Slope(losses=self.losses, gradient=gradient, is_alone=self.is_alone)
 
     def _is_nudged_step(self, optimizer: int, step: int) -> bool:
         if not self.nudge:
@@ -77,8 +85,23 @@ class Perturbation:
     def _move(self, parameter: torch.Tensor, size: float) -> None:
         self.is_nudged = True
         if parameter.requires_grad:
-            parameter.data.add_(self.directions[parameter], alpha=size)
+            _own(parameter).add_(self.directions[parameter], alpha=size)
+
+
+def _own(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values in this process, out of autograd's sight."""
+    return torch_api.parts(tensor.detach())[0].data
+
+
+def _along(gradient: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+    if gradient.is_sparse:
+        # As that of a sparse embedding.
+        gradient = gradient.coalesce()
+        direction = direction[tuple(gradient.indices())]
+    return (_own(gradient) * direction).sum()
 
 
 def _can_move(parameter: torch.Tensor) -> bool:
-    return parameter.is_floating_point() and not torch_api.is_lazy(parameter)
+    if torch_api.is_lazy(parameter) or torch_api.is_sparse(parameter):
+        return False
+    return _own(parameter).is_floating_point()

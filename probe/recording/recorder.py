@@ -17,10 +17,11 @@ from ..patches import Patches
 from ..protocol import NO_WINDOW, OTHER, Backward, Plan, Record, Step, Tensor, gradient_size, step_key
 from ..threads import Threads
 from . import holders, sampling
+from .captures import Captures
 from .graph import Graph
 from .iterations import IterationCounter
 from .perturbation import Perturbation
-from .sketch import describe, sketch
+from .sketch import Sketches
 from .state import State, parameters_of, settings_of
 from .unconsumed import Unconsumed
 
@@ -31,7 +32,7 @@ FAR = 1e-2  # relatively, from the gradient that the plan expects
 class Listener(Protocol):
     def backward(self, run: RunBackward, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any: ...
 
-    def before_step(self) -> None: ...
+    def before_step(self, parameters: list[torch.Tensor]) -> None: ...
 
     def after_step(self, parameters: list[torch.Tensor], step: Step | None) -> None:
         """`step` is None if the optimizer skipped it."""
@@ -51,16 +52,18 @@ class Recorder:
         self.threads = Threads(record)
         self.counter = IterationCounter(plan, record, at_horizon)
         self.perturbation = Perturbation(plan, record)
+        self.sketches = Sketches()
+        self.captures = Captures(self._replay_steps)
 
         # Optimizers go by number, in the order in which they were built. Tensors go by id.
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.step_counts: list[int] = []
         self.settings: dict[int, dict[str, float]] = {}  # each optimizer's, at its last step
         self.owners: dict[int, int] = {}  # each parameter's optimizer
-        self.state = State(self.owners)
+        self.state = State(self.owners, self.sketches)
         self.names: dict[int, str] = {}
 
-        self.unconsumed = Unconsumed()
+        self.unconsumed = Unconsumed(self.sketches)
         self.left_by_hand: dict[int, Tensor] = {}  # the leaves of the last backward that no optimizer was to consume
         self.consumed: list[Tensor] = []  # by the step under way
         self.is_skipping = False
@@ -73,6 +76,9 @@ class Recorder:
         self.threads.install(patches)
         torch_api.intercept_backward(patches, self._backward_in_turn, self.creates_graphs)
         torch_api.watch_steps(patches, self._before_step, self._after_step)
+        torch_api.watch_gathering(patches)
+        self.captures.install(patches)
+        self.perturbation.install(patches)
         self.state.install(patches)
         add_param_group = torch.optim.Optimizer.add_param_group
 
@@ -135,6 +141,9 @@ class Recorder:
 
         self.on_backward()
         leaves = graph.leaves
+        if torch_api.is_capturing():
+            with self._outermost(leaves):
+                return self._run_backward(run, roots, retain, graph, accumulates)
         is_by_hand = not any(id(leaf) in self.owners for leaf in leaves)
         self.counter.before_backward(accumulates, is_by_hand)
         is_recorded = self._records(self.counter.iterations + bool(self.step_counts))
@@ -144,10 +153,7 @@ class Recorder:
 
         with self._outermost(leaves):
             iteration = self.iteration
-            if self.listener is None or torch_api.in_transform():
-                result = run(roots, retain)
-            else:
-                result = self.listener.backward(run, roots, retain, graph, accumulates)
+            result = self._run_backward(run, roots, retain, graph, accumulates)
 
         with torch_api.unobserved():
             loss = _scalar(tensors)
@@ -168,7 +174,13 @@ class Recorder:
                 self._note_backward(event, [(leaf, leaf.grad) for leaf in leaves], is_by_hand)
             else:
                 self._note_backward(event, list(zip(inputs, result)), is_by_hand)
+            self.sketches.settle()
         return result
+
+    def _run_backward(self, run: RunBackward, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any:
+        if self.listener is None or torch_api.in_transform():
+            return run(roots, retain)
+        return self.listener.backward(run, roots, retain, graph, accumulates)
 
     def _records(self, iteration: int) -> bool:
         return sampling.is_recorded(iteration, self.window)
@@ -183,11 +195,11 @@ class Recorder:
     def _continues(self, leaves: list[torch.Tensor]) -> bool:
         """Whether the leaves that the last backward reached too have been left alone since, with their gradients."""
         shared = [leaf for leaf in leaves if id(leaf) in self.left_by_hand]
-        for leaf in shared:
+        now = [self.sketches.describe("", leaf, leaf.grad) for leaf in shared]
+        self.sketches.settle()
+        for leaf, described in zip(shared, now):
             earlier = self.left_by_hand[id(leaf)]
-            if leaf.grad is None or sketch(leaf.grad) != earlier["grad"]:
-                return False
-            if sketch(leaf) != earlier["value"]:
+            if leaf.grad is None or (described["grad"], described["value"]) != (earlier["grad"], earlier["value"]):
                 return False
         return bool(shared)
 
@@ -217,7 +229,7 @@ class Recorder:
         self.record["backwards"].append(event)
         self.state.keep_alive()
         if not event["accumulates"]:
-            event["leaves"] = [describe("a result of autograd.grad", leaf, grad) for leaf, grad in pairs]
+            event["leaves"] = [self.sketches.describe("a result of autograd.grad", leaf, grad) for leaf, grad in pairs]
             return
 
         self.unconsumed.add(event, [(self.name(leaf), leaf, grad) for leaf, grad in pairs])
@@ -241,18 +253,21 @@ class Recorder:
         number = self._number(optimizer)
         self.is_stepping = not _has_closure(args, kwargs)
         with torch_api.unobserved():
-            self.is_skipping = torch_api.skips_step(optimizer)
+            if torch_api.is_capturing():
+                self.captures.optimizers.append(optimizer)
+            self.is_skipping = torch_api.is_capturing() or torch_api.skips_step(optimizer)
             if not self.is_skipping:
                 count = self.step_counts[number]
                 self.counter.before_step(number, count)
                 self._note_gradients(optimizer)
                 self.perturbation.before_step(number, count + 1, parameters_of(optimizer))
             if self.listener and self.is_stepping:
-                self.listener.before_step()
+                self.listener.before_step(parameters_of(optimizer))
 
     def _note_gradients(self, optimizer: Any) -> None:
         if self._records(self.counter.iterations):
-            self.consumed = _gradients(optimizer)
+            describe = functools.partial(self.sketches.describe, with_value=False)
+            self.consumed = [describe("", parameter, parameter.grad) for parameter in parameters_of(optimizer)]
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self.is_stepping = False
@@ -263,6 +278,16 @@ class Recorder:
             if self.listener:
                 self.listener.after_step(parameters_of(optimizer), step)
         self.threads.__exit__()
+
+    def _replay_steps(self, optimizers: list[Any], replay: Callable[[], None]) -> None:
+        """A CUDA graph computes its gradients and steps in one go, as a step with a closure does."""
+        with self.threads, torch_api.unobserved():
+            for optimizer in optimizers:
+                number = self._number(optimizer)
+                self.counter.before_step(number, self.step_counts[number])
+            replay()
+            for optimizer in optimizers:
+                self._note_step(optimizer, has_closure=True)
 
     def _note_step(self, optimizer: Any, has_closure: bool) -> Step:
         number = self._number(optimizer)
@@ -290,13 +315,14 @@ class Recorder:
 
     def _record_step(self, step: Step, optimizer: Any) -> None:
         parameters = parameters_of(optimizer)
-        step["parameters"] = [describe(self.name(parameter), parameter, None) for parameter in parameters]
+        step["parameters"] = [self.sketches.describe(self.name(parameter), parameter, None) for parameter in parameters]
         for weight, before in zip(step["parameters"], self.consumed):
             weight["grad"] = before["grad"]
         step["settings"] = self._changed_settings(step["optimizer"], optimizer)
         step["state"] = self.state.at_step(step["iteration"])
         self.record["steps"].append(step)
         self._note_devices(parameters)
+        self.sketches.settle()
 
         expected = self.expected.get(step_key(step))
         if expected is not None and not math.isclose(gradient_size(step), expected, rel_tol=FAR):
@@ -319,20 +345,20 @@ class Recorder:
             if not self.record["stopped"]:
                 self.record["state"] = self.state.at_end()
         self.record["state_names"] = sorted(self.state.names)
+        try:
+            self.sketches.settle()
+        except RuntimeError:
+            if self.record["failure"] is None:
+                raise
 
 
 def is_rank() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def _gradients(optimizer: Any) -> list[Tensor]:
-    parameters = parameters_of(optimizer)
-    return [describe("", parameter, parameter.grad, with_value=False) for parameter in parameters]
-
-
 def _scalar(roots: list[torch.Tensor]) -> float | None:
     is_scalar = len(roots) == 1 and roots[0].numel() == 1 and not torch_api.in_transform()
-    return float(roots[0].detach().real) if is_scalar else None
+    return float(torch_api.parts(roots[0].detach())[0].real.sum()) if is_scalar else None
 
 
 def _has_closure(args: Any, kwargs: Any) -> bool:

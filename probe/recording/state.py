@@ -13,7 +13,7 @@ import torch
 from .. import torch_api
 from ..patches import Patches
 from ..protocol import Tensor
-from .sketch import describe
+from .sketch import Sketches
 
 MOST_KEPT = 16  # optimizers, and schedulers; some programs build one in every iteration
 # How an optimizer computes its step, and not what it computes.
@@ -21,7 +21,8 @@ IMPLEMENTATION = ("params", "foreach", "fused", "capturable", "differentiable")
 
 
 class State:
-    def __init__(self, owned: Container[int]) -> None:
+    def __init__(self, owned: Container[int], sketches: Sketches) -> None:
+        self.sketches = sketches
         self.owned = owned  # the ids of the parameters that optimizers hold
         self.modules: weakref.WeakValueDictionary[str, torch.nn.Module] = weakref.WeakValueDictionary()
         self.counts: Counter[str] = Counter()
@@ -58,11 +59,11 @@ class State:
     def _of_modules(self, with_weights: bool) -> list[Tensor]:
         found = []
         for name, buffer in self._members(torch_api.own_buffers):
-            found.append(describe(f"buffer {name}", buffer, None))
+            found.append(self.sketches.describe(f"buffer {name}", buffer, None))
         if with_weights:
             for name, weight in self._members(torch_api.own_parameters):
                 if id(weight) not in self.owned:
-                    found.append(describe(f"parameter {name}", weight, None))
+                    found.append(self.sketches.describe(f"parameter {name}", weight, None))
         self.names.update(tensor["name"] for tensor in found)
         return found
 
@@ -76,14 +77,17 @@ class State:
         for number, optimizer in self.optimizers:
             label = f"of optimizer {number + 1}"
             for name, value in settings_of(optimizer).items():
-                yield _number(f"{name} {label}", value)
+                yield self._number(f"{name} {label}", value)
             for index, parameter in enumerate(parameters_of(optimizer)):
                 for name, value in optimizer.state.get(parameter, {}).items():
                     if _is_readable(value):
                         # It is made of gradients, and shares their rounding errors: see `pairing`.
-                        yield describe(f"state `{name}` {label}: parameter {index + 1}", value, None)
+                        yield self.sketches.describe(f"state `{name}` {label}: parameter {index + 1}", value, None)
         for number, scheduler in enumerate(self.schedulers, 1):
-            yield _number(f"step count of scheduler {number}", getattr(scheduler, "last_epoch", 0))
+            yield self._number(f"step count of scheduler {number}", getattr(scheduler, "last_epoch", 0))
+
+    def _number(self, name: str, value: float) -> Tensor:
+        return self.sketches.describe(name, torch.tensor(float(value), dtype=torch.float32, device="cpu"), None)
 
 
 def _is_readable(value: Any) -> bool:
@@ -115,7 +119,3 @@ def _is_number(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1
     return isinstance(value, (int, float))
-
-
-def _number(name: str, value: float) -> Tensor:
-    return describe(name, torch.tensor(float(value), dtype=torch.float32, device="cpu"), None)

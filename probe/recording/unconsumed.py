@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..protocol import Backward
-from .sketch import describe
+from .sketch import Sketches
 
 MOST_WAITING = 1024
 
@@ -14,7 +14,8 @@ Leaf = tuple[str, torch.Tensor, "torch.Tensor | None"]
 
 
 class Unconsumed:
-    def __init__(self) -> None:
+    def __init__(self, sketches: Sketches) -> None:
+        self.sketches = sketches
         self.waiting: list[tuple[Backward, set[int]]] = []  # each with the ids of its leaves
         self.unsketched: list[Leaf] = []  # of the last one
 
@@ -27,7 +28,7 @@ class Unconsumed:
         """Called before anything but a step would change the gradients."""
         if self.unsketched:
             last, _ = self.waiting[-1]
-            last["leaves"] = [describe(*leaf) for leaf in self.unsketched]
+            last["leaves"] = [self.sketches.describe(*leaf) for leaf in self.unsketched]
             self.unsketched = []
 
     def consume(self, parameters: list[torch.Tensor]) -> None:

@@ -14,16 +14,29 @@ from .compiler import (
     compiled_module,
     dynamo_graphs,
     has_compiled,
+    is_compiling,
     keep_random_streams,
     replace_aot,
     replace_disable,
     suppresses_errors,
     uncompiled,
 )
-from .devices import load_cuda_checkpoints_in_place, may_use_tf32
+from .devices import (
+    autocast_types,
+    autocasting,
+    count_no_gpus,
+    fetch,
+    is_capturing,
+    is_on_host,
+    leave_memory_unfilled,
+    load_on_cpu,
+    may_round_products,
+    pin_cudnn,
+)
 from .files import map_archive_paths
 from .hooks import DefaultHooks, OpenHooks, wrap_checkpoint_hooks, wrap_own_hooks
 from .modes import (
+    aside,
     has_dispatch_mode,
     in_transform,
     is_entered,
@@ -34,7 +47,23 @@ from .modes import (
     unobserved,
     watch_jvp,
 )
-from .tensors import address, base_of, has_values, is_lazy, is_traced, unwrapped, version
+from .sharding import trained_as, watch_gathering
+from .tensors import (
+    ByStorage,
+    address,
+    base_of,
+    has_bits,
+    has_values,
+    is_lazy,
+    is_plain,
+    is_sparse,
+    is_traced,
+    is_wrapper,
+    parts,
+    storage_identities,
+    unwrapped,
+    version,
+)
 from .training import (
     disable_grad_scalers,
     module_depth,
@@ -42,6 +71,7 @@ from .training import (
     own_buffers,
     own_parameters,
     plain_attributes,
+    scale_without_gradients,
     skips_step,
     watch_buffer_broadcast,
     watch_modules,

@@ -41,6 +41,11 @@ def replace_aot(patches: Patches, aot_function: Callable[..., Any], aot_module: 
     after_import(patches, "torch._functorch.aot_autograd", replace)
 
 
+def is_compiling() -> bool:
+    """Dynamo takes this for a constant in the code that it traces."""
+    return torch._dynamo.is_compiling()
+
+
 def has_compiled() -> bool:
     return bool(torch._dynamo.utils.counters["frames"] or torch._dynamo.utils.counters["stats"])
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 from ..patches import Patches
 
@@ -16,6 +17,25 @@ from ..patches import Patches
 def unobserved() -> Any:
     """A context in which no `TorchFunctionMode` sees the probe's own work."""
     return torch._C.DisableTorchFunction()
+
+
+class aside:  # noqa: N801
+    """As `unobserved`, and no dispatch mode or transform sees the work either. It is entered for each saved tensor."""
+
+    __slots__ = ("contexts",)
+
+    def __enter__(self) -> None:
+        self.contexts = [unobserved()]
+        if in_transform():
+            self.contexts.append(outside_transforms())
+        if has_dispatch_mode():
+            self.contexts.append(_python_dispatch._disable_current_modes())
+        for context in self.contexts:
+            context.__enter__()
+
+    def __exit__(self, *_: Any) -> None:
+        for context in reversed(self.contexts):
+            context.__exit__(None, None, None)
 
 
 def is_observed() -> bool:

@@ -10,14 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 
 from ..patches import Patches
-from .compiler import uncompiled
+from .compiler import is_compiling, uncompiled
 
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
-
-
+_GRAD_SCALER: Any = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
@@ -78,9 +76,17 @@ def skips_step(optimizer: Any) -> bool:
 
 
 def disable_grad_scalers(patches: Patches) -> None:
-    """Their kernels take no float64, which needs no scaling either."""
-    kind = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    _call_after(patches, kind, "__init__", lambda scaler: setattr(scaler, "_enabled", False))
+    _call_after(patches, _GRAD_SCALER, "__init__", lambda scaler: setattr(scaler, "_enabled", False))
+
+
+def scale_without_gradients(patches: Patches) -> None:
+    """GradScaler refuses to step an optimizer that has no gradient at all."""
+    unscale = _GRAD_SCALER._unscale_grads_
+
+    def unscale_any(scaler: Any, optimizer: Any, inverse: Any, found_inf: Any, allows_half: bool) -> Any:
+        return unscale(scaler, optimizer, inverse, found_inf, allows_half) or {found_inf.device: found_inf}
+
+    patches.replace(_GRAD_SCALER, "_unscale_grads_", unscale_any)
 
 
 def watch_buffer_broadcast(patches: Patches, callback: Callable[[Any], None]) -> None:
@@ -101,7 +107,7 @@ def _call_after(patches: Patches, kind: type, name: str, callback: Callable[[Any
     @functools.wraps(method)
     def watched(instance: Any, *args: Any, **kwargs: Any) -> None:
         method(instance, *args, **kwargs)
-        if not torch._dynamo.is_compiling():
+        if not is_compiling():
             callback(instance)
 
     patches.replace(kind, name, watched)

@@ -13,7 +13,6 @@ from .. import places, torch_api
 from ..observer import BackwardCall, Observer, Trace
 from ..protocol import Place, Sample
 from ..recording import holders
-from ..recording.sketch import sketch
 
 
 class Aliases(Observer):
@@ -55,5 +54,5 @@ class Aliases(Observer):
         if torch_api.in_transform() or not torch_api.has_values(tensor):
             return
         is_written = writes_count and bool(self.history.storage(tensor).writes)
-        sample = Sample(value=sketch(tensor), is_written=is_written)
+        sample = Sample(value=self.trace.recorder.sketches.of(tensor), is_written=is_written)
         self.faults.record["samples"].setdefault(name, sample)

@@ -9,14 +9,13 @@ import torch
 from .. import torch_api
 from ..observer import Call, Observer
 from ..patches import Patches
-from .history import map_tensors
+from .history import is_in_place, map_tensors
 
 HALF_EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16)}
 TF32_EPSILON = 2.0**-10  # TF32 keeps ten bits of the mantissa
 
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
 NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
-WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 class Precision(Observer):
@@ -26,8 +25,7 @@ class Precision(Observer):
                 self._note(HALF_EPSILONS[result.dtype])
 
     def finish(self) -> None:
-        used_cuda = "cuda" in self.faults.record["devices"]
-        if used_cuda and torch_api.may_use_tf32() and "float64" not in self.aids:
+        if torch_api.may_round_products(self.faults.record["devices"]) and "float64" not in self.aids:
             self._note(TF32_EPSILON)
 
     def _note(self, epsilon: float) -> None:
@@ -44,6 +42,7 @@ class Widening(Observer):
         patches.on_undo(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         patches.replace(torch, "FloatTensor", torch.DoubleTensor)
+        # Their kernels take no float64, which needs no scaling either.
         torch_api.disable_grad_scalers(patches)
         # No mode sees this one.
         from_numpy = torch.from_numpy
@@ -51,7 +50,7 @@ class Widening(Observer):
 
     def on_call(self, call: Call) -> None:
         # A copy of a tensor that is written to, or only viewed, would not share its memory.
-        if _works_on_first_argument(getattr(call.function, "__name__", "")):
+        if is_in_place(call.operation.name) or call.operation.name == "__getitem__":
             args = (*call.args[:1], *map(_argument, call.args[1:]))
         else:
             args = tuple(map(_argument, call.args))
@@ -61,11 +60,6 @@ class Widening(Observer):
         call.set_arguments(args, kwargs)
         if call.function in NARROWING:
             call.function = torch.Tensor.double
-
-
-def _works_on_first_argument(name: str) -> bool:
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    return is_in_place or name in WRITING or name == "__getitem__"
 
 
 def _argument(value: Any) -> Any:

@@ -16,7 +16,6 @@ from .. import places, torch_api
 from ..observer import BackwardCall, Call, Observer, Trace
 from ..patches import Patches
 from ..protocol import Readout
-from ..recording.sketch import sketch
 from .history import map_tensors, tick
 
 READOUTS = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__")
@@ -103,7 +102,7 @@ class Readouts(Observer):
         readout = Readout(
             line=line,
             iteration=self.faults.record["iterations"],
-            value=sketch(tensor),
+            value=self.trace.recorder.sketches.of(tensor),
             may_be_outdated=weighted_at is not None,
         )
         self.faults.record["readouts"].append(readout)

@@ -262,11 +262,11 @@ class Tracker(TorchFunctionMode):
                 observer.after_backward(backward)
         return result
 
-    def before_step(self) -> None:
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
         if self.sleep.is_asleep:
             return
         for observer in self.observers:
-            observer.before_step()
+            observer.before_step(parameters)
         self.is_stepping = True
 
     def after_step(self, parameters: list[torch.Tensor], step: Step | None) -> None:

@@ -89,8 +89,10 @@ PATCHES = {
         "y = checkpoint(torch.sin, w, use_reentrant=False)\nassert seen == [1]\ny.backward()\nassert seen == [1, 1]"
     ),
     "keep_random_streams": "torch_api.keep_random_streams(patches)\nassert torch._inductor.config.fallback_random",
-    "may_use_tf32": (
-        "assert torch_api.may_use_tf32()\ntorch.backends.cudnn.allow_tf32 = False\nassert not torch_api.may_use_tf32()"
+    "may_round_products": (
+        "assert torch_api.may_round_products(['cuda']) and not torch_api.may_round_products(['cpu'])\n"
+        "torch.backends.cudnn.allow_tf32 = False\nassert not torch_api.may_round_products(['cuda'])\n"
+        "torch.set_float32_matmul_precision('medium')\nassert torch_api.may_round_products(['cpu'])"
     ),
 }
 
@@ -138,7 +140,8 @@ def test_views_share_a_version_a_base_and_an_address():
     view.add_(1)
     assert (torch_api.version(base), torch_api.base_of(view) is base) == (1, True)
     assert torch_api.address(view) == torch_api.address(base) != torch_api.address(base.clone())
-    assert torch_api.address(base.to_sparse()) == 0
+    sparse = base.to_sparse()
+    assert torch_api.address(sparse) == torch_api.address(sparse.values()) != 0
     with torch.inference_mode():
         assert torch_api.version(torch.zeros(1)) == 0
 

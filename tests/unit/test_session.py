@@ -1,41 +1,21 @@
 """The probe starts, calls each observer's hooks, and stops without a trace."""
 
 import copy
-import functools
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
 import pytest
 import torch
+from probing import on_a_fresh_stack, plan
 
 from safegrad.probe.hosts.isolated_run import IsolatedRun
 from safegrad.probe.observer import Observer
 from safegrad.probe.patches import Patches
-from safegrad.probe.protocol import Aid, Plan
+from safegrad.probe.protocol import Aid
 from safegrad.probe.session import FAMILY_OBSERVERS, Session
 
 WATCHED = ("torch", "functorch", "numpy.random", *sys.stdlib_module_names)
-
-
-def plan(*aids, **changes):
-    empty = {name: [] for name in ("files", "writable", "constants", "intended")}
-    off = dict.fromkeys(("is_tentative", "cuda_on_cpu", "jitter", "forks_ranks"), False)
-    off.update(window=0, may_sleep=True, expected={}, code_folder="")
-    fields = dict(folder="", scratch="", overlay={}, layered={}, steps=50, seconds=0, nudge=None, **empty, **off)
-    return Plan(**{**fields, "aids": list(aids), **changes})
-
-
-def on_a_fresh_stack(test):
-    """The probe searches its callers' variables for tensors, and pytest's are vast."""
-
-    @functools.wraps(test)
-    def run(**fixtures):
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(test, **fixtures).result()
-
-    return run
 
 
 def train(steps=2):

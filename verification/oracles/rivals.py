@@ -80,10 +80,14 @@ def _gather(base: Experiment, oracles: list[Oracle], depth: int) -> list[Referen
 
     rewritten: list[Reference] = []
     for rival in rivals:
-        found = list(_run_rival(rival, base, oracles, depth))
+        exhausted: list[Run] = []
+        found = list(_run_rival(rival, base, oracles, depth, exhausted))
         rewritten += found
         if found or rival.is_named_in_source:
             references = [_threatened(reference, rival) for reference in references]
+        if exhausted and not found:
+            doubt = Doubt(f"the {rival.name} reading cannot be ruled out: with it, the program {exhausted[0].problem}")
+            references = [reference.doubted(doubt) for reference in references]
 
     # "skip" is offered only where the loss has no slope for finite differences to measure.
     if any("skip" in kinds(reference.name) for reference in rewritten):
@@ -122,10 +126,15 @@ def _as_update(reference: Reference) -> Reference:
     return reference
 
 
-def _run_rival(rival: Rival, base: Experiment, oracles: list[Oracle], depth: int) -> Iterator[Reference]:
+def _run_rival(
+    rival: Rival, base: Experiment, oracles: list[Oracle], depth: int, exhausted: list[Run]
+) -> Iterator[Reference]:
+    """The runs that have run out of memory are added to `exhausted`."""
     admitted = 0
     for title, sources in rival.variants:
         variant = base.of(sources).varied(aids=frozenset({"snapshot"})).surviving()
+        if variant.run.failure and variant.run.failure["origin"] == "memory":
+            exhausted.append(variant.run)
         if not variant.run.succeeded or _troubles(variant.run) >= _troubles(base.run):
             continue
         if rival.must_be_differentiated and not _is_differentiated(base.sources, variant):

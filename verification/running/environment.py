@@ -1,5 +1,6 @@
 """The interpreter and the environment in which the user's program runs."""
 
+import contextlib
 import getpass
 import os
 import re
@@ -15,14 +16,8 @@ BOOT = Path(__file__).resolve().parents[2] / "probe" / "hosts" / "boot"
 PYTEST_PLUGIN = "safegrad_probe.probe.hosts.pytest_hooks"
 PYTHON_NAME = re.compile(r"python[\d.]*")
 SYSTEM_FOLDERS = ("/dev", "/proc")
-CACHE_VARIABLES = (
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-    "TORCH_EXTENSIONS_DIR",
-    "TORCH_HOME",
-    "HF_HOME",
-    "HF_HUB_CACHE",
-)
+KERNEL_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TORCH_EXTENSIONS_DIR")
+DOWNLOAD_CACHES = ("TORCH_HOME", "HF_HOME", "HF_HUB_CACHE")
 CACHES = ("torch", "torch_extensions", "huggingface", "matplotlib")
 # Experiment trackers would report each of safegrad's runs to the user's account.
 TRACKERS_OFF = {
@@ -117,6 +112,7 @@ def variables(python: str, device: str) -> dict[str, str]:
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # Each run gets a temporary folder of its own, and compiled kernels should outlast it.
         "TORCHINDUCTOR_CACHE_DIR": kernels,
+        **_first_caches(inherited, kernels),
     }
     forced = {
         "PATH": os.pathsep.join([os.path.dirname(python), inherited.get("PATH", os.defpath)]),
@@ -132,14 +128,30 @@ def variables(python: str, device: str) -> dict[str, str]:
     return environment
 
 
+def _first_caches(environment: dict[str, str], kernels: str) -> dict[str, str]:
+    """Compilers write past the redirection, and a run may not create their usual folders in the user's home."""
+    usual = {
+        "TRITON_CACHE_DIR": Path(environment.get("TRITON_HOME") or Path.home(), ".triton"),
+        "CUDA_CACHE_PATH": Path.home() / ".nv",
+        "TORCH_EXTENSIONS_DIR": _cache_home(environment) / "torch_extensions",
+    }
+    return {name: os.path.join(kernels, name.lower()) for name, folder in usual.items() if not folder.is_dir()}
+
+
+def _cache_home(environment: dict[str, str]) -> Path:
+    return Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
 def shared_folders(environment: dict[str, str], project: Path) -> list[str]:
     """Where a run really writes: devices, and the caches of compilers and downloads."""
-    cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    named = [Path(environment[name]) for name in CACHE_VARIABLES if environment.get(name)]
-    # The kernel can only allow a folder that exists.
-    named[0].mkdir(parents=True, exist_ok=True)
-    usual = [cache / name for name in CACHES]
-    usual += [Path.home() / ".triton", Path.home() / ".nv"]
+    named = [project / environment[name] for name in (*KERNEL_CACHES, *DOWNLOAD_CACHES) if environment.get(name)]
+    for name in KERNEL_CACHES:
+        # The operating system can only allow a folder that exists.
+        if environment.get(name):
+            with contextlib.suppress(OSError):
+                (project / environment[name]).mkdir(parents=True, exist_ok=True)
+    usual = [_cache_home(environment) / name for name in CACHES]
+    usual += [Path(environment.get("TRITON_HOME") or Path.home(), ".triton"), Path.home() / ".nv"]
 
     caches = [path.resolve() for path in (*named, *usual) if path.is_dir()]
     # A cache that holds the project would let a run write to the project.

@@ -6,7 +6,7 @@ Both versions of a program have them, so they say nothing about a patch. A run t
 from dataclasses import replace
 from pathlib import Path
 
-from ...probe.protocol import OTHER, Failure, Record
+from ...probe.protocol import OTHER, OUR_ORIGINS, Failure, Record
 from ...source.text import Sources
 from .runs import Run
 
@@ -34,7 +34,7 @@ def unrelated_failures(run: Run, sources: Sources) -> frozenset[Excuse]:
 
 def _is_unrelated(failure: Failure, run: Run, sources: Sources) -> bool:
     """An error in code that trains, as from carried state of the wrong shape, may speak against the reading."""
-    if failure["kind"] != OTHER or failure["in_compiler"] or failure["origin"] == "safegrad":
+    if failure["kind"] != OTHER or failure["in_compiler"] or failure["origin"] in OUR_ORIGINS:
         return False
     for name, line, *_ in failure["stack"]:
         if Path(name) in sources:

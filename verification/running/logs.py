@@ -12,6 +12,7 @@ from .runs import Program, Run, Setup
 OUTPUT_BYTES = 4000  # of a program's output, that a `Run` keeps
 LOGGED_BYTES = 1_000_000  # that the debug log shows
 LONGEST_DENIAL = 300  # characters
+NONDETERMINISTIC = ("does not have a deterministic implementation", "Deterministic behavior was enabled")
 
 logger = logging.getLogger("safegrad")
 
@@ -26,6 +27,11 @@ def tail(path: Path, size: int = OUTPUT_BYTES) -> str:
 def denials(log: Path) -> tuple[str, ...]:
     lines = tail(log, LOGGED_BYTES).splitlines()
     return tuple(line.strip()[:LONGEST_DENIAL] for line in lines if os.strerror(errno.EACCES) in line)
+
+
+def lacks_determinism(log: Path) -> bool:
+    output = tail(log, LOGGED_BYTES)
+    return any(fragment in output for fragment in NONDETERMINISTIC)
 
 
 def log_run(number: int, program: Program, is_patched: bool, setup: Setup, run: Run) -> None:
@@ -68,6 +74,8 @@ def _manner(setup: Setup, run: Run) -> str:
 def _ending(run: Run) -> str:
     if run.shows("overslept"):
         return "needed what it had not traced"
+    if any(record["uncopied"] for record in run.records.values()):
+        return "needed a saved tensor that it had not copied"
     if not run.succeeded:
         return run.problem
     if run.shows("parted"):

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...probe.protocol import OTHER, Failure, Record
 
 # A launcher only reports a rank's end, and a rank that has lost its peer is not the one at fault.
-BEST_FIRST = ("program", "safegrad", "launcher", "peer")
+BEST_FIRST = ("program", "safegrad", "memory", "launcher", "peer")
 TRACEBACK = "\nTraceback (most recent call last):"
 # The lines that torch.distributed and its launchers print.
 LAUNCHER_OUTPUT = re.compile(r"\[rank\d+\]|\[?[WEI]\d{3,4} |\[Gloo\]|\*{5}|Setting OMP_NUM_THREADS")
@@ -32,6 +32,9 @@ def describe(code: int | None, failure: Failure | None, output: str, timeout: fl
         return f"did not finish in {timeout:g} seconds"
     if failure and failure["origin"] == "safegrad":
         return f"was stopped{_where(failure)} by safegrad's own error, not the program's: {failure['message']}"
+    if failure and failure["origin"] == "memory":
+        cause = "in safegrad's own run, which needs more than the program alone"
+        return f"ran out of memory{_where(failure)} {cause} (try a smaller batch): {failure['message']}"
     if failure and failure["origin"] == "launcher":
         return f"fails because {failure['message']}{_last_words(failure, output)}"
     if failure:

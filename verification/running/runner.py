@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,8 @@ from ...source.errors import InputError
 from ...source.notebook import Notebook
 from ...source.text import Sources, changed_files
 from . import environment, logs, room
-from .runs import Horizon, Program, Run, Setup, aids_for
+from .adjustments import Adjustments
+from .runs import Horizon, Program, Run, Setup
 from .server import Server
 
 # A program that names none of these starts no ranks, and is spared the zygote.
@@ -65,7 +67,7 @@ class Runner:
         self.likely: list[Order] = []  # the likeliest first
         self.ahead: list[Job] = []  # those of them that have been started
         self.footprints: dict[Program, list[room.Footprint]] = {}
-        self.sleepless: set[Program] = set()  # those that have to be traced throughout
+        self.adjustments: defaultdict[Program, Adjustments] = defaultdict(Adjustments)
 
     def __enter__(self) -> Self:
         self.scratch = Path(tempfile.mkdtemp(prefix="safegrad-")).resolve()
@@ -109,8 +111,9 @@ class Runner:
             self._cancel(self.ahead)
             with self._nothing_likely():
                 run = self._wait_for(self._start(order))
-        if _has_slept_through_a_fault(run, setup):
-            self.sleepless.add(program)
+        adjusted = self.adjustments[program].after(run, setup)
+        if adjusted != self.adjustments[program]:
+            self.adjustments[program] = adjusted
             self._cancel(self.ahead)
             return self.run(program, sources, setup)
         return run
@@ -177,6 +180,8 @@ class Runner:
         notebooks = [file for file in sources.values() if isinstance(file, Notebook)]
         overlaid = [*changed_files(self.on_disk, sources), *notebooks]
         shared = environment.shared_folders(self.variables, program.folder)
+        adjustments = self.adjustments[program]
+        determinism = "strict" if adjustments.is_strict else "warn"
         return Plan(
             folder=str(folder / "records"),
             files=[str(path) for path in sources],
@@ -189,7 +194,10 @@ class Runner:
             seconds=setup.horizon.seconds,
             is_tentative=setup.is_tentative,
             window=setup.window,
-            may_sleep=program not in self.sleepless,
+            may_sleep=adjustments.may_sleep,
+            copied=list(adjustments.copied),
+            determinism=determinism if self.has_cuda else "off",
+            device=self.device,
             expected=dict(setup.expected),
             forks_ranks=sys.platform == "linux" and _may_start_ranks(program, sources),
             cuda_on_cpu=program.cuda_on_cpu,
@@ -214,7 +222,6 @@ class Runner:
             "environment": {
                 PLAN_VARIABLE: str(folder / "plan"),
                 "TMPDIR": str(folder / "tmp"),
-                "SAFEGRAD_CUDA": "1" if self.has_cuda else "",
             },
             "command": command,
             "arguments": environment.python_arguments(program.command, program.folder, search_path),
@@ -232,6 +239,7 @@ class Runner:
             cuda_on_cpu=program.cuda_on_cpu,
             seconds=ending["seconds"],
             unrecorded=tuple(ending["unobserved"]),
+            lacks_determinism=self.has_cuda and logs.lacks_determinism(job.folder / "log"),
             denials=logs.denials(job.folder / "log"),
         )
         if not job.is_cancelled:
@@ -252,14 +260,6 @@ def _may_start_ranks(program: Program, sources: Sources) -> bool:
 def _may_have_collided(run: Run) -> bool:
     """A port, a lock, memory or time that another run took shows as a failure that is not autograd's."""
     return not run.succeeded and (run.failure is None or run.failure["kind"] == OTHER)
-
-
-def _has_slept_through_a_fault(run: Run, setup: Setup) -> bool:
-    if run.shows("overslept"):
-        return True
-    is_faulty = run.failure is not None and run.failure["kind"] != OTHER
-    # Awake, the aids that it has would have carried it past that fault.
-    return run.shows("slept") and is_faulty and aids_for(run) <= setup.aids
 
 
 def _read_records(folder: Path) -> dict[str, Record]:

@@ -71,6 +71,7 @@ class Run:
     excused: tuple[Failure, ...] = ()  # see `excuses`
     denials: tuple[str, ...] = ()  # the lines of its output that say "Permission denied"
     unrecorded: tuple[str, ...] = ()  # why a process that may have trained has no record
+    lacks_determinism: bool = False  # whether torch refused an operation, or warned of it, for that
 
     @property
     def unobserved(self) -> list[str]:

@@ -1,0 +1,1 @@
+"""Runs a program that names CUDA on a machine without it."""

@@ -1,0 +1,25 @@
+"""For tests that run the probe in their own process."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+from safegrad.probe.protocol import Plan
+
+
+def plan(*aids, **changes):
+    empty = {name: [] for name in ("files", "writable", "constants", "intended", "copied")}
+    off = dict.fromkeys(("is_tentative", "cuda_on_cpu", "jitter", "forks_ranks"), False)
+    off.update(window=0, may_sleep=True, expected={}, code_folder="", determinism="off", device="auto")
+    fields = dict(folder="", scratch="", overlay={}, layered={}, steps=50, seconds=0, nudge=None, **empty, **off)
+    return Plan(**{**fields, "aids": list(aids), **changes})
+
+
+def on_a_fresh_stack(test):
+    """The probe searches its callers' variables for tensors, and pytest's are vast."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(test, **fixtures).result()
+
+    return run
