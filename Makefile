@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 
-.PHONY: demo quick test lint docs launchers corpus mutants misleading bench
+.PHONY: demo quick test lint docs launchers corpus mutants misleading bench gpu versions
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
 $(READY): pyproject.toml
@@ -52,3 +52,10 @@ misleading: $(READY)
 bench: $(READY)
 	"$(BIN)/python" bench/fix_cost.py
 	"$(BIN)/python" bench/check_speed.py
+
+# A machine with a GPU has its own build of torch. `make gpu GPU_PYTHON=python` uses an interpreter that has safegrad.
+gpu: $(if $(GPU_PYTHON),,$(READY))
+	"$(or $(GPU_PYTHON),$(BIN)/python)" bench/gpu.py
+
+versions: $(READY)
+	"$(BIN)/python" bench/versions.py
