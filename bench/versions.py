@@ -16,7 +16,20 @@ ENVIRONMENTS = {
     "newest-python": ("python=3.14", "pytorch-cpu", "numpy"),
 }
 VERSIONS = "import platform, torch; print(platform.python_version(), torch.__version__)"
-EVERY = 5  # of the repair cases that compile nothing
+# The repair cases that torch 2.0 cannot pass. docs/projects.md gives the reasons.
+BEYOND_TORCH_2_0 = (
+    "under autocast and a scaler, with accumulation",
+    "a write beside a selective checkpoint",
+    "a write inside a checkpoint that is not reentrant",
+    "a write at which a checkpoint stops recomputing",
+    "a checkpoint that is not reentrant, and scales its input",
+    "a slice raised to the power of another",
+    "a captured buffer filled under grad",
+    "weights copied into a wider layer",
+    "rows that a loop scales",
+    "a matrix filled under vmap",
+    "a slice taken under no_grad and then added to",
+)
 TESTS = (
     "test_file_layer.py",
     "test_snapshots.py::test_the_reference_has_the_values_that_were_saved",
@@ -35,10 +48,12 @@ def interpreters() -> Iterator[str]:
         yield str(prefix / "bin" / "python")
 
 
-def sample() -> list[str]:
+def sample(torch_version: str) -> list[str]:
     from harness import eager_repairs
 
-    repairs = [f"test_repairs.py::test_the_patch_trains_as_was_meant[{case.id}]" for case in eager_repairs()[::EVERY]]
+    left_out = BEYOND_TORCH_2_0 if torch_version.startswith("2.0.") else ()
+    names = [case.id for case in eager_repairs() if case.id not in left_out]
+    repairs = [f"test_repairs.py::test_the_patch_trains_as_was_meant[{name}]" for name in names]
     return [f"tests/integration/{test}" for test in (*repairs, *TESTS)]
 
 
@@ -48,7 +63,7 @@ def main() -> int:
     for python in sys.argv[1:] or interpreters():
         versions = subprocess.check_output([python, "-c", VERSIONS], text=True).split()
         options = ("--quiet", "--numprocesses=logical", "--maxprocesses=4", f"--project-python={python}")
-        command = [sys.executable, "-m", "pytest", *options, *sample()]
+        command = [sys.executable, "-m", "pytest", *options, *sample(versions[1])]
         done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
         if done.returncode:
             print(done.stdout, file=sys.stderr)

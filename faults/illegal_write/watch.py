@@ -196,15 +196,15 @@ class LegalWrites(Observer):
         self.faults.add(kind, (made.frames[:1], write.frames[:1]), stacks, found)
 
     def _copy_function_views(self, patches: Patches) -> None:
-        # Unbound, so that it can be called for each subclass.
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        # The descriptor, so that it can be bound to each subclass.
+        apply = vars(torch.autograd.Function)["apply"]
         wrapped = set()
 
         def copying_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             if kind not in wrapped:
                 wrapped.add(kind)
                 patches.replace(kind, "forward", staticmethod(self._copying(kind.forward)))
-            return apply(kind, *args, **kwargs)
+            return apply.__get__(None, kind)(*args, **kwargs)
 
         patches.replace(torch.autograd.Function, "apply", classmethod(copying_apply))
 
