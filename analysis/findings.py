@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..probe.protocol import Fact, Kind, Role, SiteRole
+from ..probe.vocabulary import Fact, Kind, Role, SiteRole
 from ..source.text import Span
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..faults.registry import CODE_OF_KIND, SYMPTOMS
 from ..faults.rule import Symptom
-from ..probe.protocol import Fact, Kind, Role, SiteRole
+from ..probe.vocabulary import Fact, Kind, Role, SiteRole
 from ..source.text import Sources, Span
 from .findings import Finding, Holder, Site
 from .syntax import syntax_of

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..analysis import wording
 from ..analysis.findings import Finding, Holder, Site
-from ..probe.protocol import OTHER, OUR_ORIGINS, Fault, Place, Record, Role, SiteRole
+from ..probe.protocol import OUR_ORIGINS, Fault, Place, Record
+from ..probe.vocabulary import OTHER, Role, SiteRole
 from ..source.text import Sources, Span, shown
 from ..verification.running.runs import Run, is_loud, is_silent
 from .compiled.rule import COMPILED_JVP, COMPILED_ONLY, COMPILED_RETAINED, COMPILED_STEP, COMPILED_TWICE

@@ -6,7 +6,7 @@ from functools import partial
 from ..analysis.findings import Finding
 from ..codemods.candidate import Candidate
 from ..codemods.registry import applied
-from ..probe.protocol import Role
+from ..probe.vocabulary import Role
 from ..source.text import Sources, Span, shown
 from ..verification.oracles.references import Reference
 from ..verification.running.experiments import Experiment

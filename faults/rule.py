@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..probe.protocol import Aid, Kind, Role, SiteRole
+from ..probe.vocabulary import Aid, Kind, Role, SiteRole
 
 # Every example runs after these lines.
 PRELUDE = """\

@@ -11,7 +11,8 @@ from ..faults.illegal_write.rule import BROADCAST_ERROR, UNBATCHED
 from ..faults.registry import SYMPTOMS
 from .blame import LOST_PEER, place_in_probe, ranks_end
 from .places import raised_at, resolve
-from .protocol import NO_CUDA, OTHER, Failure, Kind
+from .protocol import Failure
+from .vocabulary import NO_CUDA, OTHER, Kind
 
 if TYPE_CHECKING:
     from .protocol import Origin

@@ -10,13 +10,14 @@ import torch
 
 from . import torch_api
 from .patches import Patches
-from .protocol import Aid, Plan
+from .protocol import Plan
 from .recording.graph import Graph
 from .recording.recorder import Recorder, RunBackward
 from .tracing.fault_log import FaultLog
 from .tracing.history import SELF_UPDATING, History, Operation, is_in_place, tensors_in
 from .tracing.ledger import Ledger
 from .tracing.sleep import Sleep
+from .vocabulary import Aid
 
 AnObserver = TypeVar("AnObserver", bound="Observer")
 ARGUMENT_DEPTH = 3  # the arguments, a list among them, and a list in that

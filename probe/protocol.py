@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, final
+from typing import Any, Literal, TypedDict
+
+from .vocabulary import Aid, Fact, Kind, Role, SiteRole
 
 PLAN_VARIABLE = "SAFEGRAD_PLAN"
 # A detached cache is right at the step of the fault, and wrong from the next.
@@ -12,111 +14,6 @@ DEFAULT_STEPS = 50
 # A window that no run reaches.
 NO_WINDOW = 2**53
 EVERY_SHAPE = "*"
-
-if TYPE_CHECKING:
-
-    @final
-    class Kind:
-        """A kind of fault or failure. Each family declares its own.
-
-        It is a plain string when the code runs. To a type checker it is not, so a bare or misspelt name is an error.
-        """
-
-        def __init__(self, name: str) -> None: ...
-
-else:
-    Kind = str
-
-# Two failures that belong to no family.
-NO_CUDA = Kind("no-cuda")
-OTHER = Kind("other")
-
-# What happened at a stack.
-Role = Literal[
-    "made",  # the operation that made the tensor
-    "saved",  # the one that saved it for backward
-    "written",  # the one that wrote to it
-    "used",  # the one that used it
-    "read",  # the backward that fails
-    "spent",  # an earlier backward
-    "stepped",  # a step in between
-    "switched",  # the call that left grad mode off
-    "module",  # where the module that wrote was built
-    "compiled",  # where compilation was asked for
-    "backward",  # a backward inside compiled code
-    "step",  # a step inside it
-    "jvp",  # a `jvp` inside it
-    "raised",  # the exception, where nothing else is known
-]
-
-# What a list of expressions has to do with a fault.
-SiteRole = Literal[
-    "reads",  # they evaluated to the tensor
-    "aliases",  # to any view of its storage
-    "results",  # they passed on the result that an operation saved
-    "stores",  # they passed the tensor on before it was spent
-    "discarded",  # every gradient behind them is thrown away
-    "entries",  # of those, the ones by which the value enters the code that computes the loss
-    "freed",  # a backward has freed their saved tensors
-    "outdated",  # a step has outdated their values
-    "sources",  # they were split or expanded
-    "modules",  # they call modules that have weights
-    "calls",  # they call compiled code
-    "cuts",  # they take a value out of the graph
-    "unrecorded",  # they use weights under `no_grad`
-    "needing",  # a derivative needs their graph, which grad mode keeps from being recorded
-]
-
-# What else is known of a fault.
-Fact = Literal[
-    "silent",  # torch raises nothing
-    "hooked",  # the program's own saved-tensor hooks keep the tensor
-    "output",  # the saved tensor is the operation's result
-    "saver",  # the name of the operation that saved it
-    "writer",  # of the one that wrote to it
-    "user",  # of the one that used it
-    "carried",  # the stale value is state, which each step renews
-    "constant",  # its name in `Plan.constants`
-    "freed",  # a backward has freed its graph
-    "trains",  # a step consumes gradients that this backward sends through the stale value
-    "has_trained",  # or that the earlier backward sent through it
-    "needs_freed",  # a consumed gradient passes through saved tensors that were freed
-    "needs_weights",  # or through weights that a step has changed since
-    "by_grad",  # that backward was `autograd.grad`
-    "holders",  # the expressions that name it
-    "feeders",  # state behind it that is computed from its own past
-    "reading",  # of a write to a leaf: "update", "copy" or "scratch"
-    "starves",  # detaching the value would leave an optimizer's weight untrained
-    "compiler",  # "compile", "fullgraph", "aot_function" or "aot_module"
-    "definition",  # where the compiled function begins
-    "error",  # the exception's message
-    "was",  # the exception's own kind
-]
-
-# What the probe does to a program besides recording it. A reference is a set of these.
-Aid = Literal[
-    "snapshot",  # copy saved tensors, and compile nothing; every other aid builds on this one
-    # These carry a program past a fault.
-    "retain",  # free no graph
-    "create-graph",  # give each gradient a graph, as `create_graph=True` does
-    "cut",  # send no gradient into what an earlier step has spent
-    "cut-state",  # the same, but only for state that each step renews
-    "replay",  # redo outdated operations at the current weights
-    "legal-write",  # do a refused write in a way that autograd allows
-    "own-memory",  # give expanded tensors memory of their own
-    "copy-function-views",  # copy the views that custom Functions return
-    "inference-as-no-grad",  # treat inference mode as `no_grad`
-    "sink",  # detach on the way into numpy or deepcopy
-    "pass-constant-loss",  # pass over a backward that has no graph
-    "enable-grad",  # record, aside, the graph of a derivative that is taken with grad mode off
-    # These bring out what an ordinary run would not show.
-    "disturb-sinks",  # disturb what goes into a sink, to see whether training depends on it
-    "float64",  # compute in float64, to tell rounding from a real difference
-    "undo-steps",  # undo each optimizer step, so that only the forward values count
-    "weigh-zero-terms",  # give a weight to the terms that are multiplied by zero
-    "sample-aliases",  # sample what other names see of the tensors that are written in place
-    "count-stops",  # count the ways by which values leave the graph
-]
 
 # Whose exception a failure is.
 Origin = Literal[

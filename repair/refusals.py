@@ -2,7 +2,7 @@
 
 from ..analysis.findings import Finding
 from ..analysis.wording import quote
-from ..probe.protocol import Role
+from ..probe.vocabulary import Role
 from ..source.text import Sources
 from ..verification.comparing.aliases import first_cut_alias
 from ..verification.judge import Judge

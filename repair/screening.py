@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from ..analysis.findings import Finding
 from ..faults.diagnosis import findings
-from ..probe.protocol import DEFAULT_STEPS, STEPS_PAST_FAULT, Aid
+from ..probe.protocol import DEFAULT_STEPS, STEPS_PAST_FAULT
+from ..probe.vocabulary import Aid
 from ..source.text import Sources
 from ..verification.comparing.agreement import agree
 from ..verification.judge import Judge

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..probe.protocol import NO_CUDA, OTHER, Failure
+from ..probe.protocol import Failure
+from ..probe.vocabulary import NO_CUDA, OTHER
 from ..source.notebook import Notebook
 from ..source.text import Sources, shown
 from ..verification.examination import Examination

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..analysis.findings import Finding
 from ..codemods.candidate import Candidate
 from ..codemods.registry import candidates
-from ..probe.protocol import Kind
+from ..probe.vocabulary import Kind
 from ..source.diffs import span_before
 from ..source.text import SourceFile, Sources, changed_files
 from . import log

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..probe.protocol import NO_CUDA, NO_WINDOW, OTHER, STEPS_PAST_FAULT
+from ..probe.protocol import NO_WINDOW, STEPS_PAST_FAULT
+from ..probe.vocabulary import NO_CUDA, OTHER
 from ..source.text import Sources
 from .comparing.agreement import departure
 from .oracles.oracle import Oracles

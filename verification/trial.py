@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..probe.protocol import STEPS_PAST_FAULT, Aid
+from ..probe.protocol import STEPS_PAST_FAULT
+from ..probe.vocabulary import Aid
 from .comparing.agreement import Agreement, agree
 from .comparing.pairs import Aspect
 from .examination import Examination

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from ...faults.compiled.rule import COMPILED_STEP
-from ...probe.protocol import Fact, Role
+from ...probe.vocabulary import Fact, Role
 from ...source.text import SourceFile, Sources, Span
 from ..findings import Finding, Site
 from ..syntax import Syntax, called_name, dotted, is_true, keyword, statements_in, syntax_of

@@ -7,7 +7,7 @@ from typing import Any
 from ...faults.left_graph.rule import NO_GRAPH
 from ...faults.overwritten.rule import OVERWRITTEN
 from ...faults.stale_graph.rule import OLD_GRAPHS, SPENT
-from ...probe.protocol import Fact, Kind, Role, SiteRole
+from ...probe.vocabulary import Fact, Kind, Role, SiteRole
 from ...source.text import Sources, Span
 from ..findings import Finding, Site
 from ..syntax import span_of

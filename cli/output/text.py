@@ -10,7 +10,7 @@ from ...analysis.syntax import syntax_of
 from ...analysis.wording import quote
 from ...faults.registry import RULES
 from ...faults.rule import PRELUDE, Rule
-from ...probe.protocol import Role
+from ...probe.vocabulary import Role
 from ...repair.causes import Cause, causes
 from ...repair.report import Report, Result
 from ...source.notebook import Notebook

@@ -9,7 +9,7 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, dotted, is_true, keyword, last_name, parameters_of
 from ...faults.illegal_write.rule import EXPANDED, UNBATCHED
 from ...faults.overwritten.rule import OVERWRITTEN
-from ...probe.protocol import Role
+from ...probe.vocabulary import Role
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import (

@@ -1,6 +1,6 @@
 """The rules for code that fails only when it is compiled."""
 
-from ...probe.protocol import Kind
+from ...probe.vocabulary import Kind
 from ..rule import Family, Rule, Symptom
 
 COMPILED_STEP = Kind("compiled-step")

@@ -13,11 +13,12 @@ from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.places import Frames
-from ...probe.protocol import Fact, Fault, RecordedSite, Role
+from ...probe.protocol import Fault, RecordedSite
 from ...probe.recording.graph import Graph
 from ...probe.recording.recorder import RunBackward
 from ...probe.tracing.fault_log import extend
 from ...probe.tracing.history import Operation, between, mark_behind, mark_of, sites, tick
+from ...probe.vocabulary import Fact, Role
 from ..stale_graph.rule import COMPILED_SPENT
 from ..stale_graph.watch import Backwards
 from .passes import Passes

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...codemods.candidate import Project
 from ...codemods.writes import out_of_place
-from ...probe.protocol import Aid
+from ...probe.vocabulary import Aid
 from ...verification.oracles.oracle import Oracle, Rival
 from ...verification.oracles.references import Doubt, Reference
 from ...verification.running.experiments import Experiment

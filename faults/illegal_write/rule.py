@@ -1,6 +1,6 @@
 """The rules for writes that autograd refuses."""
 
-from ...probe.protocol import Kind
+from ...probe.vocabulary import Kind
 from ..rule import Family, Rule, Symptom
 
 LEAF = Kind("leaf")

@@ -7,9 +7,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probe import places, torch_api
 from ...probe.observer import Call
-from ...probe.protocol import Role
 from ...probe.tracing.fault_log import FaultLog
 from ...probe.tracing.history import Operation, map_tensors
+from ...probe.vocabulary import Role
 from .rule import UNTRACKED_VIEW
 
 # These take values out of a tensor, and no gradient.

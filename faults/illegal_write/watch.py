@@ -13,8 +13,9 @@ from ...probe import places, torch_api
 from ...probe.failures import kind_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.protocol import Kind, RecordedSite, Role, SiteRole
+from ...probe.protocol import RecordedSite
 from ...probe.tracing.history import Operation, before, map_tensors, sites, tensors_in
+from ...probe.vocabulary import Kind, Role, SiteRole
 from .inference import Inference
 from .leaf_writes import LeafWrites
 from .rule import CAPTURED, EXPANDED, FUNCTION_VIEW, INFERENCE, LEAF, OUT, UNBATCHED, UNTRACKED_VIEW, VIEW

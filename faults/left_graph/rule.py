@@ -1,6 +1,6 @@
 """The rules for values that leave the graph."""
 
-from ...probe.protocol import Kind
+from ...probe.vocabulary import Kind
 from ..rule import Family, Rule, Symptom
 
 NO_GRAPH = Kind("no-graph")

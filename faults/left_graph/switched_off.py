@@ -10,9 +10,10 @@ import torch
 from ...probe import places
 from ...probe.observer import Call, Trace
 from ...probe.places import Frames
-from ...probe.protocol import RecordedSite, Role, SiteRole
+from ...probe.protocol import RecordedSite
 from ...probe.recording.graph import Graph
 from ...probe.tracing.history import mark_of, tensors_in
+from ...probe.vocabulary import Role, SiteRole
 from .grad_mode import GradMode
 from .rule import GRAD_MODE_ERROR, GRAD_MODE_OFF
 from .shadows import Shadows

@@ -10,10 +10,11 @@ import torch
 from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.protocol import Fact, Fault, Place, RecordedSite, Role, SiteRole
+from ...probe.protocol import Fault, Place, RecordedSite
 from ...probe.recording import holders
 from ...probe.recording.graph import Graph
 from ...probe.tracing.history import Operation, before, mark_behind, sites
+from ...probe.vocabulary import Fact, Role, SiteRole
 from .rule import DEEPCOPY, NO_GRAPH, NUMPY
 from .switched_off import SwitchedOff
 

@@ -1,6 +1,6 @@
 """The rules for saved tensors that are overwritten."""
 
-from ...probe.protocol import Kind
+from ...probe.vocabulary import Kind
 from ..rule import Family, Rule, Symptom
 
 OVERWRITTEN = Kind("overwritten")

@@ -12,7 +12,7 @@ import torch
 from ...probe import places, torch_api
 from ...probe.observer import Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.protocol import Fact, RecordedSite, Role, SiteRole
+from ...probe.protocol import RecordedSite
 from ...probe.tracing.history import (
     COMPACT,
     SELF_UPDATING,
@@ -25,6 +25,7 @@ from ...probe.tracing.history import (
     sites,
     tick,
 )
+from ...probe.vocabulary import Fact, Role, SiteRole
 from ..illegal_write.rule import INFERENCE
 from .copies import Copies, Snapshot
 from .recomputation import RecomputedTensors, observe_recomputation

@@ -11,12 +11,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from ...probe import places, torch_api
-from ...probe.protocol import Fact, Fault, Place, RecordedSite
+from ...probe.protocol import Fault, Place, RecordedSite
 from ...probe.recording.graph import is_leaf
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import extend
 from ...probe.tracing.history import Operation, Read, before, sites
 from ...probe.tracing.ledger import Contribution, Ledger
+from ...probe.vocabulary import Fact
 from .staleness import Staleness, union
 
 MOST_BRANCHES = 2000  # of one backward

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from ...probe.protocol import Aid, Fault
+from ...probe.protocol import Fault
+from ...probe.vocabulary import Aid
 from ...verification.comparing.agreement import agree
 from ...verification.comparing.compare import is_identical
 from ...verification.oracles.oracle import Oracle, Rival

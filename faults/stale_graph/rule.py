@@ -1,6 +1,6 @@
 """The rules for graphs that are spent or outdated."""
 
-from ...probe.protocol import Kind
+from ...probe.vocabulary import Kind
 from ..rule import Family, Rule, Symptom
 
 SPENT = Kind("spent")

@@ -9,12 +9,13 @@ import torch
 
 from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
-from ...probe.protocol import Fault, Kind, RecordedSite, Role, SiteRole
+from ...probe.protocol import Fault, RecordedSite
 from ...probe.recording.recorder import RunBackward
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import extend
 from ...probe.tracing.history import Mark, Operation, before, between, mark_behind, sites
 from ...probe.tracing.ledger import Contribution
+from ...probe.vocabulary import Kind, Role, SiteRole
 from ..overwritten.rule import OVERWRITTEN
 from ..overwritten.watch import Snapshots
 from .cuts import Cuts, constant_key

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from ..failures import kind_of
 from ..patches import Patches
-from ..protocol import OTHER
+from ..vocabulary import OTHER
 
 
 class Exits:

@@ -14,16 +14,17 @@ import torch
 from .. import places, torch_api
 from ..failures import describe_failure
 from ..patches import Patches
-from ..protocol import NO_WINDOW, OTHER, Backward, Plan, Record, Step, Tensor, gradient_size, step_key
+from ..protocol import NO_WINDOW, Backward, Plan, Record, Step, Tensor, gradient_size, step_key
 from ..threads import Threads
+from ..vocabulary import OTHER
 from . import holders, sampling
+from .backwards import Backwards
 from .captures import Captures
 from .graph import Graph
 from .iterations import IterationCounter
 from .perturbation import Perturbation
 from .sketch import Sketches
 from .state import State, parameters_of, settings_of
-from .unconsumed import Unconsumed
 
 RunBackward = Callable[[Any, bool], Any]
 FAR = 1e-2  # relatively, from the gradient that the plan expects
@@ -63,8 +64,7 @@ class Recorder:
         self.state = State(self.owners, self.sketches)
         self.names: dict[int, str] = {}
 
-        self.unconsumed = Unconsumed(self.sketches)
-        self.left_by_hand: dict[int, Tensor] = {}  # the leaves of the last backward that no optimizer was to consume
+        self.backwards = Backwards(record, self.sketches, self.name)
         self.consumed: list[Tensor] = []  # by the step under way
         self.is_skipping = False
         self.is_stepping = False  # but for a step with a closure, which runs the program's own code
@@ -148,8 +148,8 @@ class Recorder:
         self.counter.before_backward(accumulates, is_by_hand)
         is_recorded = self._records(self.counter.iterations + bool(self.step_counts))
         with torch_api.unobserved():
-            self.unconsumed.sketch_last()
-            continues = is_recorded and accumulates and is_by_hand and self._continues(leaves)
+            self.backwards.unconsumed.sketch_last()
+            continues = is_recorded and accumulates and is_by_hand and self.backwards.continues(leaves)
 
         with self._outermost(leaves):
             iteration = self.iteration
@@ -186,22 +186,10 @@ class Recorder:
         return sampling.is_recorded(iteration, self.window)
 
     def _pass_over(self, loss: float | None) -> None:
-        self.record["is_sampled"] = True
-        self.left_by_hand = {}
+        self.backwards.pass_over()
         if self.window == NO_WINDOW and loss is not None and not math.isfinite(loss):
             # The run that looks for a crash has to report this too.
             self.window = self.counter.iterations
-
-    def _continues(self, leaves: list[torch.Tensor]) -> bool:
-        """Whether the leaves that the last backward reached too have been left alone since, with their gradients."""
-        shared = [leaf for leaf in leaves if id(leaf) in self.left_by_hand]
-        now = [self.sketches.describe("", leaf, leaf.grad) for leaf in shared]
-        self.sketches.settle()
-        for leaf, described in zip(shared, now):
-            earlier = self.left_by_hand[id(leaf)]
-            if leaf.grad is None or (described["grad"], described["value"]) != (earlier["grad"], earlier["value"]):
-                return False
-        return bool(shared)
 
     @contextlib.contextmanager
     def _outermost(self, leaves: list[torch.Tensor]) -> Iterator[None]:
@@ -226,17 +214,12 @@ class Recorder:
             self.record["process"] = f"rank {torch.distributed.get_rank()}"
         self._note_devices([leaf for leaf, _ in pairs])
 
-        self.record["backwards"].append(event)
         self.state.keep_alive()
-        if not event["accumulates"]:
-            event["leaves"] = [self.sketches.describe("a result of autograd.grad", leaf, grad) for leaf, grad in pairs]
-            return
-
-        self.unconsumed.add(event, [(self.name(leaf), leaf, grad) for leaf, grad in pairs])
-        if not all(self._has_been_stepped(leaf) for leaf, _ in pairs):
-            self.unconsumed.sketch_last()
-        identities = (id(leaf) for leaf, _ in pairs)
-        self.left_by_hand = dict(zip(identities, event["leaves"])) if is_by_hand else {}
+        if event["accumulates"]:
+            expects_step = all(self._has_been_stepped(leaf) for leaf, _ in pairs)
+            self.backwards.add_accumulating(event, pairs, expects_step, is_by_hand)
+        else:
+            self.backwards.add_returning(event, pairs)
 
     def _has_been_stepped(self, leaf: torch.Tensor) -> bool:
         return id(leaf) in self.owners and self.step_counts[self.owners[id(leaf)]] > 0
@@ -303,7 +286,7 @@ class Recorder:
             self.at_horizon()
         self.perturbation.after_step(number, count, parameters)
 
-        self.unconsumed.consume(parameters)
+        self.backwards.unconsumed.consume(parameters)
 
         iteration = self.counter.iterations
         step = Step(step=count, iteration=iteration, optimizer=number, settings={}, parameters=[], state=[])
@@ -341,7 +324,7 @@ class Recorder:
         self.record["compiled"] = self.record["compiled"] or torch_api.has_compiled()
         # After an error on a GPU, reading any tensor may raise again.
         if self.record["failure"] is None:
-            self.unconsumed.sketch_last()
+            self.backwards.unconsumed.sketch_last()
             if not self.record["stopped"]:
                 self.record["state"] = self.state.at_end()
         self.record["state_names"] = sorted(self.state.names)

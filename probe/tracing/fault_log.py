@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 from ..places import Frames, resolve
-from ..protocol import Fact, Fault, Kind, Objection, RecordedSite, Role, SiteRole
+from ..protocol import Fault, Objection, RecordedSite
 from ..recording.recorder import Recorder
+from ..vocabulary import Fact, Kind, Role, SiteRole
 
 MOST_OBJECTIONS = 32  # of one kind and one rival
 

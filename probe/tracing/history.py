@@ -13,9 +13,10 @@ import torch
 
 from .. import torch_api
 from ..places import Frames
-from ..protocol import Kind, Place, RecordedSite
+from ..protocol import Place, RecordedSite
 from ..recording.graph import is_leaf
 from ..torch_api import Node
+from ..vocabulary import Kind
 
 MOST_EVENTS = 200_000  # in one list; past it, the older half is dropped
 # A graph can have millions of nodes. Dataclasses have slots only since Python 3.10.

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 
 from .. import torch_api
 from ..patches import Patches
-from ..protocol import Aid, Plan
+from ..protocol import Plan
 from ..recording.graph import Graph, is_leaf
 from ..recording.recorder import Recorder
+from ..vocabulary import Aid
 from .history import nodes_alive
 from .instrument import ROUTINE, TURN
 

@@ -1,6 +1,7 @@
 """Sharded weights, other tensor subclasses and sparse tensors are observed, repaired and compared."""
 
 import sys
+import textwrap
 
 import pytest
 from harness import ALTERNATIVES, PRELUDE, judge_of, printed, repair, write
@@ -134,3 +135,13 @@ def test_under_torchrun_with_two_ranks(name, runner, tmp_path):
     fixed = safegrad("fix", ".")
     assert "\nverified on cpu" in fixed.stdout, fixed.stdout
     assert "no fault in 4 steps" in safegrad("fix", ".").stdout
+
+
+def test_a_replay_through_freed_weights_is_explained_and_not_patched(runner, tmp_path):
+    twice = f"    loss = net(x).square().mean()\n    for _ in range(2):\n{textwrap.indent(STEP, '    ')}"
+    written = f"{PRELUDE}{RANKS}{FSDP}{twice}dist.destroy_process_group()\n"
+    write(tmp_path, {"main.py": written})
+    arguments = ("fix", ".", "--prefer", "replay", "--", *TORCHRUN, "--nproc-per-node=2", "main.py")
+    output = cli(*arguments, cwd=tmp_path, runner=runner).stdout
+    assert "cannot be redone" in output, output
+    assert (tmp_path / "main.py").read_text() == written

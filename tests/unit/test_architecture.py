@@ -13,7 +13,7 @@ from harness import ROOT
 from safegrad.faults.registry import FOLDERS
 
 # The plain data that both processes read.
-DECLARATIONS = {"probe.protocol", "faults.registry", "faults.rule", "faults.*.rule"}
+DECLARATIONS = {"probe.protocol", "probe.vocabulary", "faults.registry", "faults.rule", "faults.*.rule"}
 WATCHING = {"probe.recording", "probe.tracing", "probe.observer", "probe.patches", "probe.places", "probe.torch_api"}
 ALLOWED = {
     "cli": {"repair", "verification", "codemods", "analysis", "source", "typer", "rich"},

@@ -12,8 +12,8 @@ from probing import on_a_fresh_stack, plan
 from safegrad.probe.hosts.isolated_run import IsolatedRun
 from safegrad.probe.observer import Observer
 from safegrad.probe.patches import Patches
-from safegrad.probe.protocol import Aid
 from safegrad.probe.session import FAMILY_OBSERVERS, Session
+from safegrad.probe.vocabulary import Aid
 
 WATCHED = ("torch", "functorch", "numpy.random", *sys.stdlib_module_names)
 

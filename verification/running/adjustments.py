@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ...probe.protocol import EVERY_SHAPE, OTHER
+from ...probe.protocol import EVERY_SHAPE
+from ...probe.vocabulary import OTHER
 from .runs import Run, Setup, aids_for
 
 

@@ -6,7 +6,8 @@ Both versions of a program have them, so they say nothing about a patch. A run t
 from dataclasses import replace
 from pathlib import Path
 
-from ...probe.protocol import OTHER, OUR_ORIGINS, Failure, Record
+from ...probe.protocol import OUR_ORIGINS, Failure, Record
+from ...probe.vocabulary import OTHER
 from ...source.text import Sources
 from .runs import Run
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ...probe.protocol import DEFAULT_STEPS, Aid, gradient_size, step_key
+from ...probe.protocol import DEFAULT_STEPS, gradient_size, step_key
+from ...probe.vocabulary import Aid
 from ...source.text import Sources
 from .excuses import Excuse, excusing
 from .runner import Order, Runner

@@ -4,7 +4,8 @@ import re
 import signal
 from pathlib import Path
 
-from ...probe.protocol import OTHER, Failure, Record
+from ...probe.protocol import Failure, Record
+from ...probe.vocabulary import OTHER
 
 # A launcher only reports a rank's end, and a rank that has lost its peer is not the one at fault.
 BEST_FIRST = ("program", "safegrad", "memory", "launcher", "peer")

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ...probe.protocol import OTHER, PLAN_VARIABLE, Plan, Record
+from ...probe.protocol import PLAN_VARIABLE, Plan, Record
+from ...probe.vocabulary import OTHER
 from ...source.errors import InputError
 from ...source.notebook import Notebook
 from ...source.text import Sources, changed_files

@@ -9,7 +9,8 @@ from typing import Literal
 
 from ...faults.registry import SYMPTOMS
 from ...faults.stale_graph.rule import OLD_GRAPHS
-from ...probe.protocol import DEFAULT_STEPS, NO_CUDA, Aid, Failure, Fault, Nudge, Objection, Place, Record
+from ...probe.protocol import DEFAULT_STEPS, Failure, Fault, Nudge, Objection, Place, Record
+from ...probe.vocabulary import NO_CUDA, Aid
 from . import problems
 
 # Files that a version has in another state than the disk: where the contents are, or None if it lacks one.

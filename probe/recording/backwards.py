@@ -1,0 +1,54 @@
+"""Records each backward, with the gradients that it leaves or returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..protocol import Backward, Record, Tensor
+from .sketch import Sketches
+from .unconsumed import Unconsumed
+
+# A leaf, and its gradient.
+Gradient = tuple[torch.Tensor, Any]
+
+
+class Backwards:
+    def __init__(self, record: Record, sketches: Sketches, name: Callable[[torch.Tensor], str]) -> None:
+        self.record = record
+        self.sketches = sketches
+        self.name = name
+        self.unconsumed = Unconsumed(sketches)
+        self.left_by_hand: dict[int, Tensor] = {}  # the leaves of the last backward that no optimizer was to consume
+
+    def continues(self, leaves: list[torch.Tensor]) -> bool:
+        """Whether the leaves that the last backward reached too have been left alone since, with their gradients."""
+        shared = [leaf for leaf in leaves if id(leaf) in self.left_by_hand]
+        now = [self.sketches.describe("", leaf, leaf.grad) for leaf in shared]
+        self.sketches.settle()
+        for leaf, described in zip(shared, now):
+            earlier = self.left_by_hand[id(leaf)]
+            if leaf.grad is None or (described["grad"], described["value"]) != (earlier["grad"], earlier["value"]):
+                return False
+        return bool(shared)
+
+    def pass_over(self) -> None:
+        self.record["is_sampled"] = True
+        self.left_by_hand = {}
+
+    def add_returning(self, event: Backward, gradients: list[Gradient]) -> None:
+        """For `autograd.grad`."""
+        self.record["backwards"].append(event)
+        event["leaves"] = [self.sketches.describe("a result of autograd.grad", leaf, grad) for leaf, grad in gradients]
+
+    def add_accumulating(
+        self, event: Backward, gradients: list[Gradient], expects_step: bool, is_by_hand: bool
+    ) -> None:
+        self.record["backwards"].append(event)
+        self.unconsumed.add(event, [(self.name(leaf), leaf, grad) for leaf, grad in gradients])
+        if not expects_step:
+            self.unconsumed.sketch_last()
+        identities = (id(leaf) for leaf, _ in gradients)
+        self.left_by_hand = dict(zip(identities, event["leaves"])) if is_by_hand else {}
