@@ -20,7 +20,8 @@ class Candidate:
     edits: tuple[Edit, ...]
     rank: int  # the lowest is tried first
     gives: Treatment = "same"
-    keeps_values: bool = False  # true of clones: safe even if nothing can be run
+    is_clone: bool = False
+    keeps_values: bool = False  # proven from the source, so it may be written even if nothing can be run
 
 
 @dataclass(frozen=True)

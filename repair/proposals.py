@@ -72,7 +72,7 @@ def _together(findings: list[Finding], sources: Sources, reference: Reference) -
 
 def _is_covered(cures: list[Candidate], edits: list[Edit]) -> bool:
     """Whether the edits hold a likely cure. A clone of another read of the same memory is not one."""
-    likely = cures[:1] + [cure for cure in cures[1:] if not cure.keeps_values]
+    likely = cures[:1] + [cure for cure in cures[1:] if not cure.is_clone]
     return any(set(cure.edits).issubset(edits) for cure in likely)
 
 

@@ -34,7 +34,7 @@ def patch_statically(
     nothing_ran: bool,
     reviewer: Reviewer | None,
 ) -> Result:
-    """Clones keep every value, so they are safe unseen. Anything else needs `--unsafe-fixes`."""
+    """A clone that provably keeps every value is safe unseen. Anything else needs `--unsafe-fixes`."""
     reason = "no run reached the faulty state of these lines"
     if nothing_ran:
         reason = "nothing was run"

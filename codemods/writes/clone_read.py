@@ -7,6 +7,7 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
+from .harmless_clones import changes_no_value
 from .targets import is_only_written
 
 TITLE = "clone the read"
@@ -15,11 +16,20 @@ MOST_READS = 3
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
+    operation = next((node for _, node in project.find(finding.stack("saved")[:1])), None)
+
+    def cloning(title: str, syntax: Syntax, nodes: list[ast.expr], rank: int) -> Candidate:
+        edits = tuple(call_on(syntax, node, "clone") for node in nodes)
+        # Only a finding from the source is patched without a run, so the others are spared the proof.
+        is_static = finding.step is None
+        is_harmless = is_static and all(changes_no_value(syntax, node, operation) for node in nodes)
+        return Candidate(title, edits, rank, is_clone=True, keeps_values=is_harmless)
+
     # An operation that saves its own result keeps it safe if the program carries on with a copy.
     results = list(project.expressions(finding.expressions("results")))
     for syntax, node, _ in results[:MOST_RESULTS]:
         if not is_only_written(syntax, node):
-            yield _cloning("clone the saved result", syntax, [node], 20)
+            yield cloning("clone the saved result", syntax, [node], 20)
 
     reads = list(project.expressions(finding.expressions("reads")))
     read_nodes = {node for _, node, _ in reads}
@@ -28,16 +38,11 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         rank = 20 if depth == 0 else 40
         for wanted in (read_nodes, alias_nodes):
             if operands := _outermost_operands(syntax, saver, wanted):
-                yield _cloning(TITLE, syntax, operands, rank)
+                yield cloning(TITLE, syntax, operands, rank)
 
     # The tensor reached the operation inside a container or an object.
     for syntax, node, _ in reads[:MOST_READS]:
-        yield _cloning(TITLE, syntax, [node], 45)
-
-
-def _cloning(title: str, syntax: Syntax, nodes: list[ast.expr], rank: int) -> Candidate:
-    edits = tuple(call_on(syntax, node, "clone") for node in nodes)
-    return Candidate(title, edits, rank, keeps_values=True)
+        yield cloning(TITLE, syntax, [node], 45)
 
 
 def _outermost_operands(syntax: Syntax, saver: ast.AST, wanted: set[ast.expr]) -> list[ast.expr]:

@@ -14,7 +14,7 @@ MOST_READS = 3
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, node in project.find(finding.stack("made")[:1]):
         if isinstance(node, ast.Call):
-            yield Candidate(TITLE, (call_on(syntax, node, "clone"),), 12, keeps_values=True)
+            yield Candidate(TITLE, (call_on(syntax, node, "clone"),), 12, is_clone=True)
 
     reads = list(project.expressions(finding.expressions("reads")))
     for syntax, node, _ in reads[:MOST_READS]:
