@@ -101,3 +101,13 @@ def test_the_graph_may_grow_only_where_the_program_itself_lets_it():
     assert list(growing_graph(flat, flat, is_retained=True)) == []
     assert list(growing_graph(growing, growing, is_retained=False)) == []
     assert "line 7 grows" in next(growing_graph(growing, growing, is_retained=True))
+
+
+def test_numbers_that_leave_torch_sooner_have_to_be_printed_in_their_places(runner, tmp_path):
+    leaking = FIXED.replace("for x in", "fit, size = 0, 0\nfor x in").replace(
+        "show(net)", "    fit += loss\n    size += 3 * loss\nprint(f'{fit:.4f}')\nprint(f'{size:.4f}')"
+    )
+    verdict = judge_of(runner, tmp_path, leaking)
+    right = leaking.replace("+= loss", "+= loss.item()").replace("3 * loss", "3 * loss.item()")
+    swapped = right.replace("fit +=", "TO_SIZE").replace("size +=", "fit +=").replace("TO_SIZE", "size +=")
+    assert (verdict(right).status, verdict(swapped).status) == ("verified", "unverified")

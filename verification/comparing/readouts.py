@@ -9,7 +9,8 @@ from ..verdicts import plural
 from .pairs import FLOAT32, Entry, Gap, Pair, Process, Scope, distance, is_finite, largest_norm
 
 SAME_VALUE = 1e-4  # of the norm, for values that cannot be paired in their order
-NUMBER = re.compile(r"-?\d+\.\d+(?:e[-+]?\d+)?")
+# Not the 3.11 of a path such as `python3.11`, which a warning may print in one run only.
+NUMBER = re.compile(r"-?(?<![\w.])\d+\.\d+(?:e[-+]?\d+)?")
 FEWEST_DIGITS = 3
 
 
@@ -47,24 +48,36 @@ def _required(readouts: list[Readout], record: Record, scope: Scope) -> list[Rea
 
 
 def _is_printed_alike(readout: Readout, expected: str, found: str) -> bool:
-    """Whether the reference prints the value, and the patched program the same number."""
+    """Whether the reference prints the value, and the patched program the same number in the same place."""
     if not readout["value"] or not is_finite(readout["value"]):
         return False
     norm = readout["value"][0]
-    return any(_is_close(number, _numbers(found)) for number in _numbers(expected) if _is_close(abs(number), [norm]))
+    before, after = _numbers(expected), _numbers(found)
+    # Of a long output only the end is known, and of two runs that were stopped one may have got further.
+    from_start = zip(before, after, strict=False)
+    from_end = zip(reversed(before), reversed(after), strict=False)
+    return _agree_on(norm, from_start) or _agree_on(norm, from_end)
+
+
+def _agree_on(norm: float, pairs: Iterable[tuple[Decimal, Decimal]]) -> bool:
+    showing = [(old, new) for old, new in pairs if _is_telling(old) and _is_close(abs(old), norm)]
+    return bool(showing) and all(_is_close(old, new) for old, new in showing)
 
 
 def _numbers(output: str) -> list[Decimal]:
-    """Those with enough digits to tell one value from another."""
-    numbers = map(Decimal, NUMBER.findall(output))
-    return [number for number in numbers if len(number.as_tuple().digits) >= FEWEST_DIGITS]
+    return [Decimal(number) for number in NUMBER.findall(output)]
 
 
-def _is_close(printed: Decimal, values: Iterable[float | Decimal]) -> bool:
+def _is_telling(number: Decimal) -> bool:
+    """Whether it has enough digits to tell one value from another."""
+    return len(number.as_tuple().digits) >= FEWEST_DIGITS
+
+
+def _is_close(printed: Decimal, value: float | Decimal) -> bool:
     """To its last digit, at most."""
     last_digit = 10.0 ** int(printed.as_tuple().exponent)
     tolerance = max(last_digit, SAME_VALUE * abs(float(printed)))
-    return any(abs(float(printed) - float(value)) <= tolerance for value in values)
+    return abs(float(printed) - float(value)) <= tolerance
 
 
 def _after_training(readouts: list[Readout], record: Record) -> list[Readout]:
