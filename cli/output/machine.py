@@ -1,8 +1,12 @@
-"""Writes a report for a program to read: JSON in ruff's field names, GitHub annotations, or SARIF."""
+"""Writes a report for a program to read: JSON in ruff's field names, GitHub annotations, or SARIF.
+
+Each format first makes a document of lists, dicts and plain text. `formatted` hides the secrets in all of its text,
+and only then is it escaped and written.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +18,7 @@ from ...repair.report import Report, Result
 from ...source.diffs import hunks
 from ...source.notebook import Notebook
 from ...source.text import Sources, Span, shown
+from .secrets import Secrets
 from .text import evidence, position, verdict_texts
 
 SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -36,6 +41,25 @@ class _Range(NamedTuple):
     end: dict[str, int]
 
 
+def formatted(report: Report, output_format: str, secrets: Secrets) -> str:
+    make_document, write = FORMATS[output_format]
+    return write(_hidden(make_document(report), secrets))
+
+
+def _hidden(part: Any, secrets: Secrets) -> Any:
+    if isinstance(part, str):
+        return secrets.hide(part)
+    if isinstance(part, list):
+        return [_hidden(member, secrets) for member in part]
+    if not isinstance(part, dict):
+        return part
+    hidden = {field: _hidden(value, secrets) for field, value in part.items()}
+    if hidden.get("edits") != part.get("edits"):
+        # Whoever applied these would write the mask into their source.
+        hidden["edits"] = []
+    return hidden
+
+
 def _entries(report: Report) -> Iterator[_Entry]:
     for result in report.results:
         for index, finding in enumerate(result.findings):
@@ -48,7 +72,7 @@ def _failures(report: Report) -> list[str]:
     """What went wrong without being a finding."""
     failures = list(report.problems)
     for result in report.results:
-        if result.status == "failed":
+        if result.status == "failed" or not (result.is_settled or result.findings):
             failures.append("\n".join(verdict_texts(result, report.original)))
     return failures
 
@@ -69,9 +93,19 @@ def _message(entry: _Entry, sources: Sources) -> str:
     return "\n".join(lines)
 
 
-def as_json(report: Report) -> str:
+def _json_document(report: Report) -> list[dict[str, Any]]:
     findings = [_json_finding(entry, report.original) for entry in _entries(report)]
-    return json.dumps(findings, indent=2)
+    return [*findings, *map(_json_failure, _failures(report))]
+
+
+def _write_json(document: Any) -> str:
+    return json.dumps(document, indent=2)
+
+
+def _json_failure(message: str) -> dict[str, Any]:
+    """It has a finding's fields, so that an empty list always means that all is well."""
+    lacking = ("cell", "code", "end_location", "filename", "fix", "location", "noqa_row", "url", "verdict")
+    return {**dict.fromkeys(lacking), "message": message, "name": "failure", "severity": "error", "evidence": []}
 
 
 def _json_finding(entry: _Entry, sources: Sources) -> dict[str, Any]:
@@ -149,13 +183,20 @@ def _json_verdict(entry: _Entry, sources: Sources) -> dict[str, Any] | None:
     }
 
 
-def as_github(report: Report) -> str:
-    lines = [f"::error title=safegrad::{_github_text(failure)}" for failure in _failures(report)]
-    lines += [_github_annotation(entry, report.original) for entry in _entries(report)]
+def _github_document(report: Report) -> list[dict[str, Any]]:
+    failures = [{"level": "error", "fields": {"title": "safegrad"}, "message": text} for text in _failures(report)]
+    return failures + [_github_annotation(entry, report.original) for entry in _entries(report)]
+
+
+def _write_github(annotations: list[dict[str, Any]]) -> str:
+    lines = []
+    for annotation in annotations:
+        properties = ",".join(f"{name}={_github_property(value)}" for name, value in annotation["fields"].items())
+        lines.append(f"::{annotation['level']} {properties}::{_github_text(annotation['message'])}")
     return "\n".join(lines)
 
 
-def _github_annotation(entry: _Entry, sources: Sources) -> str:
+def _github_annotation(entry: _Entry, sources: Sources) -> dict[str, Any]:
     finding = entry.finding
     cell, start, end = _range(finding.span, sources)
     fields: dict[str, object] = {
@@ -167,9 +208,8 @@ def _github_annotation(entry: _Entry, sources: Sources) -> str:
         if start["row"] == end["row"]:
             fields |= {"col": start["column"], "endColumn": end["column"]}
 
-    properties = ",".join(f"{name}={_github_property(value)}" for name, value in fields.items())
     level = "notice" if entry.is_repaired else "error"
-    return f"::{level} {properties}::{_github_text(_message(entry, sources))}"
+    return {"level": level, "fields": fields, "message": _message(entry, sources)}
 
 
 def _github_text(text: str) -> str:
@@ -182,7 +222,7 @@ def _github_property(value: object) -> str:
     return _github_text(str(value)).replace(":", "%3A").replace(",", "%2C")
 
 
-def as_sarif(report: Report) -> str:
+def _sarif_document(report: Report) -> dict[str, Any]:
     rules = [
         {
             "id": rule.code,
@@ -191,7 +231,7 @@ def as_sarif(report: Report) -> str:
         }
         for rule in RULES
     ]
-    failures = [{"level": "error", "message": _sarif_message(text)} for text in _failures(report)]
+    failures = [{"level": "error", "message": {"text": text}} for text in _failures(report)]
     invocation = {"executionSuccessful": not failures, "toolExecutionNotifications": failures}
     run = {
         "tool": {"driver": {"name": "safegrad", "version": version("safegrad"), "rules": rules}},
@@ -199,31 +239,40 @@ def as_sarif(report: Report) -> str:
         "columnKind": "unicodeCodePoints",
         "results": [_sarif_result(entry, report.original) for entry in _entries(report)],
     }
-    return json.dumps({"$schema": SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
+    return {"$schema": SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
+
+
+def _write_sarif(document: dict[str, Any]) -> str:
+    [run] = document["runs"]
+    [invocation] = run["invocations"]
+    related = [place for result in run["results"] for place in result["relatedLocations"]]
+    for part in (*invocation["toolExecutionNotifications"], *run["results"], *related):
+        part["message"]["text"] = _sarif_text(part["message"]["text"])
+    return _write_json(document)
 
 
 def _sarif_result(entry: _Entry, sources: Sources) -> dict[str, Any]:
     related = []
     for number, (role, span, action) in enumerate(evidence(entry.finding, sources)):
         if span:
-            message = _sarif_message(f"{role} {action}")
+            message = {"text": f"{role} {action}"}
             related.append({"id": number, **_sarif_location(span, sources), "message": message})
     return {
         "ruleId": entry.finding.code,
         "level": "note" if entry.is_repaired else "error",
-        "message": _sarif_message(_message(entry, sources)),
+        "message": {"text": _message(entry, sources)},
         "locations": [_sarif_location(entry.finding.span, sources)],
         "relatedLocations": related,
         "properties": {"verdict": entry.result.status},
     }
 
 
-def _sarif_message(text: str) -> dict[str, str]:
+def _sarif_text(text: str) -> str:
     """SARIF reads a single brace as a placeholder, and `[0](1)` as a link. Other brackets are safe."""
     text = text.replace("{", "{{").replace("}", "}}")
     if "](" in text:
         text = re.sub(r"[][\\]", r"\\\g<0>", text)
-    return {"text": text}
+    return text
 
 
 def _sarif_location(span: Span, sources: Sources) -> dict[str, Any]:
@@ -247,4 +296,8 @@ def _sarif_region(span: Span, sources: Sources) -> dict[str, int]:
     }
 
 
-FORMATS = {"json": as_json, "github": as_github, "sarif": as_sarif}
+FORMATS: dict[str, tuple[Callable[[Report], Any], Callable[[Any], str]]] = {
+    "json": (_json_document, _write_json),
+    "github": (_github_document, _write_github),
+    "sarif": (_sarif_document, _write_sarif),
+}

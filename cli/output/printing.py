@@ -9,17 +9,18 @@ from typing import NoReturn, TextIO
 
 from ...repair.causes import merged
 from ...repair.report import Report
-from ...repair.settings import Options, OutputFormat, resolve
+from ...repair.settings import Options, Settings, resolve
 from . import terminal, text
 
 
 def finish(report: Report, paths: Sequence[Path], options: Options, diff: bool = False) -> NoReturn:
-    output_format = resolve(paths[0], options).output_format
+    settings = resolve(paths[0], options)
+    output_format = settings.output_format
     concise = output_format == "concise"
     terminal.show_errors(report.problems)
 
     if output_format not in ("full", "concise"):
-        _print_for_machine(report, output_format)
+        _print_for_machine(report, settings)
     elif diff and not sys.stdout.isatty():
         # A piped diff has stdout to itself. On a terminal, each patch stands beside its cause.
         _print_for_person(report, sys.stderr, concise, with_diffs=False)
@@ -30,10 +31,12 @@ def finish(report: Report, paths: Sequence[Path], options: Options, diff: bool =
     sys.exit(report.exit_code)
 
 
-def _print_for_machine(report: Report, output_format: OutputFormat) -> None:
-    from .machine import FORMATS
+def _print_for_machine(report: Report, settings: Settings) -> None:
+    from .machine import formatted
+    from .secrets import Secrets
 
-    output = FORMATS[output_format](replace(report, results=tuple(map(merged, report.results))))
+    secrets = Secrets(settings.run or (), os.environ, report.original)
+    output = formatted(replace(report, results=tuple(map(merged, report.results))), settings.output_format, secrets)
     if output:
         print(output, flush=True)
     for result in report.results:
