@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import os
+import sys
 from collections import deque
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +17,7 @@ from ..observer import Observer, Trace
 from ..patches import Patches
 from ..protocol import Place
 from .aliases import Aliases
+from .bytecode_readers import watch_readers
 from .history import Operation, Read, append, extent, mark_of, node_of, tick
 from .instrument import RAN, REACH, TAP
 
@@ -36,6 +41,8 @@ class Taps(Observer):
         patches.replace(builtins, TAP, self.tap)
         patches.replace(builtins, RAN, self.note_ran)
         patches.replace(builtins, REACH, self.reach)
+        if self.trace.plan["files"]:
+            watch_readers()
 
     def reach(self, statement: str, place: Place) -> None:
         self.sleep.reach(statement)
@@ -51,7 +58,7 @@ class Taps(Observer):
 
     def finish(self) -> None:
         record = self.faults.record
-        record["ran"] = list(self.outside_constructors | self.in_constructors)
+        record["ran"] = [*(self.outside_constructors | self.in_constructors), *_uninstrumented_modules()]
         record["constructing"] = list(self.in_constructors - self.outside_constructors)
 
     def tap(self, value: Any, place: Place) -> Any:
@@ -89,6 +96,19 @@ class Taps(Observer):
             mark = self.history.mark(node, Operation("apply", places.here(), read.clock))
         if mark is not None:
             append(mark.reads, read)
+
+
+def _uninstrumented_modules() -> Iterator[Place]:
+    """Line 0 of each, since nothing more is known. safegrad may have failed to parse it, and has to know if it ran."""
+    for module in list(sys.modules.values()):
+        if not issubclass(type(module), ModuleType):
+            continue
+        # Any other way to its attributes would load a lazy module.
+        filename = object.__getattribute__(module, "__dict__").get("__file__")
+        if type(filename) is str and "-packages" not in filename and places.is_users(filename):
+            path = os.path.realpath(filename)
+            if path not in places.project_files:
+                yield path, 0, 0, 0, 0
 
 
 def _layout(value: Any, found: list[torch.Tensor], depth: int) -> Any:

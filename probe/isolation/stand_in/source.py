@@ -35,6 +35,9 @@ class _Rewriter(ast.NodeTransformer):
         # argparse compares its choices with the command line.
         if node.arg == "choices" and isinstance(node.value, (ast.List, ast.Tuple)):
             return node
+        # numba's `@vectorize(target="cuda")` takes no index.
+        if node.arg == "target":
+            _rename_first([node.value], "cuda", "cpu")
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
