@@ -12,6 +12,7 @@ from .examination import Examination
 from .obligations import OBLIGATIONS
 from .oracles.references import Reference
 from .oracles.slopes import Check, Unmeasurable
+from .running.blaming import is_our_failure
 from .running.experiments import Experiment, anticipating
 from .running.runs import Layered, Run
 from .trial import Trial
@@ -95,7 +96,9 @@ class Judge:
         run = self.patched(sources).run
         if not run.succeeded:
             reason = f"the patched program {run.problem}"
-            return Verdict("refuted", run.device, reason, obligation="evidence")
+            return Verdict(
+                "unverified" if is_our_failure(run) else "refuted", run.device, reason, obligation="evidence"
+            )
 
         if examination.is_clean:
             difference = compare(examination.fully_recorded.run, run).difference
@@ -126,6 +129,9 @@ class Judge:
         if flaw:
             return verdict("unverified", reason=flaw.reason, obligation=flaw.obligation)
         _check_reach(reference.run, trial.deciding.run)
+        if is_our_failure(trial.deciding.run):
+            reason = f"the patched program {trial.deciding.run.problem}"
+            return verdict("unverified", reason=reason, obligation="evidence")
 
         # Each inner loop takes only the first reason, since a later one may cost runs.
         for obligation in OBLIGATIONS:

@@ -6,6 +6,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from torch.multiprocessing import ProcessRaisedException
 
 from safegrad.probe.failures import describe_failure, summary
+from safegrad.probe.patches import Patches
 from safegrad.probe.protocol import blank_record
 from safegrad.verification.running.runs import Run
 
@@ -67,3 +68,17 @@ def test_a_ranks_error_is_read_from_its_launchers_where_it_left_no_record():
     trace = "\n\n-- Process 1 terminated:\nTraceback (most recent call last):\n"
     trace += '  File "a.py", line 1\n    f()\nKeyError: 3\n'
     assert problem(ProcessRaisedException(trace, 1, 0)) == "fails because rank 1 fails with KeyError: 3"
+
+
+def test_the_programs_code_is_not_blamed_where_only_the_probe_made_it_run():
+    class Proxy:
+        def __getattr__(self, name):
+            raise LookupError(name)
+
+    def origin(action):
+        with pytest.raises(LookupError) as raised:
+            action()
+        return describe_failure(raised.value, 1, 1)["origin"]
+
+    assert origin(lambda: Patches().replace(Proxy(), "weight", None)) == "safegrad"
+    assert origin(lambda: Proxy().weight) == "program"

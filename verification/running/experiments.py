@@ -1,17 +1,20 @@
 """One version of a program, run in one way. No experiment is run twice."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ...probe.protocol import DEFAULT_STEPS, gradient_size, step_key
 from ...probe.vocabulary import Aid
-from ...source.text import Sources
+from ...source.text import SourceFile, Sources
+from .blaming import blamed
 from .excuses import Excuse, excusing
 from .runner import Order, Runner
 from .runs import Horizon, Program, Run, Setup, aids_for
+
+Key = tuple[Program, frozenset[SourceFile], Setup]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +25,7 @@ class Experiment:
     setup: Setup
     excuses: frozenset[Excuse] = frozenset()
     # Shared with every experiment that is made from this one. Runs that differ only in where they stop share a key.
-    cache: dict[Hashable, list[tuple[Setup, Run]]] = field(default_factory=dict)
+    cache: dict[Key, list[tuple[Setup, Run]]] = field(default_factory=dict)
 
     @cached_property
     def run(self) -> Run:
@@ -31,6 +34,8 @@ class Experiment:
         if run is None:
             run = self.runner.run(self.program, self.sources, self.setup)
             self._alike().append((self.setup, run))
+        if self.setup.aids:
+            run = blamed(run, self.setup, self._plain_runs())
         return excusing(run, self.excuses, self.sources) if self.excuses else run
 
     @property
@@ -40,6 +45,13 @@ class Experiment:
     def _alike(self) -> list[tuple[Setup, Run]]:
         manner = replace(self.setup, horizon=Horizon(), is_tentative=False, expected=())
         return self.cache.setdefault((self.program, frozenset(self.sources.values()), manner), [])
+
+    def _plain_runs(self) -> Iterator[Run]:
+        """Those of this version that have been made already."""
+        version = (self.program, frozenset(self.sources.values()))
+        for (program, files, manner), runs in self.cache.items():
+            if (program, files) == version and not manner.aids:
+                yield from (run for _, run in runs)
 
     def _known_run(self) -> Run | None:
         serving = (run for setup, run in self._alike() if _serves(run, setup, self.setup))
