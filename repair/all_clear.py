@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from ..probe.protocol import OUR_ORIGINS, Tensor
+from ..probe.protocol import Tensor
 from ..verification.comparing.pairs import is_finite
 from ..verification.examination import Examination
+from ..verification.running.blaming import is_our_failure
 from ..verification.running.runs import Run
 from ..verification.verdicts import plural
 from .report import Result
 
 
-def without_fault(examination: Examination, is_given: bool, is_silenced: bool = False) -> Result:
-    """`is_given` says that the user named the command.
-
-    `is_silenced` says that the program has only faults which they ignore.
-    """
+def without_fault(examination: Examination, is_silenced: bool = False) -> Result:
+    """`is_silenced` says that the program has only faults which the user ignores."""
     program = examination.program
     plain = examination.plain
     if not plain.succeeded:
@@ -26,8 +24,7 @@ def without_fault(examination: Examination, is_given: bool, is_silenced: bool = 
         summary = f"`{program}` could not be observed in full, so it may have a fault: {unobserved[0]}"
         return Result("failed", summary, details=tuple(unobserved[1:]))
     if not plain.has_backward:
-        status = "failed" if is_given else "clean"
-        return Result(status, f"`{program}` ran no backward, so it shows no fault")
+        return Result("failed", f"`{program}` ran no backward, so there was no training to look at")
 
     steps = f"{plural(max(plain.iterations, 1), 'step')} of `{program}` on {plain.device}"
     details = tuple(_unseen(examination))
@@ -37,14 +34,35 @@ def without_fault(examination: Examination, is_given: bool, is_silenced: bool = 
         details = ("safegrad has no repair for that", *details)
         return Result("failed", f"in {steps}, {trouble}", details=details)
 
-    is_observed = examination.aided is None or examination.aided.succeeded
-    summary = f"no {'fault' if is_observed else 'crash'} in {steps}"
+    if breakdown := _breakdown(examination.aided):
+        summary = f"no crash in {steps}, but silent faults were not looked for"
+        details = ("the program itself runs: it is safegrad's own run that broke", breakdown, *details)
+        return Result("failed", summary, details=details)
+
+    summary = f"no fault in {steps}"
     if is_silenced:
         summary += ", but for those that are ignored"
     untrained = next(_without_gradient(runs), None)
     if untrained:
         summary += f", but `{untrained}` gets no gradient"
     return Result("clean", summary, details=details)
+
+
+def is_idle(examination: Examination) -> bool:
+    """Whether the program runs well, is seen in full, and trains nothing."""
+    return examination.is_clean and not examination.unobserved and not examination.plain.has_backward
+
+
+def _breakdown(observed: Run | None) -> str | None:
+    """How the observed run failed, where the plain one trained."""
+    if observed is None:
+        return None
+    if not observed.succeeded:
+        return f"under observation, it {observed.problem}"
+    if not observed.has_backward:
+        # As when the program catches the probe's exception.
+        return "under observation, it ran no backward"
+    return None
 
 
 def _recorded_runs(examination: Examination) -> list[Run]:
@@ -60,7 +78,7 @@ def _failure_hint(run: Run, is_silenced: bool) -> str:
         return "its findings are ignored"
     if run.code is None:
         return "a larger --timeout or fewer --steps may help"
-    if run.failure and run.failure["origin"] in OUR_ORIGINS:
+    if is_our_failure(run):
         return "safegrad's own run broke, which says nothing about the program; --verbose shows the traceback"
     return "that is not an autograd fault"
 
@@ -75,13 +93,13 @@ def _unseen(examination: Examination) -> Iterator[str]:
     plain = examination.plain
     aided = examination.aided
     yield from cut_short(plain)
-    if not aided:
+    if not aided or _breakdown(aided) or aided.iterations >= plain.iterations:
         return
-    if not aided.succeeded:
-        yield f"silent faults were not looked for: under observation, it {aided.problem}"
-        yield "the program itself runs: it is safegrad's own run that broke"
-    elif aided.stopped and aided.iterations < plain.iterations:
-        yield f"the search for silent faults was cut short after {aided.iterations} steps; --steps goes further"
+    steps = plural(aided.iterations, "step")
+    if aided.stopped:
+        yield f"the search for silent faults was cut short after {steps}; --steps goes further"
+    else:
+        yield f"under observation it ended after {steps}, so silent faults were looked for only in those"
 
 
 def _consumed(run: Run) -> Iterator[tuple[int, Tensor]]:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..source.discovery import Exclusion, read_all
+from ..source.errors import Problems
 from ..source.parsing import syntax_errors
+from ..source.replacing import half_written
 from ..source.text import Sources
 from ..verification.verdicts import plural
 from .causes import one_for_each_cause
-from .report import Report, Result
+from .report import Report, Result, as_notes
 from .selection import static_findings
 from .settings import Settings
 
@@ -22,17 +24,17 @@ def check(paths: Sequence[Path], settings: Settings) -> Report:
         result = Result("found", f"{count} in {files}", tuple(found))
     else:
         result = Result("clean", f"no fault in the source of {files}")
-    return Report((result,), sources, sources, tuple(problems))
+    return Report((result, *as_notes(half_written(sources))), sources, sources, tuple(problems.values()))
 
 
-def _load(paths: Sequence[Path], exclusion: Exclusion | None) -> tuple[Sources, list[str]]:
+def _load(paths: Sequence[Path], exclusion: Exclusion | None) -> tuple[Sources, Problems]:
     """As `load`, but keeps no trees: the analysis needs few of them, and they are large."""
     files, problems = read_all(paths, exclusion)
     errors = syntax_errors(list(files.values()))
     sources = {}
     for (path, file), error in zip(files.items(), errors, strict=True):
         if error:
-            problems.append(error)
+            problems[path] = error
         else:
             sources[path] = file
     return sources, problems

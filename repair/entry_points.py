@@ -1,10 +1,11 @@
 """Chooses the programs to run."""
 
+import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..analysis.entry_points import training_scripts
+from ..analysis.entry_points import NEVER_RUN, training_scripts
 from ..source.errors import TooManyScripts
 from ..source.text import Sources, shown
 from ..verification.running.runs import Program
@@ -80,7 +81,36 @@ def _in_libraries(scripts: dict[Path, Path], sources: Sources) -> set[Path]:
 
 
 def _not_run(scripts: list[Path]) -> Result:
-    listed = ", ".join(map(shown, scripts[:MOST_LISTED]))
+    return Result("clean", f"note: not run: {listed(scripts)}; to run one, give its command after `--`")
+
+
+def listed(scripts: list[Path]) -> str:
+    names = ", ".join(map(shown, scripts[:MOST_LISTED]))
     if len(scripts) > MOST_LISTED:
-        listed += f" and {len(scripts) - MOST_LISTED} more"
-    return Result("clean", f"note: not run: {listed}; to run one, give its command after `--`")
+        names += f" and {len(scripts) - MOST_LISTED} more"
+    return names
+
+
+def scripts_not_run(paths: Sequence[Path], sources: Sources) -> list[Path]:
+    """For where none is known to train: those that still may, through a library whose trainer safegrad does not know.
+
+    Any other file only defines things, so its source is all that there is to look at.
+    """
+    named = {path.resolve() for path in paths}
+    scripts = []
+    for path, file in sources.items():
+        is_in_package = path.with_name("__init__.py") in sources
+        may_train = "torch" in file.text and not is_in_package and path.name not in NEVER_RUN
+        if (path in named or may_train) and _does_work(file.tree):
+            scripts.append(path)
+    return scripts
+
+
+def _does_work(module: ast.Module) -> bool:
+    for statement in module.body:
+        match statement:
+            case ast.For() | ast.While() | ast.With() | ast.Expr(ast.Call()):
+                return True
+            case ast.If(test) if "__main__" in ast.unparse(test):
+                return True
+    return False

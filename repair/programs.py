@@ -38,8 +38,12 @@ def repair_programs(
     for judge in judges:
         examination = judge.examination
         is_silenced = _is_silenced(examination, settings)
+        if is_silenced and examination.silent_difference:
+            # The fault that is ignored has ended the examination early, and must not hide those that are not.
+            examination = judge.examination = examination.surveyed()
+            is_silenced = not examination.survey.violations
         if not examination.has_fault or is_silenced:
-            result = without_fault(examination, bool(settings.run), is_silenced)
+            result = without_fault(examination, is_silenced)
             details = (*result.details, *notes(examination.survey.noted, sources, settings))
             outcomes.append((judge, replace(result, details=details)))
             continue

@@ -1,6 +1,6 @@
 """What `check`, `fix` and `verify` return."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -54,6 +54,11 @@ class Result:
         if self.status == "unverified":
             return bool(self.after) and len(self.fixes) == len(self.findings)
         return self.status in ("clean", "verified", "choice")
+
+
+def as_notes(texts: Iterable[str]) -> list[Result]:
+    """Results that leave the exit code alone."""
+    return [Result("clean", f"note: {text}") for text in texts]
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,11 @@ def sources_at(commit: str, root: Path, current: Sources) -> Sources:
     return sources
 
 
+def is_unchanged(commit: str, root: Path, file: Path) -> bool:
+    """An untracked file counts as unchanged: it is there for both versions."""
+    return not _git(_folder(root), "diff", "--name-only", commit, "--", str(file))
+
+
 def other_files_at(commit: str, folder: Path, scratch: Path) -> dict[Path, Path | None]:
     """The tracked files, other than Python, that have changed since.
 

@@ -1,13 +1,16 @@
 """`safegrad verify`: the same judgement, for a patch that someone else wrote."""
 
+import filecmp
+import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..source.changes import DiskState, refuse_changed
 from ..source.discovery import load
-from ..source.errors import InputError
+from ..source.errors import InputError, Problems
+from ..source.replacing import half_written
 from ..source.text import Sources, changed_files, shown
 from ..source.versions import other_files
 from ..verification.examination import Examination
@@ -21,9 +24,10 @@ from .all_clear import cut_short, without_fault
 from .entry_points import EntryPoint, entry_points
 from .examine import examine_further, examined_judges, findings_of, start_runner, unrelated_problems
 from .explanation import other_sound_readings, reading_lines
-from .report import Report, Result
+from .report import Report, Result, as_notes
 from .settings import Progress, Settings
 from .starting import in_working_order, starts, with_notes
+from .unreadable import errors_and_notes
 
 # No program reads these, so it is no surprise that a run does not.
 DOCUMENTS = (".md", ".rst", ".adoc", ".diff", ".patch", ".orig")
@@ -33,6 +37,7 @@ DOCUMENTS = (".md", ".rst", ".adoc", ".diff", ".patch", ".orig")
 class Version:
     sources: Sources
     layered: Layered = ()  # its other files, where they differ from those on disk
+    problems: Problems = field(default_factory=dict)  # its files that cannot be read, and that no patch touches
 
 
 def verify(old: Path, new: Path, settings: Settings, progress: Progress) -> Report:
@@ -45,29 +50,31 @@ def verify(old: Path, new: Path, settings: Settings, progress: Progress) -> Repo
     others = {}
     if old.is_dir():
         others = other_files(old.resolve(), new.resolve(), settings.exclude, new_problems)
-    _refuse(old_problems + new_problems)
+    problems = _shared(old_problems, new_problems, old.resolve(), new.resolve())
 
     patched = _moved(after, new.resolve(), old.resolve())
     deleted = dict.fromkeys(before.keys() - patched.keys())
     new_version = Version(patched, (*others.items(), *deleted.items()))
     changed = [path for path, contents in others.items() if contents]
-    return _judge(old, before, disk, Version(before), new_version, changed, settings, progress)
+    return _judge(old, before, disk, Version(before, problems=problems), new_version, changed, settings, progress)
 
 
 def verify_against(revision: str, path: Path, settings: Settings, progress: Progress) -> Report:
     """Judges the files under a path, as they are now, against what they were at a git revision."""
     after, problems = load([path], settings.exclusion)
-    _refuse(problems)
     disk = DiskState(after)
     root = path.resolve()
     commit = revisions.commit_of(revision, root)
+    for file, problem in problems.items():
+        if file == root or not revisions.is_unchanged(commit, root, file):
+            raise InputError(problem)
     before = revisions.sources_at(commit, root, after)
     if not before:
         raise InputError(f"{shown(root)} has no Python file at {revision}")
 
     with tempfile.TemporaryDirectory(prefix="safegrad-") as scratch:
         others = revisions.other_files_at(commit, root, Path(scratch)) if root.is_dir() else {}
-        old_version = Version(before, tuple(others.items()))
+        old_version = Version(before, tuple(others.items()), problems)
         changed = [file for file in others if file.exists()]
         return _judge(path, after, disk, old_version, Version(after), changed, settings, progress)
 
@@ -78,6 +85,26 @@ def _moved(sources: Sources, origin: Path, destination: Path) -> Sources:
         new_path = destination / path.relative_to(origin)
         moved[new_path] = replace(file, path=new_path)
     return moved
+
+
+def _shared(before: Problems, after: Problems, old: Path, new: Path) -> Problems:
+    """The unreadable files that both versions have alike. Any other is a part of the patch, and so an error."""
+    shared = {}
+    others = dict(after)
+    for path, problem in before.items():
+        twin = new / path.relative_to(old)
+        if path != old and twin in after and _are_alike(path, twin):
+            shared[path] = problem
+            del others[twin]
+        else:
+            others[path] = problem
+    _refuse(list(others.values()))
+    return shared
+
+
+def _are_alike(first: Path, second: Path) -> bool:
+    are_readable = os.access(first, os.R_OK) and os.access(second, os.R_OK)
+    return are_readable and filecmp.cmp(first, second, shallow=False)
 
 
 def _refuse(problems: list[str]) -> None:
@@ -98,6 +125,7 @@ def _judge(
     """`changed` has the files, other than Python, that the new version changes or adds."""
     entries, notes = entry_points([path], old.sources, settings)
     if not entries:
+        _refuse(list(old.problems.values()))
         advice = "name a command after `--`"
         raise InputError(f"no script in {shown(path.resolve())} reaches a backward; {advice}")
     entries = [_laid_over(entry, old.layered) for entry in entries]
@@ -111,6 +139,8 @@ def _judge(
         old = replace(old, sources=old_sources)
 
         judges = examined_judges(runner, to_run, old.sources, settings, progress)
+        errors, left_out = errors_and_notes(old.problems, [path], [judge.examination for judge in judges], settings)
+        _refuse(errors)
         for judge in judges:
             judge.others = [other for other in judges if other is not judge]
             judge.layered = new.layered
@@ -120,6 +150,7 @@ def _judge(
             result = _far_enough_result(judge, old, new)
             examined.append((judge.examination, result))
     refuse_changed(disk.changed())
+    notes += [*left_out, *as_notes(half_written(on_disk))]
     return Report((*with_notes(found, examined), *notes), old.sources, old.sources)
 
 
@@ -147,7 +178,7 @@ def _far_enough_result(judge: Judge, old: Version, new: Version) -> Result:
 def _result(judge: Judge, new: Sources, has_other_changes: bool) -> Result:
     examination = judge.examination
     if not examination.has_fault and not examination.is_clean:
-        return without_fault(examination, is_given=True)
+        return without_fault(examination)
     found = findings_of(examination) if examination.has_fault else []
     verdict = judge.verdict(new)
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .errors import InputError
+from .errors import InputError, Problems
 from .notebook import Notebook
 from .text import MOST_CODE_BYTES, SUFFIXES, SourceFile, Sources, refuse_if_large, shown
 
@@ -29,12 +29,12 @@ def read(path: Path) -> SourceFile:
         raise InputError(f"{shown(path)}: cannot be read: {error.strerror}") from None
 
 
-def read_all(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple[Sources, list[str]]:
+def read_all(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple[Sources, Problems]:
     """The files by real path, unparsed, and a message for each that cannot be read.
 
     A named file is never excluded.
     """
-    problems: list[str] = []
+    problems: Problems = {}
     found: list[Path] = []
     for given in paths:
         found += _files(given, exclusion, problems)
@@ -44,11 +44,11 @@ def read_all(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple
         try:
             files[path] = read(path)
         except InputError as error:
-            problems.append(str(error))
+            problems[path] = str(error)
     return files, problems
 
 
-def load(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple[Sources, list[str]]:
+def load(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple[Sources, Problems]:
     """As `read_all`, but a file that does not parse is a problem too."""
     files, problems = read_all(paths, exclusion)
     sources = {}
@@ -57,11 +57,11 @@ def load(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple[Sou
             _ = file.tree
             sources[path] = file
         except InputError as error:
-            problems.append(str(error))
+            problems[path] = str(error)
     return sources, problems
 
 
-def _files(path: Path, exclusion: Exclusion | None, problems: list[str]) -> Iterable[Path]:
+def _files(path: Path, exclusion: Exclusion | None, problems: Problems) -> Iterable[Path]:
     if not os.path.exists(path):
         raise InputError(f"{path}: no such file or folder")
     if path.is_dir():

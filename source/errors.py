@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+# A message for each file or folder that cannot be read.
+Problems = dict[Path, str]
+
 
 class InputError(Exception):
     """Bad usage, or a file that cannot be read or written."""

@@ -4,11 +4,12 @@ import filecmp
 from collections.abc import Sequence
 from pathlib import Path
 
+from .errors import Problems
 from .text import SUFFIXES
 from .walk import files_in
 
 
-def other_files(old: Path, new: Path, exclude: Sequence[str], problems: list[str]) -> dict[Path, Path | None]:
+def other_files(old: Path, new: Path, exclude: Sequence[str], problems: Problems) -> dict[Path, Path | None]:
     """For each file that differs, by its place under `old`: the one under `new`, if any."""
 
     def listed(root: Path) -> set[Path]:

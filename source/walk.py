@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .errors import Problems
 from .exclusion import Patterns, excluded, ignored_above, ignored_in, matches
 from .text import SUFFIXES, shown
 
@@ -14,7 +15,7 @@ ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 def files_in(
     root: Path,
     exclusion: tuple[Path, Sequence[str]] | None,
-    problems: list[str],
+    problems: Problems,
     suffixes: Sequence[str] | None = SUFFIXES,
 ) -> Iterator[Path]:
     """By real path. Without `suffixes`, all files.
@@ -28,7 +29,7 @@ def files_in(
             names = sorted(os.listdir(folder))
             ignored = ignored + ignored_in(folder)
         except OSError as error:
-            problems.append(f"{shown(folder)}: cannot be read: {error.strerror}")
+            problems[folder] = f"{shown(folder)}: cannot be read: {error.strerror}"
             return
 
         for name in names:

@@ -74,6 +74,15 @@ class Examination:
             return ()
         return further_references(self.base, self.references, self.oracles())
 
+    def surveyed(self) -> "Examination":
+        """Goes on past a silent difference, to the faults that the snapshot shares."""
+        assert self.base is not None
+        found = survey(self.base, self.oracles, self.wishes)
+        if not found.violations:
+            return replace(self, survey=found)
+        references = (found.reference or Reference("original", self.base), *found.alternatives)
+        return Examination(self.original, self.base, references, survey=found, wishes=self.wishes)
+
     @property
     def is_clean(self) -> bool:
         return self.plain.succeeded and self.silent_difference is None and not self.survey.violations

@@ -14,7 +14,9 @@ from typing import Any, NoReturn
 
 from ..failures import kind_of
 from ..patches import Patches
+from ..protocol import PLAN_VARIABLE
 from ..vocabulary import OTHER
+from .dying_threads import DyingThreads, ends_training
 
 
 class Exits:
@@ -24,6 +26,8 @@ class Exits:
         self.write_record = finish
         self.is_finishing = False
         self.is_terminated = False
+        # In real training, only autograd's errors are safegrad's business, and it patches no more than those need.
+        self.dying_threads = DyingThreads(fail) if PLAN_VARIABLE in os.environ else None
 
     def finish(self) -> None:
         """A SIGTERM that comes meanwhile takes effect afterwards."""
@@ -31,6 +35,8 @@ class Exits:
             return
         self.is_finishing = True
         try:
+            if self.dying_threads:
+                self.dying_threads.finish()
             self.write_record()
         finally:
             self.is_finishing = False
@@ -40,6 +46,8 @@ class Exits:
     def install(self, patches: Patches) -> None:
         self._watch_exceptions(patches)
         self._watch_workers(patches)
+        if self.dying_threads:
+            self.dying_threads.install(patches)
         atexit.register(self.finish)
         patches.on_undo(atexit.unregister, self.finish)
         exit_at_once = os._exit
@@ -62,9 +70,9 @@ class Exits:
             show_error(kind, error, traceback)
 
         def threads_excepthook(raised: Any) -> None:
-            # A program outlives its threads, and many of those have nothing to do with training.
-            if raised.exc_value is not None and kind_of(raised.exc_value) != OTHER:
-                self.fail(raised.exc_value)
+            error = raised.exc_value
+            if error is not None and (kind_of(error) != OTHER or (self.dying_threads and ends_training(error))):
+                self.fail(error)
             show_threads_error(raised)
 
         patches.replace(sys, "excepthook", excepthook)

@@ -164,15 +164,15 @@ def test_root_leaves_a_file_with_its_owner(patch, tmp_path):
 @pytest.mark.parametrize(
     ("meanwhile", "message"),
     [
-        (lambda path, _: path.write_text("c = 3\n"), "c.py changed while safegrad ran"),
-        (lambda path, _: path.write_bytes(b"c = 1\r\n"), "c.py changed while safegrad ran"),
-        (lambda path, _: path.unlink(), "no file was changed"),
-        (lambda path, patcher: patcher.setattr(os, "access", lambda name, _: name != path), "c.py is read-only"),
+        (lambda path: path.write_text("c = 3\n"), "c.py changed while safegrad ran"),
+        (lambda path: path.write_bytes(b"c = 1\r\n"), "c.py changed while safegrad ran"),
+        (lambda path: path.unlink(), "no file was changed"),
+        (lambda path: path.chmod(0o444), "c.py is read-only"),
     ],
     ids=["edited", "line ends changed", "deleted", "read-only"],
 )
-def test_one_file_in_the_way_stops_the_whole_patch(meanwhile, message, patch, tmp_path, monkeypatch):
-    meanwhile(tmp_path / "c.py", monkeypatch)
+def test_one_file_in_the_way_stops_the_whole_patch(meanwhile, message, patch, tmp_path):
+    meanwhile(tmp_path / "c.py")
     before = contents(tmp_path)
     with pytest.raises(InputError, match=message):
         write_patch(*patch)

@@ -115,12 +115,12 @@ def test_clean_code_gives_empty_reports(tmp_path):
 
 
 def test_a_broken_file_and_a_failed_run_are_not_lost_in_machine_formats(tmp_path, runner):
-    write(tmp_path, {"bad.py": "def (", "train.py": "open('data.csv')\n" + MENDED})
+    write(tmp_path, {"bad.py": "import torch\ndef (", "train.py": "open('data.csv')\n" + MENDED})
     runs = {name: cli("fix", ".", "--output-format", name, cwd=tmp_path, runner=runner) for name in FORMATS[2:]}
     (invocation,) = sarif(runs["sarif"].stdout)["invocations"]
     assert not invocation["executionSuccessful"] and {done.returncode for done in runs.values()} == {2}
-    for text in (runs["json"].stderr, runs["github"].stdout, str(invocation)):
-        assert "bad.py:1: syntax error" in text and "FileNotFoundError" in text
+    for text in (runs["json"].stdout, runs["github"].stdout, str(invocation)):
+        assert "bad.py:2: syntax error" in text and "FileNotFoundError" in text
 
 
 @pytest.fixture
