@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 
-.PHONY: demo quick test lint docs launchers corpus mutants misleading reports bench gpu versions
+.PHONY: demo quick test lint docs launchers corpus mutants misleading reports harmless bench gpu versions
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
 $(READY): pyproject.toml
@@ -52,11 +52,15 @@ misleading: $(READY)
 reports: $(READY)
 	status=0; for batch in bench/reports/*.txt; do "$(BIN)/python" bench/misleading.py "$$batch" || status=1; done; exit $$status
 
+harmless: $(READY)
+	"$(BIN)/python" bench/harmless.py
+
 bench: $(READY)
 	"$(BIN)/python" bench/fix_cost.py
 	"$(BIN)/python" bench/check_speed.py
 	"$(BIN)/python" bench/observer_cost.py
 	"$(BIN)/python" bench/live_cost.py
+	"$(BIN)/python" bench/live_budget.py
 	"$(BIN)/python" bench/live_accuracy.py
 	"$(BIN)/python" bench/explain_accuracy.py
 

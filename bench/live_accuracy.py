@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+import torch._dynamo  # noqa: E402, F401
 from harness import PRELUDE, judge_of, repairs  # noqa: E402
 from rewriting import PRETRAINING  # noqa: E402
 
@@ -42,8 +43,9 @@ WARM_UP = PRETRAINING.replace("randn(7,", "randn(60,")
 class Untraced(LiveWatch):
     """Meets every crash as it would one that comes hours after the last traced step."""
 
-    def _begin_stint(self, steps: int) -> None:
-        pass
+    def start(self) -> None:
+        self.schedule.begin = lambda steps: None
+        super().start()
 
 
 MODES = {

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Self
 
 from ..probe import places
+from ..probe.interruptions import is_interruption
 from ..probe.protocol import LIVE_VARIABLE, PLAN_VARIABLE, Incident
 
 
@@ -67,6 +68,8 @@ def describe(incident: Incident, root: Path, command: list[str]) -> tuple[str, b
         wording = worded(incident, places.loaded_project_files(), root, command)
         return plain_text(wording.lines), wording.is_certain
     except Exception as error:
+        if is_interruption(error):
+            raise
         return f"safegrad itself failed, and cannot word what it saw. {type(error).__name__}: {error}", False
 
 

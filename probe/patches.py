@@ -3,26 +3,53 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 _ABSENT = object()
+# Runs in place of a function. It gets that function, and then the arguments.
+Around = Callable[..., Any]
 
 
 class Patches:
+    """Real training has a subclass, `hosts.live.detours.Detours`, which keeps the probe's failures from the program.
+
+    So an observer gives torch no function of its own, except through `wrap`, `wrapper` and `hook`.
+    """
+
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Sets an attribute of a module, a class or any other object, until `undo`."""
-        # `getattr` on a class would unwrap a classmethod, and would take an inherited method for the class's own.
-        is_class = isinstance(owner, type)
-        original = vars(owner).get(name, _ABSENT) if is_class else getattr(owner, name, _ABSENT)
+        original = _own_attribute(owner, name)
         setattr(owner, name, value)
-        if original is _ABSENT:
-            self.on_undo(delattr, owner, name)
-        else:
-            self.on_undo(setattr, owner, name, original)
+        self.on_undo(_put_back, owner, name, original, _own_attribute(owner, name))
+
+    def wrap(self, owner: Any, name: str, around: Around) -> None:
+        """Sends the calls of a module's function, or of a class's method of any kind, through `around`."""
+        member = inspect.getattr_static(owner, name)
+        is_decorated = isinstance(member, (staticmethod, classmethod))
+        function = member.__func__ if is_decorated else member
+        wrapper = functools.wraps(function)(self.wrapper(function, around))
+        self.replace(owner, name, type(member)(wrapper) if is_decorated else wrapper)
+
+    def wrapper(self, function: Callable[..., Any], around: Around) -> FunctionType:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(function, *args, **kwargs)
+
+        return wrapper
+
+    def hook(self, callback: Callable[..., Any]) -> Callable[..., Any]:
+        """What to register with torch, so that it calls back."""
+        return callback
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Passes on a call that the program has made."""
+        return function(*args, **kwargs)
 
     def enter(self, context: contextlib.AbstractContextManager[Any]) -> None:
         """Enters a mode, or keeps the handle of a hook, until `undo`."""
@@ -34,3 +61,18 @@ class Patches:
     def undo(self) -> None:
         """Takes everything back, the last change first."""
         self._undoing.close()
+
+
+def _own_attribute(owner: Any, name: str) -> Any:
+    # `getattr` on a class would unwrap a classmethod, and would take an inherited method for the class's own.
+    return vars(owner).get(name, _ABSENT) if isinstance(owner, type) else getattr(owner, name, _ABSENT)
+
+
+def _put_back(owner: Any, name: str, original: Any, replacement: Any) -> None:
+    if _own_attribute(owner, name) is not replacement:
+        # The program has set its own since, and goes on relying on it.
+        return
+    if original is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, original)

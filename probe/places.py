@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import inspect
 import linecache
 import os
 import re
@@ -12,9 +11,10 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from itertools import islice
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
 
+from .peeking import attributes_of
 from .protocol import Place, Stack
 
 # Innermost first. Each is the code, the offset of its running instruction (-1 if unknown), and the line.
@@ -24,6 +24,8 @@ INSTRUCTION_BYTES = 2
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
 OURS = (os.path.join(PACKAGE, "probe", ""), os.path.join(PACKAGE, "faults", ""))
 MOST_DECORATOR_LINES = 16
+# The name of a frame that only repeats the line of another: see `hosts.live.callers`.
+ECHO = "<safegrad>"
 # What IPython, its `%%time` and ipykernel call a cell.
 CELL = re.compile(r"<ipython-input-|<timed (exec|eval)>|.*[/\\]ipykernel_\d+[/\\]")
 
@@ -64,7 +66,7 @@ def user_frames() -> Iterator[FrameType]:
     frame = sys._getframe(1)
     while frame is not None and frame is not floor:
         code = frame.f_code
-        if is_users(code.co_filename):
+        if is_users(code.co_filename) and code.co_name != ECHO:
             yield frame
             if code.co_name == "<module>" and CELL.match(code.co_filename):
                 # Beyond a cell lies IPython.
@@ -80,10 +82,13 @@ def caller() -> FrameType:
     return frame
 
 
+def call_path() -> Frames:
+    return tuple([(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in islice(user_frames(), DEPTH)])
+
+
 def here() -> Frames:
     """The running call path. The same places always give the same object."""
-    live = islice(user_frames(), DEPTH)
-    frames = tuple([(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in live])
+    frames = call_path()
     # Every graph node keeps its frames, and a loop makes the same ones again and again.
     instructions = tuple([(id(code), instruction) for code, instruction, _ in frames])
     if instructions not in _by_instructions:
@@ -95,9 +100,12 @@ def here() -> Frames:
 
 def definition(function: Any) -> Frames:
     """The line of a function's `def` or `lambda`. Its code begins at the first decorator."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None:
+    # `inspect.unwrap` would ask a module or any other callable for its attributes.
+    while type(function) is MethodType or "__wrapped__" in attributes_of(function):
+        function = function.__func__ if type(function) is MethodType else attributes_of(function)["__wrapped__"]
+    if type(function) is not FunctionType:
         return ()
+    code = function.__code__
     lines = range(code.co_firstlineno, code.co_firstlineno + MOST_DECORATOR_LINES)
     headers = (line for line in lines if _text(code, line).startswith(f"def {code.co_name}"))
     return ((code, -1, next(headers, code.co_firstlineno)),)
@@ -136,9 +144,13 @@ def _is_projects(filename: str) -> bool:
     return is_listed or (is_inside and "-packages" not in path and is_users(filename))
 
 
+def file_of(module: Any) -> str:
+    filename = attributes_of(module).get("__file__")
+    return filename if isinstance(filename, str) else "<built-in>"
+
+
 def loaded_project_files() -> list[str]:
-    filenames = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    python = (name for name in filenames if isinstance(name, str) and name.endswith(".py"))
+    python = (name for name in map(file_of, list(sys.modules.values())) if name.endswith(".py"))
     # A folder may have been added since a file was last asked about.
     return sorted({os.path.realpath(name) for name in python if _is_projects.__wrapped__(name)})
 

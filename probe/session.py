@@ -12,7 +12,7 @@ from . import places, torch_api
 from .failures import describe_failure, is_out_of_memory
 from .observer import Observer
 from .patches import Patches
-from .protocol import Plan, Record, blank_record
+from .protocol import Failure, Plan, Record, blank_record
 from .recording.recorder import Recorder
 from .tracing.tracker import Tracker
 
@@ -46,7 +46,8 @@ class Session:
     def adopt(self, things: Iterable[Any]) -> None:
         """Takes up modules, with those inside them, and optimizers, that were built before `start`."""
         for thing in things:
-            for part in thing.modules() if isinstance(thing, torch.nn.Module) else (thing,):
+            is_module = issubclass(type(thing), torch.nn.Module)
+            for _, part in torch_api.modules_in(thing) if is_module else [("", thing)]:
                 if self.recorder.adopt(part) and self.tracker:
                     for observer in self.tracker.observers:
                         observer.adopt(part)
@@ -64,6 +65,9 @@ class Session:
         failure = describe_failure(error, self.recorder.step, self.recorder.iteration)
         if self.tracker and is_out_of_memory(error):
             failure["origin"] = "memory"
+        self.note_failure(failure)
+
+    def note_failure(self, failure: Failure) -> None:
         if failure not in self.record["failures"]:
             self.record["failures"].append(failure)
         self.record["failure"] = self.record["failures"][0]

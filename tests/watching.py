@@ -13,7 +13,9 @@ import torch
 import safegrad
 
 CONTEXT = get_context("forkserver")
-CONTEXT.set_forkserver_preload(["safegrad.probe.hosts.live.watch", "safegrad.cli.reporter"])
+CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "torch.utils.flop_counter", "safegrad.probe.hosts.live.watch", "safegrad.cli.reporter"]
+)
 
 
 def in_a_fork(*arguments):

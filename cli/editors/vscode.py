@@ -1,13 +1,13 @@
 """`safegrad init vscode`: adds safegrad's tasks to .vscode/tasks.json."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from ...source.errors import InputError
+from ...source.permissions import is_read_only
+from ...source.replacing import replace_files
 from ...source.text import shown
-from ...source.writing import replace_files
 from . import jsonc
 
 VERSION = "2.0.0"
@@ -96,7 +96,7 @@ def _refusal(path: Path, line: int, reason: str) -> InputError:
 
 
 def _write(path: Path, text: str) -> None:
-    if path.exists() and not os.access(path, os.W_OK):
+    if path.exists() and is_read_only(path):
         raise InputError(f"{shown(path)} is read-only, so nothing was written")
     try:
         path.parent.mkdir(exist_ok=True)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from ...probe.interruptions import is_interruption
 from ...source.cells import NAME
 from ...source.errors import InputError
 from ..output import terminal
@@ -28,6 +29,8 @@ def guarded() -> Iterator[None]:
     except InputError as error:
         show([Line(f"safegrad: {error}", BAD)], sys.stderr)
     except Exception as error:
+        if is_interruption(error):
+            raise
         logger.debug("safegrad itself failed", exc_info=True)
         problem = f"{type(error).__name__}: {error}"
         show([Line(f"safegrad itself failed, which says nothing about the cell. {problem}", BAD)], sys.stderr)

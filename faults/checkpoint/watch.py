@@ -66,15 +66,14 @@ class Segments(Observer):
         self.reported: Counter[places.Frames] = Counter()
 
     def install(self, patches: Patches) -> None:
-        checkpoint = torch.utils.checkpoint.checkpoint
+        self.patches = patches
 
-        @functools.wraps(checkpoint)
-        def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def watched(checkpoint: Any, /, function: Any, *args: Any, **kwargs: Any) -> Any:
             if torch_api.is_compiling():
                 return checkpoint(function, *args, **kwargs)
             return self._checkpoint(checkpoint, function, args, kwargs)
 
-        patches.replace(torch.utils.checkpoint, "checkpoint", watched)
+        patches.wrap(torch.utils.checkpoint, "checkpoint", watched)
 
     def _checkpoint(self, checkpoint: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         frames = places.here()
@@ -85,8 +84,9 @@ class Segments(Observer):
         if not torch.is_grad_enabled() or self.trace.sleep.is_asleep or not self._is_due(frames):
             return checkpoint(function, *args, **kwargs)
 
-        segment = Segment(frames, Surroundings(function))
-        result = checkpoint(functools.partial(self._run, segment, function), *args, **kwargs)
+        segment = Segment(frames, Surroundings(function, self.trace.recorder.hold))
+        followed = self.patches.wrapper(function, functools.partial(self._run, segment, function))
+        result = checkpoint(followed, *args, **kwargs)
         is_reentrant = kwargs.get("use_reentrant") is not False
         if is_reentrant and segment.uses_graph and not _has_graph(result):
             self._report(CUT_SEGMENT, segment, {}, {})
@@ -98,13 +98,13 @@ class Segments(Observer):
         age = moment - self.first_moments.setdefault(frames, moment) + 1
         return age & (age - 1) == 0 and not self.reported[frames]
 
-    def _run(self, segment: Segment, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, segment: Segment, function: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_recomputation = bool(segment.passes)
-        now = Surroundings(function) if is_recomputation else segment.surroundings
+        now = Surroundings(function, self.trace.recorder.hold) if is_recomputation else segment.surroundings
         segment.passes.append([])
         self.running.append(segment)
         try:
-            result = function(*args, **kwargs)
+            result = run(*args, **kwargs)
             segment.results.append(_samples(_tensors_in(result)))
             return result
         finally:

@@ -5,7 +5,6 @@ It exchanges nothing with the other ranks unless it is curing. Whether their wei
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +29,7 @@ Suspicion = tuple[Kind, dict[Role, places.Frames], list[str], When]
 
 @dataclass(eq=False)
 class Wrapper:
-    module: Any
+    reference: torch_api.Reference
     frames: places.Frames
     weights: dict[int, str]  # the name of each one in its charge, by id
     reduced: set[int]  # those that required grad when it was built
@@ -43,6 +42,10 @@ class Wrapper:
     consumed: dict[Kind, Suspicion] = field(default_factory=dict)
     flat_copy: tuple[int, int] = (-1, 0)  # the address and size of the last join of its weights or gradients
 
+    @property
+    def module(self) -> Any:
+        return self.reference()
+
 
 class Wrappers(Observer):
     def __init__(self, trace: Trace) -> None:
@@ -52,34 +55,37 @@ class Wrappers(Observer):
 
     def install(self, patches: Patches) -> None:
         torch_api.call_after(patches, DistributedDataParallel, "__init__", self._note_wrapper)
-        forward = DistributedDataParallel.forward
 
-        @functools.wraps(forward)
-        def watched(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def watched(forward: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
             wrapper = self.wrappers.get(id(module))
             if wrapper and torch.is_grad_enabled():
                 wrapper.is_armed |= module.require_backward_grad_sync
                 wrapper.is_managed |= not module.require_backward_grad_sync
             return forward(module, *args, **kwargs)
 
-        patches.replace(DistributedDataParallel, "forward", watched)
+        patches.wrap(DistributedDataParallel, "forward", watched)
 
     def _note_wrapper(self, module: Any) -> None:
-        named = module.module.named_parameters()
+        named = torch_api.named_weights_in(module.module)
         own = [(name, weight) for name, weight in named if name not in module.parameters_to_ignore]
         weights = {id(weight): name for name, weight in own}
         reduced = {id(weight) for _, weight in own if weight.requires_grad}
         # A program that wraps its model again has done with the earlier wrapper.
+        self._forget_the_dead()
         for key, old in list(self.wrappers.items()):
             if not old.weights.keys().isdisjoint(weights):
                 self._report_consumed(self.wrappers.pop(key))
-        wrapper = Wrapper(module, places.here(), weights, reduced)
+        wrapper = Wrapper(self.trace.recorder.hold(module), places.here(), weights, reduced)
         self.wrappers[id(module)] = wrapper
         if self._is_cured(wrapper):
             torch_api.replace_reducer(module)
 
+    def _forget_the_dead(self) -> None:
+        for key in [key for key, wrapper in self.wrappers.items() if wrapper.module is None]:
+            self._report_consumed(self.wrappers.pop(key))
+
     def adopt(self, thing: Any) -> None:
-        if isinstance(thing, DistributedDataParallel):
+        if issubclass(type(thing), DistributedDataParallel):
             self._note_wrapper(thing)
             wrapper = self.wrappers[id(thing)]
             # What was frozen when it was built is not known, nor whether a forward pass has armed it.
@@ -94,6 +100,7 @@ class Wrappers(Observer):
         is_join = name in JOINS and bool(call.results) and not call.results[0].requires_grad
         if not self.wrappers or not (is_join or name in COLLECTIVES):
             return
+        self._forget_the_dead()
         addresses = set(map(torch_api.address, call.inputs))
         for wrapper in self.wrappers.values():
             takes_own = not addresses.isdisjoint(_addresses(wrapper))
@@ -107,6 +114,7 @@ class Wrappers(Observer):
     def after_backward(self, backward: BackwardCall) -> None:
         if not self.wrappers or not backward.accumulates:
             return
+        self._forget_the_dead()
         leaves = set(map(id, self.trace.recorder.nested_leaves or ()))
         for wrapper in self.wrappers.values():
             reached = leaves & wrapper.weights.keys()
@@ -128,6 +136,7 @@ class Wrappers(Observer):
         wrapper.is_armed = False
 
     def before_step(self, parameters: list[torch.Tensor]) -> None:
+        self._forget_the_dead()
         for wrapper in self.wrappers.values():
             if wrapper.suspicion and not wrapper.weights.keys().isdisjoint(map(id, parameters)):
                 if not wrapper.is_managed and torch.distributed.get_world_size(wrapper.module.process_group) > 1:
@@ -174,7 +183,7 @@ def _names(wrapper: Wrapper, weights: set[int]) -> list[str]:
 
 
 def _addresses(wrapper: Wrapper) -> set[int]:
-    weights = list(wrapper.module.parameters())
+    weights = torch_api.weights_in(wrapper.module)
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     return set(map(torch_api.address, weights + gradients))
 

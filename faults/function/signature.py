@@ -22,7 +22,7 @@ Inputs = Sequence["Input | None"]
 
 
 def inputs_of(arguments: Sequence[Any]) -> Inputs:
-    return [_input(argument) if isinstance(argument, torch.Tensor) else None for argument in arguments]
+    return [_input(argument) if issubclass(type(argument), torch.Tensor) else None for argument in arguments]
 
 
 def _input(tensor: torch.Tensor) -> Input:

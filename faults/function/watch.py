@@ -47,8 +47,10 @@ class Functions(Observer):
 
     def install(self, patches: Patches) -> None:
         def declared(kind: type, **options: Any) -> None:
-            self._wrap(patches, kind)
+            super(torch.autograd.Function, kind).__init_subclass__(**options)  # pyright: ignore[reportArgumentType]
+            wrap(kind)
 
+        wrap = patches.hook(functools.partial(self._wrap, patches))
         for kind in _subclasses(torch.autograd.Function):
             self._wrap(patches, kind)
         patches.replace(torch.autograd.Function, "__init_subclass__", classmethod(declared))
@@ -58,11 +60,9 @@ class Functions(Observer):
         arounds: dict[str, Callable[..., Any]] = {"backward": self._backward}
         arounds["setup_context" if is_split else "forward"] = self._setup_context if is_split else self._forward
         for name, around in arounds.items():
-            method = getattr(kind, name)
-            defined = places.definition(method)
+            defined = places.definition(getattr(kind, name))
             if name in vars(kind) and defined and places.is_users(defined[0][0].co_filename):
-                wrapper = _standing_in(method, functools.partial(around, kind.__qualname__, defined))
-                patches.replace(kind, name, staticmethod(wrapper))
+                patches.wrap(kind, name, _standing_in(functools.partial(around, kind.__qualname__, defined)))
 
     def _is_cured(self, kind: Kind, *arguments: Any) -> bool:
         return list(arguments) in self.violations.cures(kind)
@@ -173,11 +173,10 @@ class Functions(Observer):
         return signature.zeros(inputs) if positions is None else signature.padded(gradients, positions, inputs)
 
 
-def _standing_in(method: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+def _standing_in(around: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # One Function may call another's `forward` as a plain function.
-        is_autograds = bool(args) and isinstance(args[0], torch.autograd.function.BackwardCFunction)
+        is_autograds = bool(args) and issubclass(type(args[0]), torch.autograd.function.BackwardCFunction)
         if (
             kwargs
             or not is_autograds
@@ -205,7 +204,7 @@ def _subclasses(kind: type) -> Iterator[type]:
 
 
 def _versions(values: Sequence[Any]) -> dict[int, int]:
-    tensors = ((position, value) for position, value in enumerate(values) if isinstance(value, torch.Tensor))
+    tensors = ((position, value) for position, value in enumerate(values) if issubclass(type(value), torch.Tensor))
     return {position: torch_api.version(tensor) for position, tensor in tensors}
 
 

@@ -41,7 +41,8 @@ class LegalWrites(Observer):
         self.leaf_writes = LeafWrites(self.faults, self.ledger)
         # For a view that came with others from one call: that call, and the view's version then.
         self.split_views = WeakIdKeyDictionary()
-        self.restricted_views = WeakIdKeyDictionary()  # in real training: where each got its restriction
+        # In real training: where each view got its restriction.
+        self.restricted_views: torch_api.ByIdentity[places.Frames] = torch_api.ByIdentity()
         self.inference = Inference(self.history, self.faults)
 
     def install(self, patches: Patches) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import weakref
 from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Sequence
@@ -16,7 +15,7 @@ import torch
 from ...probe import places
 from ...probe.recording import holders
 from ...probe.recording.graph import Graph, is_leaf
-from ...probe.torch_api import Node
+from ...probe.torch_api import Node, Reference, weakly
 from ...probe.tracing.history import Mark, mark_of, node_of
 
 FEWEST_PASSES = 3
@@ -28,7 +27,7 @@ class Pile:
     holder: str  # the expression, without subscripts
     values: list[Mark]  # of what one pass has added
     tops: list[Mark]  # a backward that uses the pile runs through one of these
-    tensors: list[weakref.ref[torch.Tensor]]  # those of a container
+    tensors: list[Reference]  # those of a container
     is_spent: bool  # whether a backward has freed a part of its graphs, so that no later one could use them
 
 
@@ -57,7 +56,7 @@ def _held() -> Iterator[tuple[str, torch.Tensor]]:
     for frame in islice(places.user_frames(), places.DEPTH):
         for route in holders.routes(frame, any_key=True):
             expression, tensor = route[-1]
-            if not any(isinstance(held, deque) and held.maxlen for _, held in route):
+            if not any(issubclass(type(held), deque) and held.maxlen for _, held in route):
                 yield SUBSCRIPT.sub("", expression), tensor
 
 
@@ -67,7 +66,7 @@ def _in_container(holder: str, tensors: list[torch.Tensor]) -> Pile | None:
     if not _are_passes(nodes):
         return None
     marks = list(map(_mark, nodes))
-    return Pile(holder, marks[:1], marks, [weakref.ref(tensor) for tensor in tensors], _is_spent(nodes[0]))
+    return Pile(holder, marks[:1], marks, list(map(weakly, tensors)), _is_spent(nodes[0]))
 
 
 def _in_total(holder: str, total: torch.Tensor, backwards: Sequence[int]) -> Pile | None:

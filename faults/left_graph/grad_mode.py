@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...probe import places
+from ...probe import places, torch_api
 from ...probe.patches import Patches
 from ...probe.protocol import Place
 
@@ -33,10 +31,10 @@ class GradMode:
 
     def install(self, patches: Patches) -> None:
         switch = torch.set_grad_enabled
-        _call_before(patches, switch, "__init__", self._note_switch)
+        torch_api.call_before(patches, switch, "__init__", self._note_switch)
         for block in (torch.no_grad, switch):
-            _call_before(patches, block, "__enter__", self._open)
-            _call_before(patches, block, "__exit__", self._close)
+            torch_api.call_before(patches, block, "__enter__", self._open)
+            torch_api.call_after(patches, block, "__exit__", self._close)
 
     def _note_switch(self, _: Any, mode: bool) -> None:
         # torch's own blocks use the switch too.
@@ -55,14 +53,3 @@ class GradMode:
         # The block may be older than the probe.
         if len(self.scopes) > 1:
             self.scopes.pop()
-
-
-def _call_before(patches: Patches, kind: type, name: str, callback: Callable[..., None]) -> None:
-    method = getattr(kind, name)
-
-    @functools.wraps(method)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        callback(*args, **kwargs)
-        return method(*args, **kwargs)
-
-    patches.replace(kind, name, watched)

@@ -31,7 +31,7 @@ class Exits(Observer):
         super().__init__(trace)
         self.cuts: dict[places.Frames, str] = {}  # since the last backward
         self.unrecorded: dict[Place, None] = {}  # where weights were used under `no_grad`, since then
-        self.sunk: list[tuple[Fault, list[torch.Tensor]]] = []  # with the leaves behind the value
+        self.sunk: list[tuple[Fault, list[torch_api.Reference]]] = []  # with the leaves behind the value
         # A generator of its own leaves the program's random stream alone.
         self.generator = torch.Generator(device="cpu").manual_seed(0)
         self.derivative_without_mode: places.Frames = ()  # the last one, if grad mode was off
@@ -141,7 +141,7 @@ class Exits(Observer):
     def finish(self) -> None:
         untrained = self.trace.recorder.owners.keys() - self.ledger.trained()
         for fault, leaves in self.sunk:
-            fault["facts"]["starves"] = any(id(leaf) in untrained for leaf in leaves)
+            fault["facts"]["starves"] = any(id(leaf()) in untrained for leaf in leaves)
 
     def _cut_sites(self) -> list[RecordedSite]:
         found = []
@@ -164,7 +164,7 @@ class Exits(Observer):
         found: dict[SiteRole, list[RecordedSite]] = {"reads": reads, "stores": reads, "cuts": self._cut_sites()}
         stacks: dict[Role, places.Frames] = {"made": made, "used": operation.frames}
         fault = self.faults.add(kind, key, stacks, found, facts)
-        self.sunk.append((fault, Graph([tensor]).leaves))
+        self.sunk.append((fault, list(map(self.trace.recorder.hold, Graph([tensor]).leaves))))
 
 
 def _holders(tensor: torch.Tensor, sink: Operation) -> list[tuple[Place, str, list[str]]]:

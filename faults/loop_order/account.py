@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...probe.places import Frames
+from ...probe.torch_api import Reference
 from ...probe.tracing.violation_log import When
 
 
@@ -45,7 +45,9 @@ class Account:
     lost: list[Loss] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)  # of the gradients that are held
     # The gradients that the last step consumed, by their weight's id, for as long as nothing has cleared them.
-    spent: dict[int, weakref.ref[Any]] = field(default_factory=dict)
+    spent: dict[int, Reference] = field(default_factory=dict)
+    # The gradients that the last backward left, by their weight's id.
+    left: dict[int, Reference] = field(default_factory=dict)
     stepped_at: int = 0  # a clock
     clearing: Frames = ()  # the last `zero_grad`
     has_had_backward: bool = False

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-import weakref
+import itertools
 from collections.abc import Callable
+from types import GeneratorType
 from typing import Any
 
 import torch
 
 from ...probe import torch_api
 from ...probe.patches import Patches
+from ...probe.tracing.history import tensors_in
 
 CLIPPING = ("clip_grad_norm_", "clip_grad_value_")
 # As torch has them, for the cures.
@@ -20,24 +22,32 @@ ORIGINALS: dict[str, Callable[..., Any]] = {name: getattr(torch.nn.utils, name) 
 AroundClip = Callable[[str, "list[torch.Tensor]", Any, Any, Callable[[], Any]], Any]
 
 
-def watch_clipping(patches: Patches, around: AroundClip) -> None:
+def watch_clipping(patches: Patches, around: AroundClip, is_live: bool) -> None:
+    home = torch.nn.utils.clip_grad
     for name in CLIPPING:
-        watched = _watched(name, around)
-        patches.replace(torch.nn.utils, name, watched)
-        patches.replace(torch.nn.utils.clip_grad, name, watched)
+        is_exported = getattr(torch.nn.utils, name) is getattr(home, name)
+        patches.wrap(home, name, functools.partial(_after_clipping if is_live else _around_clipping, name, around))
+        if is_exported:
+            patches.replace(torch.nn.utils, name, getattr(home, name))
 
 
-def _watched(name: str, around: AroundClip) -> Callable[..., Any]:
-    clip = ORIGINALS[name]
+def _around_clipping(name: str, around: AroundClip, clip: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch_api.is_compiling():
+        return clip(parameters, *args, **kwargs)
+    weights = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    return around(name, weights, args, kwargs, lambda: clip(weights, *args, **kwargs))
 
-    @functools.wraps(clip)
-    def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch_api.is_compiling():
-            return clip(parameters, *args, **kwargs)
-        weights = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        return around(name, weights, args, kwargs, lambda: clip(weights, *args, **kwargs))
 
-    return watched
+def _after_clipping(name: str, around: AroundClip, clip: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> None:
+    """A generator can be read only once, and in real training that has to be by torch."""
+    weights = tensors_in(parameters, depth=1)
+    if not weights and not issubclass(type(parameters), (list, tuple)):
+        is_generator = type(parameters) is GeneratorType
+        noting = (weights.append(weight) or weight for weight in parameters)
+        # torch warns of an empty generator, and of no other empty iterable.
+        parameters = noting if is_generator else itertools.chain(noting)
+    result = clip(parameters, *args, **kwargs)
+    around(name, weights, args, kwargs, lambda: result)
 
 
 class Scalers:
@@ -50,32 +60,30 @@ class Scalers:
 
     def install(self, patches: Patches, before_unscaling: Callable[[Any], None]) -> None:
         """`before_unscaling` gets each optimizer whose gradients the scaler finds still scaled."""
-        kind = torch_api.GRAD_SCALER
-        scale, get_scale, unscale, step = kind.scale, kind.get_scale, kind.unscale_, kind.step
 
-        def scaling(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            self.last = weakref.ref(scaler)
+        def scaling(scale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self.last = torch_api.weakly(scaler)
             self.is_read = False
             self.unscaled_early.clear()
             return scale(scaler, *args, **kwargs)
 
-        def reading(scaler: Any) -> float:
+        def reading(get_scale: Any, scaler: Any) -> float:
             self.is_read = True
             return get_scale(scaler)
 
-        def unscaling(scaler: Any, optimizer: Any) -> None:
+        def unscaling(unscale: Any, scaler: Any, optimizer: Any) -> None:
             if id(optimizer) not in self.unscaled_early:
                 before_unscaling(optimizer)
                 unscale(scaler, optimizer)
 
-        def stepping(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        def stepping(step: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             # A fused optimizer unscales in its own kernel.
             before_unscaling(optimizer)
             return step(scaler, optimizer, *args, **kwargs)
 
         wrappers: dict[str, Any] = {"scale": scaling, "get_scale": reading, "unscale_": unscaling, "step": stepping}
         for name, watched in wrappers.items():
-            patches.replace(kind, name, functools.wraps(getattr(kind, name))(watched))
+            patches.wrap(torch_api.GRAD_SCALER, name, watched)
 
     def are_scaled(self, optimizer: Any) -> bool:
         scaler = self.last()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.recording.state import parameters_of
+from ...probe.recording.state import gradient_of, parameters_of
 from ...probe.tracing.history import between, tick
 from ...probe.tracing.violation_log import PROVEN, Judgement, When
 from ...probe.vocabulary import Role
@@ -38,7 +37,7 @@ class Order(Observer):
     def install(self, patches: Patches) -> None:
         self.cures.install(patches)
         self.scalers.install(patches, self._before_unscaling)
-        watch_clipping(patches, self._clip)
+        watch_clipping(patches, self._clip, self.trace.is_live)
 
     def install_awake(self, patches: Patches) -> None:
         # `on_zero_grad` cannot call one off.
@@ -72,9 +71,6 @@ class Order(Observer):
             self.accounts[number] = Account(number)
         return self.accounts[number]
 
-    def _optimizer(self, account: Account) -> Any:
-        return next((each for each, number in self.recorder.optimizers.items() if number == account.number), None)
-
     def intercept(self, call: Call) -> Callable[[Call], Any] | None:
         return self._backward_and_step if self.cures.postponed and call.operation.name == "backward" else None
 
@@ -87,7 +83,7 @@ class Order(Observer):
             return
         for account in filter(self.cures.must_clear, self._accounts_of(backward.graph.leaves)):
             with torch_api.unobserved():
-                for weight in parameters_of(self._optimizer(account)):
+                for weight in parameters_of(self.recorder.optimizer(account.number)):
                     weight.grad = None
             account.held = []
 
@@ -95,7 +91,10 @@ class Order(Observer):
         if not backward.accumulates:
             return
         this = Backward(places.here(), tick())
-        for account in self._accounts_of(self.recorder.nested_leaves or ()):
+        leaves = self.recorder.nested_leaves or ()
+        left = {id(leaf): torch_api.weakly(leaf.grad) for leaf in leaves if gradient_of(leaf) is not None}
+        for account in self._accounts_of(leaves):
+            account.left = left
             account.has_had_backward = True
             account.held.append(this)
             del account.held[:-MOST_HELD]
@@ -113,7 +112,7 @@ class Order(Observer):
 
     def _is_whole(self, account: Account, cleared: list[torch.Tensor]) -> bool:
         """To clear only a part is a way to freeze it."""
-        optimizer = self._optimizer(account)
+        optimizer = self.recorder.optimizer(account.number)
         return optimizer is not None and set(map(id, parameters_of(optimizer))) <= set(map(id, cleared))
 
     def _discard(self, account: Account, frames: places.Frames) -> None:
@@ -136,7 +135,7 @@ class Order(Observer):
             return run()
 
         for account in self._accounts_of(weights):
-            optimizer = self._optimizer(account)
+            optimizer = self.recorder.optimizer(account.number)
             if optimizer is None:
                 continue
             given = set(map(id, weights))
@@ -159,7 +158,8 @@ class Order(Observer):
         return result
 
     def _before_unscaling(self, optimizer: Any) -> None:
-        account = self.accounts.get(self.recorder.optimizers.get(optimizer, -1))
+        number = self.recorder.optimizers.get(optimizer)
+        account = None if number is None else self.accounts.get(number)
         if account is None:
             return
         for clip in account.clips:
@@ -203,6 +203,8 @@ class Order(Observer):
     def _note_losses(self, account: Account, weights: list[torch.Tensor], step: places.Frames) -> None:
         """A loss goes by its backward, its `zero_grad`, and whether this step shows that it was meant to count."""
         lost, account.lost = account.lost, []
+        if account.held and _has_made_its_own(account, weights):
+            return
         consumed = {backward.frames for backward in account.held}
         is_idle = not consumed and not any(_has_gradient(weight) for weight in weights)
         keys = set()
@@ -224,8 +226,8 @@ class Order(Observer):
             account.stepped_at = tick()
             # What a closure or a sleeping loop has done is not known.
             is_followed = account.last_places[1] is places.here()
-            with_gradient = (weight for weight in parameters if is_followed and weight.grad is not None)
-            account.spent = {id(weight): weakref.ref(weight.grad) for weight in with_gradient}
+            with_gradient = (weight for weight in parameters if is_followed and gradient_of(weight) is not None)
+            account.spent = {id(weight): torch_api.weakly(weight.grad) for weight in with_gradient}
 
     def review(self, is_last: bool) -> None:
         self.finish()
@@ -262,8 +264,19 @@ class Order(Observer):
             self.violations.add(DISCARDED, cure, stacks, judgement=judgement, when=when)
 
 
+def _has_made_its_own(account: Account, weights: list[torch.Tensor]) -> bool:
+    """Whether the step takes other gradients than the last backward left, and so may have those of earlier ones.
+
+    Private training collects each sample's in hooks, clears `.grad` after each pass, and sets it for the step.
+    """
+    reached = [weight for weight in weights if id(weight) in account.left and gradient_of(weight) is not None]
+    return bool(reached) and all(account.left[id(weight)]() is not weight.grad for weight in reached)
+
+
 def _has_gradient(weight: torch.Tensor) -> bool:
-    return weight.grad is not None and (torch_api.is_sparse(weight.grad) or bool(weight.grad.any()))
+    gradient = gradient_of(weight)
+    # Asking a DTensor would be a collective, which the other ranks may not be making.
+    return gradient is not None and (not torch_api.is_plain(gradient) or bool(gradient.any()))
 
 
 OBSERVERS = (Order,)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...probe import torch_api
 from ...probe.observer import Call
+from ...probe.patches import Patches
 from ...probe.recording.graph import is_leaf
 from ...probe.torch_api import Node
 from ...probe.tracing.history import is_in_place, mark_of, node_of
@@ -36,11 +38,14 @@ def with_whole_operands(call: Call, run: Callable[[Call], Any]) -> Any:
     return run(call)
 
 
-def hook_nodes(call: Call, suspect: Suspect, origins: Origins, mends: bool) -> None:
+def hook_nodes(call: Call, suspect: Suspect, origins: Origins, patches: Patches) -> None:
     """The operation's own nodes are those that have no mark yet."""
-    # A hook keeps the operand alive, which real training can afford only where it is likely to be needed.
-    if not (mends or suspect.positions or canonical(call.operation.name) in WITH_POLES - {"mul"} | DOMAINS.keys()):
-        return
+    if origins.is_live:
+        # Each hook costs time in the backward, so only the likely operations get one.
+        if not suspect.positions and canonical(call.operation.name) not in WITH_POLES - {"mul"} | DOMAINS.keys():
+            return
+        # The hook lives as long as the node, and would keep what checkpointing or the backward frees.
+        suspect = replace(suspect, operand=None)
     pending = [node_of(result) for result in call.results]
     seen = set()
     while pending:
@@ -50,11 +55,7 @@ def hook_nodes(call: Call, suspect: Suspect, origins: Origins, mends: bool) -> N
         seen.add(node)
         children = [child for child, _ in node.next_functions]
         pending += children
-        node.register_hook(functools.partial(_mended if mends else _noticed, suspect, origins, children))
-
-
-def _noticed(suspect: Suspect, origins: Origins, children: list[Node], given: Gradients, taken: Gradients) -> None:
-    _mended(suspect, origins, children, given, taken)
+        node.register_hook(patches.hook(functools.partial(_mended, suspect, origins, children)))
 
 
 def _mended(suspect: Suspect, origins: Origins, children: list[Node], given: Gradients, taken: Gradients) -> Any:
@@ -72,7 +73,7 @@ def _mended(suspect: Suspect, origins: Origins, children: list[Node], given: Gra
             if not can_mend or _loses_gradient(suspect, elements, taken[0]):
                 origins.blame(NOT_FINITE, suspect, elements)
                 return None
-            if not origins.is_blamed(UNDEFINED, suspect) and not _is_stopped(gradient, children[position]):
+            if not origins.is_blamed(UNDEFINED, suspect) and not _is_stopped(gradient, children[position], origins):
                 origins.blame(SINGULAR, suspect, elements)
             mended[position] = gradient.masked_fill(elements, 0)
         return tuple(mended)
@@ -93,9 +94,11 @@ def _is_moderate(gradient: torch.Tensor | None) -> bool:
     return gradient.abs().max().item() < math.pow(torch.finfo(gradient.dtype).max, 0.75)
 
 
-def _is_stopped(gradient: torch.Tensor, child: Node) -> bool:
+def _is_stopped(gradient: torch.Tensor, child: Node, origins: Origins) -> bool:
     """Whether the next node lets none of it through, so that it does no harm."""
     if not torch_api.kind_of_node(child).startswith(GATES):
         return False
+    if origins.is_live and torch_api.has_hooked_tensors(child):
+        return True
     passed = child(gradient)
     return all(map(is_finite, passed if isinstance(passed, tuple) else (passed,)))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probe import places, torch_api
 from ...probe.observer import Call
@@ -38,7 +37,8 @@ class Suspect:
     """An operation, with what is needed to report it later."""
 
     operation: Operation
-    operand: torch.Tensor  # the one that has the edge, without its graph
+    operand: torch.Tensor | None  # the one that has the edge, without its graph; real training does not keep it
+    dtype: torch.dtype  # the operand's
     origins: tuple[Origin, ...]  # of what was not finite among its inputs
     positions: list[int]  # those inputs
     exponent: float | None = None
@@ -49,7 +49,8 @@ class Origins:
         self.violations = violations
         self.is_live = is_live  # A run that cures puts numbers in the place of undefined values, and blames them then.
         self.cure = cure
-        self.known = WeakIdKeyDictionary()  # for each tensor that is not finite
+        # For each tensor that is not finite.
+        self.known: torch_api.ByIdentity[tuple[Origin, ...]] = torch_api.ByIdentity()
 
     def suspect(self, call: Call) -> Suspect:
         """Called before the operation, which may overwrite its input."""
@@ -67,7 +68,7 @@ class Origins:
         operand = call.inputs[-1 if name == "div" else 0].detach()
         numbers = [argument for argument in call.args[1:] if isinstance(argument, (int, float))]
         exponent = numbers[0] if name == "pow" and numbers else None
-        return Suspect(call.operation, operand, tuple(origins[:MOST_ORIGINS]), positions, exponent)
+        return Suspect(call.operation, operand, operand.dtype, tuple(origins[:MOST_ORIGINS]), positions, exponent)
 
     def note(self, call: Call, suspect: Suspect | None) -> None:
         for result in call.results:
@@ -100,13 +101,19 @@ class Origins:
 
 
 def is_checked(tensor: Any) -> bool:
-    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+    # torch computes next to nothing in a float of one byte.
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or tensor.element_size() == 1:
         return False
     return torch_api.is_plain(tensor) and torch_api.has_values(tensor)
 
 
 def is_finite(tensor: Any) -> bool:
-    return not is_checked(tensor) or bool(tensor.detach().isfinite().all())
+    """`isfinite` would take more memory than the tensor itself."""
+    if not is_checked(tensor):
+        return True
+    values = torch_api.unwrapped(tensor).detach()
+    # A sum of finite numbers may overflow.
+    return math.isfinite(values.sum().item()) or all(math.isfinite(end.item()) for end in (values.max(), values.min()))
 
 
 def broadcasts(operand: torch.Tensor, result: torch.Tensor) -> bool:
@@ -127,12 +134,12 @@ def _facts(suspect: Suspect, elements: torch.Tensor) -> dict[Fact, Any]:
     share = f"{int(elements.sum())} of {elements.numel()} elements"
     detail = f"`{name}` is the first operation to fail, for {share}"
     operand = suspect.operand
-    if elements.any() and broadcasts(operand, elements):
+    if operand is not None and torch_api.is_plain(operand) and elements.any() and broadcasts(operand, elements):
         example = operand.expand(elements.shape)[elements].flatten()[0].item()
         detail += f", where its {'divisor' if name == 'div' else 'input'} is {example:.9g}"
     return {
         "user": name,
-        "dtype": str(operand.dtype).removeprefix("torch."),
+        "dtype": str(suspect.dtype).removeprefix("torch."),
         "positions": suspect.positions,
         "value": suspect.exponent,
         "detail": detail,

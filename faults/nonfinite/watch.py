@@ -11,6 +11,7 @@ import torch
 
 from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.patches import Patches
 from ...probe.protocol import Tensor
 from ...probe.tracing.violation_log import When
 from ...probe.vocabulary import Fact
@@ -89,13 +90,20 @@ class Mending(Observer):
     def takes_part(cls, trace: Trace) -> bool:
         return bool(trace.violations.cures(MEND_GRADIENTS)) or trace.is_live
 
+    def install(self, patches: Patches) -> None:
+        self.patches = patches
+
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
         self.suspect = None
         if call.is_in_step or not call.inputs or torch_api.in_transform():
             return run(call)
-        self.suspect = self.origins.suspect(call)
+        suspect = self.origins.suspect(call)
         if self.trace.is_live:
-            return run(call)
+            # An operation that raises, as the last one of a recomputation does, must not leave its operand here.
+            result = run(call)
+            self.suspect = suspect
+            return result
+        self.suspect = suspect
         if call.is_tracked:
             run = functools.partial(gradients.with_whole_operands, run=run)
         if self.widening:
@@ -103,11 +111,12 @@ class Mending(Observer):
         return self.values.run(call, self.suspect, run) if self.values else run(call)
 
     def on_operation(self, call: Call) -> None:
+        suspect, self.suspect = self.suspect, None
         if torch_api.in_transform():
             return
-        self.origins.note(call, self.suspect)
-        if call.is_tracked and self.suspect:
-            gradients.hook_nodes(call, self.suspect, self.origins, mends=not self.trace.is_live)
+        self.origins.note(call, suspect)
+        if call.is_tracked and suspect:
+            gradients.hook_nodes(call, suspect, self.origins, self.patches)
 
 
 def _first_broken(tensors: list[Tensor]) -> str:

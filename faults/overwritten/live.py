@@ -1,146 +1,223 @@
-"""In real training, backward reads each saved tensor as it is, and a write that autograd refuses raises as ever."""
+"""Notices overwritten tensors in real training, where autograd has to save, check and free them as it always does.
+
+Saved-tensor hooks would change all three. So after each operation this notes what its nodes have saved, without keeping
+any of it, and looks again when a node is about to run.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ...probe import torch_api
+from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Fault
-from ...probe.tracing.history import SELF_UPDATING, Operation
-from .copies import Copies, Snapshot
+from ...probe.recording.graph import is_leaf
+from ...probe.torch_api import Node
+from ...probe.tracing.history import SELF_UPDATING, Operation, extent, mark_of, node_of, tensors_in
 from .memory import fingerprint
 from .recomputation import observe_recomputation
-from .snapshots import VERSION_ERROR, Saved, Snapshots
+from .reporting import VERSION_ERROR, Overwrites, Victim
 
-ANOMALY_HINT = (
-    "Hint: enable anomaly detection to find the operation that failed to compute its gradient, with "
-    "torch.autograd.set_detect_anomaly(True, check_nan=False)."
-)
 # Their gradients depend only on signs or on equality, which a write may well keep.
 INSENSITIVE = ("relu", "relu_", "leaky_relu", "threshold", "abs", "clamp", "max", "min", "maximum", "minimum", "apply")
+INFERENCE_ERROR = "Inference tensors cannot be saved for backward"
+# In torch's message: the shape of the saved tensor, and the version at which it was saved.
+SHAPE_AND_VERSION = re.compile(r"\[\S+ (\[[\d, ]*\])\].* expected version (\d+)")
 
 
-class Fingerprints(Copies):
-    """Copies would take memory that the program may need."""
+class Noted(NamedTuple):
+    """A tensor as it was when a node saved it."""
 
-    def take(self, live: torch.Tensor, is_about_to_change: bool) -> Snapshot:
-        snapshot = Snapshot(live)
-        if torch_api.has_bits(live) and torch_api.has_values(live):
-            snapshot.fingerprint = fingerprint(live)
-        return snapshot
-
-
-@dataclass(eq=False)
-class Kept:
-    """With what torch's own message says of the tensor."""
-
-    live: torch.Tensor
+    name: str  # in the node
+    victim: Victim
+    shape: torch.Size
     version: int
-    maker: str
-    saved: Saved | None  # None if the probe failed
+    positions: list[int]  # among the operation's tensors
+    digest: int | None
 
 
-class LiveSnapshots(Snapshots):
+class Inputs(NamedTuple):
+    """Those of an operation, before it ran."""
+
+    tensors: Sequence[torch.Tensor]
+    addresses: list[int]
+    versions: list[int]
+
+    @classmethod
+    def of(cls, tensors: Sequence[torch.Tensor]) -> Inputs:
+        return cls(tensors, list(map(torch_api.address, tensors)), list(map(torch_api.version, tensors)))
+
+
+class LiveOverwrites(Overwrites):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.copies = Fingerprints((), trace.recorder)
-        self.unsettled_faults: list[tuple[Saved, Fault]] = []  # of writes that the program may yet take back
+        self.before: tuple[Inputs, set[Node]] | None = None  # for the operation that has just run
+        self.suspects: list[Noted] = []  # what torch may refuse, of the node that the backward has reached
+        # Silent writes that the program may yet take back, each with the tensor and its old digest.
+        self.unsettled: list[tuple[Fault, torch.Tensor, int | None]] = []
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
         return trace.is_live
 
     def install(self, patches: Patches) -> None:
-        """The program's own hooks, and those of checkpointing, are left alone."""
-        self.hooks = torch_api.DefaultHooks(torch.autograd.graph.saved_tensors_hooks(self._keep, self._fetch))
-        self.hooks.install(patches)
+        self.patches = patches
+        patches.wrap(torch.autograd.Function, "apply", self._apply)
         observe_recomputation(patches, lambda: self.backward and self.trace.recorder.listener)
 
-    def _keep(self, tensor: torch.Tensor) -> Kept:
-        with torch_api.aside():
-            if tensor.is_inference():
-                self._note_inference(tensor)
-                # torch's own error
-                raise RuntimeError("Inference tensors cannot be saved for backward")
-            node = tensor.grad_fn
-            maker = f", which is output {tensor.output_nr} of {node.name()}," if node else ""
-            kept = Kept(tensor.detach(), torch_api.version(tensor), maker, None)
-        with self._guarded():
-            kept.saved = self.pack(tensor)
-        return kept
-
-    def _note_inference(self, tensor: torch.Tensor) -> None:
-        restriction = self.history.storage(tensor).restriction
-        if restriction and self.operation:
-            self._report_inference(Saved(Snapshot(tensor), 0, self.operation), restriction[1])
-
-    def _fetch(self, kept: Kept) -> torch.Tensor:
-        with torch_api.aside():
-            version = torch_api.version(kept.live)
-            if kept.saved and self.backward:
-                with self._guarded():
-                    self._look_at(kept.saved, version != kept.version, self.backward)
-            if version != kept.version:
-                # Under any saved-tensor hook, torch does not check.
-                tensor = f"[{kept.live.type()} {list(kept.live.shape)}]{kept.maker}"
-                versions = f"is at version {version}; expected version {kept.version} instead"
-                raise RuntimeError(f"{VERSION_ERROR}: {tensor} {versions}. {ANOMALY_HINT}")
-        return kept.live
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.faults.record["unobserved"].append(f"{type(error).__name__}: {error}")
-
-    def _look_at(self, saved: Saved, is_newer: bool, backward: Operation) -> None:
-        if not is_newer and (saved.operation.name in SELF_UPDATING or not _has_changed(saved)):
-            return
-        known = len(self.faults.record["faults"])
-        self._report(saved, is_newer, backward)
-        for fault in self.faults.record["faults"][known:]:
-            fault["facts"]["positions"] = list(saved.positions)
-            fault["facts"]["possible"] = not is_newer and saved.operation.name in INSENSITIVE
-            if not is_newer:
-                # Until the step shows otherwise.
-                fault["facts"]["undone"] = True
-                self.unsettled_faults.append((saved, fault))
+    def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        if not call.is_tracked or torch_api.in_transform():
+            return run(call)
+        before = Inputs.of(call.inputs), set(map(node_of, call.inputs))
+        with self._noting_inference(call.operation, call.inputs):
+            result = run(call)
+        self.before = before
+        return result
 
     def on_operation(self, call: Call) -> None:
-        for saved in self.packed:
-            address = torch_api.address(saved.live)
-            saved.positions = [
-                index for index, tensor in enumerate(call.inputs) if torch_api.address(tensor) == address
-            ]
         super().on_operation(call)
+        before, self.before = self.before, None
+        if before:
+            inputs, older = before
+            for node in _new_nodes(call.results, older):
+                self._note(node, call.operation, inputs, call.results)
+
+    def _apply(self, apply: Any, kind: type, /, *args: Any, **kwargs: Any) -> None:
+        """A custom Function is no operation that a mode sees. It saves its tensors once its forward is over."""
+        tensors = [tensor for tensor in tensors_in(args) if not torch_api.is_lazy(tensor)]
+        with self._noting_inference(Operation("apply", places.here()), tensors):
+            results = tensors_in(apply(kind, *args, **kwargs))
+        if torch_api.in_transform():
+            return
+        for node in set(map(node_of, results)):
+            if isinstance(node, torch.autograd.function.BackwardCFunction) and not mark_of(node):
+                self._note(node, Operation("apply", places.here()), Inputs.of(tensors), results)
+
+    @contextlib.contextmanager
+    def _noting_inference(self, saver: Operation, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            refused = [tensor for tensor in inputs if INFERENCE_ERROR in str(error) and tensor.is_inference()]
+            for tensor in refused[:1]:
+                if restriction := self.history.storage(tensor).restriction:
+                    self.report_inference(tensor, saver, restriction[1])
+            raise
+
+    def _note(self, node: Node, saver: Operation, inputs: Inputs, results: list[torch.Tensor]) -> None:
+        if self.trace.sleep.hooks.count > 0:
+            # The program's own hooks, and those of checkpointing, are left alone.
+            return
+        if torch_api.hides_saved_tensors(node):
+            # It may have saved any of these, and torch's message will tell which.
+            saved = {**{f"input {n}": each for n, each in enumerate(inputs.tensors)}, "result": results[0]}
+        else:
+            saved = torch_api.saved_by(node)
+        noted = [self._noted(name, tensor, saver, inputs, results) for name, tensor in saved.items()]
+        if noted:
+            node.register_prehook(self.patches.hook(functools.partial(self._before_node, noted)))
+
+    def _noted(
+        self, name: str, tensor: torch.Tensor, saver: Operation, inputs: Inputs, results: list[torch.Tensor]
+    ) -> Noted:
+        address = torch_api.address(tensor)
+        positions = [position for position, other in enumerate(inputs.addresses) if other == address]
+        is_result = address in map(torch_api.address, results)
+        is_output = is_result and (not positions or name.startswith("result") or saver.name == "apply")
+        # An operation in place may have overwritten the input that it saved.
+        version = inputs.versions[positions[0]] if positions and not is_output else torch_api.version(tensor)
+        victim = Victim(saver, self.history.storage(tensor), address, extent(tensor), is_output)
+        shape = torch.Size() if tensor.is_nested else tensor.shape
+        return Noted(name, victim, shape, version, positions, _digest(tensor))
+
+    def _before_node(self, noted: list[Noted], gradients: Any) -> None:
+        if self.backward is None:
+            return
+        node = torch_api.running_node()
+        saved = {} if node is None else torch_api.saved_by(node)
+        self.suspects = []
+        for each in noted:
+            tensor = saved.get(each.name)
+            if tensor is None or torch_api.version(tensor) != each.version:
+                self.suspects.append(each)
+            elif _is_silently_overwritten(each, tensor):
+                for fault in self._report(each, False, self.backward):
+                    # Until the step shows otherwise.
+                    fault["facts"]["undone"] = True
+                    self.unsettled.append((fault, tensor.detach(), each.digest))
+
+    @contextlib.contextmanager
+    def during(self, backward: Operation, stale_before: int, is_meant_to_fail: bool) -> Iterator[None]:
+        self.suspects = []
+        with super().during(backward, stale_before, is_meant_to_fail):
+            try:
+                yield
+            except RuntimeError as error:
+                if VERSION_ERROR in str(error) and (refused := self._refused(str(error))):
+                    self._report(refused, True, backward)
+                raise
+
+    def _refused(self, message: str) -> Noted | None:
+        """Which of the running node's tensors torch's message is about."""
+        match = SHAPE_AND_VERSION.search(message)
+        wanted = match and match.groups()
+        fitting = [each for each in self.suspects if (str(list(each.shape)), str(each.version)) == wanted]
+        return max(fitting, key=lambda each: bool(self.writes_to(each.victim)), default=None)
+
+    def _report(self, noted: Noted, is_noticed: bool, backward: Operation) -> list[Fault]:
+        known = len(self.faults.record["faults"])
+        self.report(noted.victim, is_noticed, backward)
+        new = self.faults.record["faults"][known:]
+        for fault in new:
+            fault["facts"]["positions"] = noted.positions
+            fault["facts"]["possible"] = not is_noticed and noted.victim.saver.name in INSENSITIVE
+        return new
 
     def before_step(self, parameters: list[torch.Tensor]) -> None:
-        self._settle_faults()
+        self._settle()
 
     def before_backward(self, backward: BackwardCall) -> None:
-        self._settle_faults()
+        self._settle()
 
     def review(self, is_last: bool) -> None:
         if is_last:
-            self._settle_faults()
+            self._settle()
 
-    def _settle_faults(self) -> None:
+    def _settle(self) -> None:
         """A write that is taken back after the backward is meant, as in feedback alignment."""
-        for saved, fault in self.unsettled_faults:
-            fault["facts"]["undone"] = not _has_changed(saved)
-        self.unsettled_faults = []
+        for fault, tensor, digest in self.unsettled:
+            fault["facts"]["undone"] = _digest(tensor) in (digest, None)
+        self.unsettled = []
 
 
-def _has_changed(saved: Saved) -> bool:
-    known = saved.snapshot.fingerprint
-    if known is None or not torch_api.has_bits(saved.live) or torch_api.is_capturing():
+def _new_nodes(results: list[torch.Tensor], older: set[Node]) -> Iterator[Node]:
+    seen = set(older)
+    pending = list(map(node_of, results))
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and not is_leaf(node) and not mark_of(node):
+            seen.add(node)
+            yield node
+            pending += [child for child, _ in node.next_functions]
+
+
+def _is_silently_overwritten(noted: Noted, tensor: torch.Tensor) -> bool:
+    if noted.digest is None or noted.victim.saver.name in SELF_UPDATING:
         return False
-    with torch_api.aside():
-        return not torch.equal(fingerprint(saved.live), known)
+    # Other memory is the program's decision, as after `weight.data = binary`.
+    if torch_api.address(tensor) != noted.victim.address:
+        return False
+    return _digest(tensor) not in (noted.digest, None)
+
+
+def _digest(tensor: torch.Tensor) -> int | None:
+    if torch_api.is_capturing() or not torch_api.has_values(tensor) or not torch_api.has_bits(tensor):
+        return None
+    return hash(tuple(fingerprint(tensor.detach()).tolist()))

@@ -19,25 +19,23 @@ def observe_recomputation(patches: Patches, mode_in_backward: Callable[[], Any])
 
     torch takes a mode off its stack while that mode runs `backward`.
     """
-    enter = torch.enable_grad.__enter__
-    leave = torch.enable_grad.__exit__
     entered: dict[int, Any] = {}  # by the id of the context
 
-    def entering(context: Any) -> None:
-        enter(context)
+    def entering(enter: Any, context: Any) -> None:
         mode = mode_in_backward()
         if mode is not None and not torch_api.is_entered(mode):
             entered[id(context)] = mode
             mode.__enter__()
+        enter(context)
 
-    def leaving(context: Any, *exception: Any) -> None:
+    def leaving(leave: Any, context: Any, *exception: Any) -> None:
+        leave(context, *exception)
         mode = entered.pop(id(context), None)
         if mode is not None:
             mode.__exit__(*exception)
-        leave(context, *exception)
 
-    patches.replace(torch.enable_grad, "__enter__", entering)
-    patches.replace(torch.enable_grad, "__exit__", leaving)
+    patches.wrap(torch.enable_grad, "__enter__", entering)
+    patches.wrap(torch.enable_grad, "__exit__", leaving)
 
 
 class RecomputedTensors(Generic[Packed]):

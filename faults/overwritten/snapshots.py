@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ...probe import places, torch_api
-from ...probe.observer import Call, Observer, Trace
+from ...probe.observer import Call, Trace
 from ...probe.patches import Patches
-from ...probe.protocol import RecordedSite
 from ...probe.tracing.history import (
     COMPACT,
     SELF_UPDATING,
     Operation,
-    Storage,
     append,
-    before,
     between,
     extent,
-    sites,
     tick,
 )
-from ...probe.vocabulary import Fact, Role, SiteRole
 from ..illegal_write.rule import INFERENCE
 from .copies import Copies, Snapshot
 from .recomputation import RecomputedTensors, observe_recomputation
-from .rule import OVERWRITTEN
-
-VERSION_ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
+from .reporting import VERSION_ERROR, Overwrites, Victim
 
 
 @dataclass(eq=False, **COMPACT)
@@ -43,14 +36,13 @@ class Saved:
     operation: Operation
     is_output: bool = False
     is_hooked: bool = False  # whether the program's own hooks keep it, which turns autograd's check off
-    positions: Sequence[int] = ()  # in real training: which of the operation's tensors it is
 
     @property
     def live(self) -> torch.Tensor:
         return self.snapshot.live
 
 
-class Snapshots(Observer):
+class Snapshots(Overwrites):
     is_for_judge = True
 
     def __init__(self, trace: Trace) -> None:
@@ -60,12 +52,7 @@ class Snapshots(Observer):
         self.operation: Operation | None = None  # the one that is running
         self.targets: set[tuple[int, int]] = set()  # the address and version of what it is going to write to
         self.packed: list[Saved] = []  # by that operation
-        # These describe the backward that is running, or the last one.
-        self.backward: Operation | None = None
-        self.is_meant_to_fail = False
-        self.stale_before = 0  # what was saved earlier belongs to a stale graph, which is a fault of its own
-        self.step_overwrote: bool | None = None  # True if autograd would have noticed
-        self.savers: set[Operation] = set()  # whose saved tensors were overwritten
+        self.is_meant_to_fail = False  # of the backward that is running
         self.lent: list[
             tuple[Saved, torch.Tensor, int]
         ] = []  # the copies that custom Functions got, and their versions
@@ -73,8 +60,6 @@ class Snapshots(Observer):
         self.unsettled: list[tuple[str, Saved]] = []
         self.is_undone: dict[str, bool] = {}
         self.recomputed = RecomputedTensors(self._pack_recomputed, self.unpack)
-        # By address: the last forward that updated running statistics, which leaves their version alone.
-        self.updates: dict[int, Operation] = {}
 
     def install(self, patches: Patches) -> None:
         self.hooks = torch_api.DefaultHooks(torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack))
@@ -120,9 +105,7 @@ class Snapshots(Observer):
             raise
 
     def on_operation(self, call: Call) -> None:
-        if call.operation.name in SELF_UPDATING:
-            for statistic in call.inputs[1:]:
-                self.updates[torch_api.address(statistic)] = call.operation
+        super().on_operation(call)
         is_view = call.operation.is_view
         if self.packed and not is_view:
             versions = {torch_api.address(each): torch_api.version(each) for each in call.results}
@@ -169,16 +152,12 @@ class Snapshots(Observer):
 
     @contextlib.contextmanager
     def during(self, backward: Operation, stale_before: int, is_meant_to_fail: bool) -> Iterator[None]:
-        self.backward = backward
-        self.stale_before = stale_before
         self.is_meant_to_fail = is_meant_to_fail
-        self.step_overwrote = None
-        self.savers = set()
         self.lent = []
         try:
-            yield
+            with super().during(backward, stale_before, is_meant_to_fail):
+                yield
         finally:
-            self.backward = None
             self.recomputed.kept.clear()
             with torch_api.aside():
                 self.copies.settle()
@@ -202,16 +181,10 @@ class Snapshots(Observer):
             if restriction:
                 kind, made = restriction
                 if kind == INFERENCE and made is not operation:
-                    self._report_inference(saved, made)
+                    self.report_inference(live, operation, made)
         if self.operation is not None:
             self.packed.append(saved)
         return saved
-
-    def _report_inference(self, saved: Saved, made: Operation) -> None:
-        saver = saved.operation
-        reads = sites(before(self.history.storage(saved.live).reads, saver.clock))
-        stacks: dict[Role, places.Frames] = {"made": made.frames, "saved": saver.frames}
-        self.faults.add(INFERENCE, (saver.frames[:1], extent(saved.live)), stacks, {"reads": reads})
 
     def unpack(self, saved: Saved) -> torch.Tensor:
         with torch_api.aside():
@@ -247,7 +220,9 @@ class Snapshots(Observer):
             raise RuntimeError(VERSION_ERROR)
         if not is_newer and self._is_meant(saved):
             return saved.live
-        self._report(saved, noticed, backward)
+        live = saved.live
+        where = self.history.storage(live), torch_api.address(live), extent(live)
+        self.report(Victim(saved.operation, *where, saved.is_output, saved.is_hooked), noticed, backward)
         copy = saved.snapshot.restored()
         # A checkpoint's recomputation may write to its input again.
         if saved.operation.name == "apply" and not self.recomputed.depth:
@@ -280,60 +255,6 @@ class Snapshots(Observer):
     def finish(self) -> None:
         self._settle()
         self.faults.record["undone"] = [key for key, is_undone in self.is_undone.items() if is_undone]
-
-    def _report(self, saved: Saved, noticed: bool, backward: Operation) -> None:
-        clock = saved.operation.clock
-        # An operation in place may overwrite the input that it saved, but not its result.
-        since = clock if saved.is_output else clock - 1
-        storage = self.history.storage(saved.live)
-        writes = between(storage.writes, since, tick())
-        # A backward that is restricted to other leaves sees no stale graph, though it may read a stepped weight.
-        if (noticed or self.stale_before) and any(write.name == "step" for write in writes):
-            self.step_overwrote = self.step_overwrote or noticed
-            return
-        if clock < self.stale_before:
-            return
-
-        self.savers.add(saved.operation)
-        write = writes[0] if writes else self._hidden_write(saved)
-        self._add_fault(saved, storage, write, backward, noticed)
-
-    def _hidden_write(self, saved: Saved) -> Operation:
-        update = self.updates.get(torch_api.address(saved.live))
-        if update and update.clock > saved.operation.clock and saved.operation.name == f"frozen_{update.name}":
-            return update
-        return Operation("unseen", ())
-
-    def _add_fault(self, saved: Saved, storage: Storage, write: Operation, backward: Operation, noticed: bool) -> None:
-        saver = saved.operation
-        aliases = before(storage.reads, saver.clock)
-        wanted = extent(saved.live)
-        reads = [read for read in aliases if read.extent == wanted] or aliases
-        last_read = reads[0].place if reads else None
-        key = (saver.frames[:1], last_read, write.frames[:1], write.module[:1])
-        if (OVERWRITTEN, key) in self.faults.known:
-            return
-
-        stacks: dict[Role, places.Frames] = {
-            "saved": saver.frames,
-            "written": write.frames,
-            "read": backward.frames,
-            "module": write.module,
-        }
-        found: dict[SiteRole, list[RecordedSite]] = {"reads": [], "aliases": [], "results": []}
-        if saved.is_output:
-            found["results"] = sites(between(storage.reads, saver.clock, write.clock))
-        else:
-            found["reads"] = sites(reads)
-            found["aliases"] = sites(aliases)
-        facts: dict[Fact, Any] = {
-            "silent": not noticed,
-            "hooked": saved.is_hooked,
-            "output": saved.is_output,
-            "saver": saver.name,
-            "writer": write.name,
-        }
-        self.faults.add(OVERWRITTEN, key, stacks, found, facts)
 
 
 def _state(tensor: torch.Tensor) -> tuple[int, int]:

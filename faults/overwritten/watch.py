@@ -1,6 +1,6 @@
 """One of these takes part in each run."""
 
-from .live import LiveSnapshots
+from .live import LiveOverwrites
 from .snapshots import Snapshots
 
-OBSERVERS = (Snapshots, LiveSnapshots)
+OBSERVERS = (Snapshots, LiveOverwrites)

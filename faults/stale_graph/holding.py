@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ...probe import places
 from ...probe.protocol import Place
 from ...probe.recording import holders
 from ...probe.recording.graph import Graph
@@ -17,7 +14,7 @@ MOST_HOLDERS = 16  # of one node
 
 def note_holders() -> None:
     """In case a tensor turns out stale."""
-    for place, route in _live_routes():
+    for place, route in holders.live_routes():
         expression, tensor = route[-1]
         mark = mark_behind(tensor)
         if mark is not None and len(mark.holders) < MOST_HOLDERS:
@@ -30,7 +27,7 @@ def feeders(found: Staleness, stale: Node) -> list[tuple[Place, str]]:
     if not earlier:
         return []
     feeding = []
-    for place, route in _live_routes():
+    for place, route in holders.live_routes():
         expression, tensor = route[-1]
         old_node = earlier.get((place, expression))
         is_renewed = old_node not in (None, node_of(tensor))
@@ -48,10 +45,3 @@ def _held_behind(found: Staleness, stale: Node) -> dict[tuple[Place, str], Node]
             for place, expression, _ in found.marks[node].holders:
                 held[place, expression] = node
     return held
-
-
-def _live_routes() -> Iterator[tuple[Place, holders.Route]]:
-    """How the code around this backward could name each tensor."""
-    for frame, place in zip(places.user_frames(), places.resolve(places.here())):
-        for route in holders.routes(frame):
-            yield place, route

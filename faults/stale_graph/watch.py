@@ -16,8 +16,8 @@ from ...probe.tracing.fault_log import extend
 from ...probe.tracing.history import Mark, Operation, before, between, mark_behind, sites
 from ...probe.tracing.ledger import Contribution
 from ...probe.vocabulary import Kind, Role, SiteRole
+from ..overwritten.reporting import Overwrites
 from ..overwritten.rule import OVERWRITTEN
-from ..overwritten.snapshots import Snapshots
 from .cuts import Cuts, constant_key
 from .factors import Factors
 from .growth import Growth
@@ -38,7 +38,7 @@ class Backwards(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.intended = trace.plan["intended"]
-        self.snapshots = trace.observer(Snapshots)
+        self.overwrites = trace.observer(Overwrites)
         self.previous: Operation | None = None  # the last backward
         self.cuts = Cuts(trace.plan, self.history, self.faults, self.ledger)
         is_cutting = "cut" in self.aids or bool(trace.plan["constants"])
@@ -94,11 +94,11 @@ class Backwards(Observer):
             roots = self._replayed(roots, rest)
         stale_before = max((cause.clock for cause in found.cause.values()), default=0)
         try:
-            with self.snapshots.during(operation, stale_before, is_meant_to_fail):
+            with self.overwrites.during(operation, stale_before, is_meant_to_fail):
                 result = run(roots, backward.retains_graph or "retain" in self.aids)
         except RuntimeError:
             # No aid carries real training past the fault.
-            if self.trace.is_live and (found.any_freed or self.snapshots.step_overwrote is not None):
+            if self.trace.is_live and (found.any_freed or self.overwrites.step_overwrote is not None):
                 with torch_api.unobserved():
                     self._report(found, rest, contribution)
             raise
@@ -107,7 +107,7 @@ class Backwards(Observer):
                 hook.remove()
 
         with torch_api.unobserved():
-            if found.any_freed or self.snapshots.step_overwrote is not None:
+            if found.any_freed or self.overwrites.step_overwrote is not None:
                 self._report(found, rest, contribution)
             self._note_reach(found, contribution)
             self._settle(found, contribution, backward.retains_graph, backward.accumulates)
@@ -120,7 +120,7 @@ class Backwards(Observer):
         if any(fault["kind"] != OVERWRITTEN for fault in new):
             self.ledger.behind_faults |= contribution.leaves
         elif new:
-            savers = self.snapshots.savers
+            savers = self.overwrites.savers
             nodes = (node for node, mark in found.marks.items() if mark.operation in savers)
             self.ledger.behind_faults |= union(found.reach, nodes) or contribution.leaves
 
@@ -212,7 +212,7 @@ class Backwards(Observer):
                 "constant": constant_key(backward, mark.operation),
                 "freed": found.any_freed,
                 "by_grad": cause.name == "grad",
-                "silent": not (found.any_freed or self.snapshots.step_overwrote),
+                "silent": not (found.any_freed or self.overwrites.step_overwrote),
             }
             alike = [node for _, node in frontier if _fault_key(backward, found.marks[node]) == key]
             self.step_needs.note(fault, alike, found, rest, contribution)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,16 +47,15 @@ class Optimizers(Observer):
         self.strays = trace.observer(Strays)
         self.registration = trace.observer(Registration)
         self.built: dict[int, Built] = {}
-        self.latecomers: dict[int, Latecomer] = {}  # by the weight's id
+        self.latecomers: torch_api.ByIdentity[Latecomer] = torch_api.ByIdentity()  # by weight
         self.adopting = self.violations.cures(ADOPT)
 
     def install(self, patches: Patches) -> None:
         torch_api.call_after(patches, torch.optim.Optimizer, "__init__", self._note_optimizer)
-        patches.enter(nn.modules.module.register_module_module_registration_hook(self._note_member))
-        patches.enter(nn.modules.module.register_module_parameter_registration_hook(self._note_member))
+        torch_api.watch_registration(patches, self._note_member)
 
     def adopt(self, thing: Any) -> None:
-        if isinstance(thing, torch.optim.Optimizer):
+        if issubclass(type(thing), torch.optim.Optimizer):
             self._note_optimizer(thing)
 
     def _note_optimizer(self, optimizer: Any) -> None:
@@ -71,32 +69,28 @@ class Optimizers(Observer):
         for route in holders.routes(frame) if frame else ():
             _, weight = route[-1]
             if isinstance(weight, nn.Parameter) and id(weight) not in self.recorder.owners:
-                steps = [
-                    (text, weakref.ref(held)) for text, held in route if isinstance(held, (nn.Module, nn.Parameter))
-                ]
+                steps = [(text, torch_api.weakly(held)) for text, held in route if _is_member(held)]
                 built.routes.setdefault(id(weight), steps)
 
     def _note_member(self, parent: nn.Module, name: str, member: Any) -> None:
         """Called before the member is registered."""
         owners = self.recorder.owners
-        if not owners or member is None or not any(id(weight) in owners for weight in parent.parameters()):
+        if not owners or member is None or not any(id(weight) in owners for weight in torch_api.weights_in(parent)):
             return
         old = _weights(torch_api.module_members(parent).get(name))
         latecomer = Latecomer(places.here(), next((id(weight) for weight in old if id(weight) in owners), None))
-        self.latecomers.update(dict.fromkeys(map(id, _weights(member)), latecomer))
+        for weight in _weights(member):
+            self.latecomers[weight] = latecomer
 
     def after_backward(self, backward: BackwardCall) -> None:
         for number, group, names in self.adopting:
-            optimizer = self._optimizer(number)
+            optimizer = self.recorder.optimizer(number)
             for leaf in self.recorder.nested_leaves or ():
                 if optimizer and id(leaf) not in self.recorder.owners and self.recorder.name(leaf) in names:
                     if group == len(optimizer.param_groups):
                         optimizer.param_groups.append({**optimizer.defaults, "params": []})
                     optimizer.param_groups[group]["params"].append(leaf)
                     self.recorder.owners[id(leaf)] = number
-
-    def _optimizer(self, number: int) -> Any:
-        return next((each for each, its_number in self.recorder.optimizers.items() if its_number == number), None)
 
     def review(self, is_last: bool) -> None:
         self.finish()
@@ -106,17 +100,18 @@ class Optimizers(Observer):
         strays = [stray for stray in strays if isinstance(stray.leaf, nn.Parameter) and stray.leaf.requires_grad]
         if not strays:
             return
-        roots = roots_of(list(self.recorder.state.modules.values()))
-        root_of = {id(weight): root for root in roots for weight in root.parameters()}
+        roots = roots_of(list(self.recorder.state.modules().values()))
+        root_of = {id(weight): root for root in roots for weight in torch_api.weights_in(root)}
         groups: dict[Any, list[Stray]] = defaultdict(list)
         for stray in strays:
-            groups[root_of.get(id(stray.leaf)), self.latecomers.get(id(stray.leaf))].append(stray)
-        for (root, latecomer), group in groups.items():
-            self._report(group, root, latecomer)
+            # By its id, for a module may have a `__hash__` and an `__eq__` of its own.
+            groups[id(root_of.get(id(stray.leaf))), self.latecomers.get(stray.leaf)].append(stray)
+        for (_, latecomer), group in groups.items():
+            self._report(group, root_of.get(id(group[0].leaf)), latecomer)
 
     def _report(self, strays: list[Stray], root: nn.Module | None, latecomer: Latecomer | None) -> None:
         number = self._meant_optimizer(strays, root)
-        optimizer = None if number is None else self._optimizer(number)
+        optimizer = None if number is None else self.recorder.optimizer(number)
         if number is None or optimizer is None or number not in self.built:
             return
         group, is_plain = _meant_group(optimizer, latecomer)
@@ -142,7 +137,7 @@ class Optimizers(Observer):
 
     def _meant_optimizer(self, strays: list[Stray], root: nn.Module | None) -> int | None:
         beside = set().union(*(stray.optimizers for stray in strays))
-        of_the_model = {self.recorder.owners.get(id(weight)) for weight in root.parameters()} if root else set()
+        of_the_model = {self.recorder.owners.get(id(weight)) for weight in _weights(root)}
         idle = set(filter(self._is_idle, self.built))
         for numbers in (idle, beside & of_the_model, beside, of_the_model - {None}):
             stepping = [number for number in numbers if number is not None and self.recorder.step_counts[number]]
@@ -152,7 +147,7 @@ class Optimizers(Observer):
 
     def _is_idle(self, number: int) -> bool:
         """Whether it steps, and no backward ever reaches its weights."""
-        optimizer = self._optimizer(number)
+        optimizer = self.recorder.optimizer(number)
         if optimizer is None or not self.recorder.step_counts[number]:
             return False
         steps = (step for step in self.faults.record["steps"] if step["optimizer"] == number)
@@ -167,9 +162,9 @@ class Optimizers(Observer):
             return Judgement(
                 "open", "the optimizer never gets a gradient, and may be meant for other weights than these"
             )
-        weights = [weight for weight in root.parameters() if weight.requires_grad] if root else []
+        weights = [weight for weight in _weights(root) if weight.requires_grad]
         held = sum(weight.numel() for weight in weights if id(weight) in self.recorder.owners)
-        if root and not held and not root.training:
+        if root is not None and not held and not torch_api.is_training(root):
             return None
 
         # To train only the last layers, or only a small part, is common. So is a second network that stays fixed.
@@ -182,15 +177,21 @@ class Optimizers(Observer):
         return Judgement("open" if is_likely and is_whole_run else "noted", MAY_STAY)
 
 
+def _is_member(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, nn.Module) or (issubclass(kind, torch.Tensor) and isinstance(value, nn.Parameter))
+
+
 def _weights(member: Any) -> list[torch.Tensor]:
-    if isinstance(member, nn.Module):
-        return list(member.parameters())
-    return [member] if isinstance(member, nn.Parameter) else []
+    if issubclass(type(member), nn.Module):
+        return torch_api.weights_in(member)
+    return [member] if _is_member(member) else []
 
 
 def _has_layers(root: nn.Module) -> bool:
     """Whether torch's own layers hold any of its weights."""
-    return any(type(module).__module__.startswith("torch.") for module in root.modules() if _weights(module))
+    layers = (module for _, module in torch_api.modules_in(root) if _weights(module))
+    return any(type(layer).__module__.startswith("torch.") for layer in layers)
 
 
 def _has_empty_group(optimizer: Any) -> bool:

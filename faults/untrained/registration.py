@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,17 +35,12 @@ class Registration(Observer):
         self.claimed: set[int] = set()  # the strays that are explained here
 
     def install(self, patches: Patches) -> None:
-        assign = nn.Module.__setattr__
-        add_param_group = torch.optim.Optimizer.add_param_group
-
-        @functools.wraps(assign)
-        def assigning(module: nn.Module, name: str, value: Any) -> None:
+        def assigning(assign: Any, module: nn.Module, name: str, value: Any) -> None:
             if issubclass(type(value), (*PLAIN, torch.Tensor)) and not torch_api.is_compiling():
                 return assign(module, name, self._assigned((type(module).__qualname__, name), value))
             return assign(module, name, value)
 
-        @functools.wraps(add_param_group)
-        def adding(optimizer: Any, param_group: Any) -> None:
+        def adding(add_param_group: Any, optimizer: Any, param_group: Any) -> None:
             try:
                 return add_param_group(optimizer, param_group)
             except ValueError as error:
@@ -54,11 +48,11 @@ class Registration(Observer):
                     raise
             return add_param_group(optimizer, param_group)
 
-        patches.replace(nn.Module, "__setattr__", assigning)
-        patches.replace(torch.optim.Optimizer, "add_param_group", adding)
+        patches.wrap(nn.Module, "__setattr__", assigning)
+        patches.wrap(torch.optim.Optimizer, "add_param_group", adding)
 
     def adopt(self, thing: Any) -> None:
-        for name in torch_api.plain_attributes(thing) if isinstance(thing, nn.Module) else ():
+        for name in torch_api.plain_attributes(thing) if issubclass(type(thing), nn.Module) else ():
             self.assignments.setdefault((type(thing).__qualname__, name), _assignment(type(thing), name))
 
     def _assigned(self, key: tuple[str, str], value: Any) -> Any:
@@ -89,13 +83,13 @@ class Registration(Observer):
         has_none = any(failure["kind"] == UNREGISTERED for failure in self.faults.record["failures"])
         if not has_none and not (strays and self.trace.recorder.step_counts):
             return
-        modules = list(self.trace.recorder.state.modules.values())
+        modules = list(self.trace.recorder.state.modules().values())
         for root in roots_of(modules):
-            registered = {id(weight): weight for weight in root.parameters()}
+            registered = {id(weight): weight for weight in torch_api.weights_in(root)}
             trainable = {key for key, weight in registered.items() if weight.requires_grad}
             # If the optimizer was not given this model's `parameters()`, what they list does not matter.
             if trainable <= self.strays.owners.keys() and not (has_none and registered):
-                for module in root.modules():
+                for _, module in torch_api.modules_in(root):
                     self._check(module, set(registered), strays, has_none)
 
     def _check(self, module: nn.Module, registered: set[int], strays: dict[int, Stray], has_none: bool) -> None:
@@ -133,25 +127,27 @@ def _assignment(kind: type, name: str) -> places.Frames:
 
 def roots_of(modules: list[nn.Module]) -> list[nn.Module]:
     built = [module for module in modules if "_modules" in vars(module)]
-    children = {id(child) for module in built for child in module.children()}
+    children = {id(child) for module in built for child in torch_api.own_children(module).values()}
     return [module for module in built if id(module) not in children]
 
 
 def _items(container: Any) -> list[Any]:
-    return list(container.values() if isinstance(container, dict) else container)
+    """A subclass's own methods could do anything."""
+    base: Any = next(base for base in PLAIN if issubclass(type(container), base))
+    return list(dict.values(container) if base is dict else base.__iter__(container))
 
 
 def _members(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, (nn.Module, torch.Tensor)):
+    if issubclass(type(value), (nn.Module, torch.Tensor)):
         yield value
-    elif isinstance(value, PLAIN) and depth:
+    elif issubclass(type(value), PLAIN) and depth:
         for item in _items(value):
             yield from _members(item, depth - 1)
 
 
 def _weights(member: Any) -> list[torch.Tensor]:
     if isinstance(member, nn.Module):
-        return [weight for weight in member.parameters() if weight.requires_grad]
+        return [weight for weight in torch_api.weights_in(member) if weight.requires_grad]
     return Graph([member]).leaves if member.requires_grad else []
 
 
@@ -167,7 +163,7 @@ def _are_weights(members: list[Any], hidden: list[Stray], assignment: places.Fra
 
 def _judgement(owner: nn.Module, members: list[Any]) -> Judgement:
     modules = [member for member in members if isinstance(member, nn.Module)]
-    if modules and owner.training and not any(module.training for module in modules):
+    if modules and torch_api.is_training(owner) and not any(map(torch_api.is_training, modules)):
         return IN_EVAL_MODE
     return ALONE if len(modules) == len(members) == 1 else PROVEN
 

@@ -15,19 +15,23 @@ from ...probe.tracing.violation_log import When
 
 @dataclass(eq=False)
 class Stray:
-    leaf: torch.Tensor
+    reference: torch_api.Reference
     when: When  # of its first gradient
     version: int
     is_downstream: bool  # whether it is applied to a value that trained weights have made
     optimizers: set[int] = field(default_factory=set)  # those that its backward passes were for
     backwards: int = 0
 
+    @property
+    def leaf(self) -> torch.Tensor:
+        return self.reference()
+
 
 class Strays(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.owners = trace.recorder.owners
-        self.found: dict[int, Stray] = {}
+        self.found: torch_api.ByIdentity[Stray] = torch_api.ByIdentity()
         self.reached: set[int] = set()  # the ids of all leaves that have had a gradient
 
     def after_backward(self, backward: BackwardCall) -> None:
@@ -37,16 +41,17 @@ class Strays(Observer):
         unowned = [leaf for leaf in leaves if id(leaf) not in self.owners and not _lacks_gradient(leaf)]
         if not unowned or not backward.accumulates:
             return
-        new = [leaf for leaf in unowned if id(leaf) not in self.found]
+        new = [leaf for leaf in unowned if leaf not in self.found]
         has_weights = any(isinstance(leaf, torch.nn.Parameter) for leaf in new)
         downstream = self._downstream(backward.graph) if has_weights else set()
         for leaf in new:
-            self.found[id(leaf)] = Stray(leaf, self.violations.now(), torch_api.version(leaf), id(leaf) in downstream)
+            reference = self.trace.recorder.hold(leaf)
+            self.found[leaf] = Stray(reference, self.violations.now(), torch_api.version(leaf), id(leaf) in downstream)
 
         optimizers = {self.owners[id(leaf)] for leaf in leaves if id(leaf) in self.owners}
         for leaf in unowned:
-            self.found[id(leaf)].optimizers |= optimizers
-            self.found[id(leaf)].backwards += 1
+            self.found[leaf].optimizers |= optimizers
+            self.found[leaf].backwards += 1
 
     def _downstream(self, graph: Graph) -> set[int]:
         """The ids of the leaves that an operation takes together with a value that depends on trained weights."""
@@ -68,7 +73,7 @@ class Strays(Observer):
 
     def untouched(self) -> dict[int, Stray]:
         """By the leaf's id. Asked at the end, for an optimizer may come late."""
-        return {key: stray for key, stray in self.found.items() if self._is_untouched(stray)}
+        return {id(leaf): stray for leaf, stray in self.found.items() if self._is_untouched(stray)}
 
     def _is_untouched(self, stray: Stray) -> bool:
         leaf = stray.leaf

@@ -38,7 +38,9 @@ class Terms(Observer):
         self.unrecorded: dict[places.Frames, None] = {}
         self.constants: dict[Operation, Any] = {}  # what each addition took that has no graph
         self.first: dict[places.Frames, tuple[float, Callable[[], None]]] = {}  # each constant, and its report
-        self.fresh: list[tuple[list[torch.Tensor], Any]] = []  # new leaves that make up a term, and its report
+        self.fresh: list[tuple[list[int], Any]] = []  # the ids of new leaves that make up a term, and its report
+        # What `zeros`, `randn` and their like have made holds no lost value, until it is written to. With its version.
+        self.from_nothing: torch_api.ByIdentity[int] = torch_api.ByIdentity()
         self.disturbed = self.violations.cures(DISTURB)
         self.generator = torch.Generator(device="cpu").manual_seed(0)
 
@@ -80,12 +82,16 @@ class Terms(Observer):
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
+        if not call.inputs and operation.name not in CUTS:
+            for result in call.results:
+                self.from_nothing[result] = torch_api.version(result)
         if operation.name not in SUMS or not call.is_tracked or len(self.constants) > MOST_CONSTANTS:
             return
         if call.results and call.results[0].numel() == 1 and (self.cuts or self.unrecorded):
             constants = [argument for argument in call.args[:2] if not getattr(argument, "requires_grad", False)]
             if constants:
-                self.constants[operation] = constants[0]
+                # It may be a view of something large, which the program is about to free.
+                self.constants[operation] = map_tensors(torch.clone, constants[0])
             elif call.written and len(call.inputs) == 2 and _has_constant_operand(call.results[0]):
                 self.constants[operation] = call.results[0].detach() - call.inputs[1].detach()
 
@@ -103,6 +109,8 @@ class Terms(Observer):
                 self._note_fresh(backward.graph, top, fresh)
 
     def _is_fresh(self, leaf: torch.Tensor) -> bool:
+        if self.from_nothing.get(leaf) == torch_api.version(leaf):
+            return False
         return id(leaf) not in self.owners and not self.ledger.has_had_gradient(leaf) and type(leaf) is torch.Tensor
 
     def _note_constants(self, top: list[Node]) -> None:
@@ -127,7 +135,7 @@ class Terms(Observer):
         if len(fresh) == len(graph.leaves) or any(is_cut_off[node] for node in top):
             value = sum(leaf.detach().abs().sum().item() for leaf in fresh if torch_api.has_values(leaf))
             if len(self.fresh) < MOST_CONSTANTS:
-                self.fresh.append((fresh, self._reporter(places.here(), value, is_rewrapped=True)))
+                self.fresh.append((list(map(id, fresh)), self._reporter(places.here(), value, is_rewrapped=True)))
 
     def _reporter(self, frames: places.Frames, value: float, is_rewrapped: bool) -> Any:
         cuts = [
@@ -157,7 +165,7 @@ class Terms(Observer):
     def finish(self) -> None:
         """The program may pass a new leaf's gradient on by hand, as a pipeline does."""
         for leaves, report in self.fresh:
-            if self.faults.record["steps"] and not any(id(leaf) in self.ledger.inspected for leaf in leaves):
+            if self.faults.record["steps"] and not any(leaf in self.ledger.inspected for leaf in leaves):
                 report()
 
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
 import linecache
 import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 
 from .. import torch_api
-from ..places import DEPTH, is_users, user_frames
+from ..peeking import attributes_of, variables_of
+from ..places import DEPTH, file_of, here, is_users, resolve, user_frames
+from ..protocol import Place
 
 MOST_OBJECTS = 20_000  # searched from one frame
 MOST_ITEMS = 256  # in a container that is searched
@@ -31,7 +32,7 @@ Route = tuple[tuple[str, Any], ...]
 def routes(frame: FrameType, any_key: bool = False) -> Iterator[Route]:
     """The routes from a frame's variables to tensors, shortest first. `any_key` adds those that no code can spell."""
     used = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
-    variables = {**used, **frame.f_locals}
+    variables = {**used, **variables_of(frame)}
     queue: deque[Route] = deque()
     for name, value in variables.items():
         if name.isidentifier():
@@ -50,13 +51,20 @@ def routes(frame: FrameType, any_key: bool = False) -> Iterator[Route]:
                 queue.append((*route, (expression + suffix, member)))
 
 
+def live_routes() -> Iterator[tuple[Place, Route]]:
+    """How each of the program's running frames could name each tensor."""
+    for frame, place in zip(user_frames(), resolve(here())):
+        for route in routes(frame):
+            yield place, route
+
+
 def trainables(frames: Iterable[FrameType]) -> list[Any]:
     """The modules and the optimizers that these frames can reach."""
     found = []
     seen: set[int] = set()
     queue: deque[Any] = deque()
     for frame in islice(frames, DEPTH):
-        queue += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+        queue += [*variables_of(frame).values(), *map(frame.f_globals.get, frame.f_code.co_names)]
     while queue and len(seen) < MOST_OBJECTS:
         value = queue.popleft()
         if id(value) in seen:
@@ -78,7 +86,7 @@ def names_on_this_line(tensor: torch.Tensor) -> list[str]:
     if frame is None:
         return []
     code = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
-    variables = {**frame.f_globals, **frame.f_locals}
+    variables = {**frame.f_globals, **variables_of(frame)}
     mentioned = dict.fromkeys(VARIABLE.findall(code))
     return [name for name in mentioned if variables.get(name) is tensor]
 
@@ -89,28 +97,33 @@ def _members(value: Any, any_key: bool) -> list[tuple[str, Any]]:
     if issubclass(kind, torch.nn.Module):
         members = torch_api.module_members(value)
         return [(_suffix(value, name), member) for name, member in members.items()]
-    if issubclass(kind, (list, tuple, deque)) and len(value) <= MOST_ITEMS:
-        return [(f"[{index}]", member) for index, member in enumerate(value)]
-    if issubclass(kind, dict) and len(value) <= MOST_ITEMS:
-        items = dict.items(value)  # a subclass's own method could do anything
+    # A subclass's own methods could do anything. Another thread may add items meanwhile, but not during `list`.
+    base: Any = next((base for base in (list, tuple, deque) if issubclass(kind, base)), None)
+    if base and base.__len__(value) <= MOST_ITEMS:
+        return [(f"[{index}]", member) for index, member in enumerate(list(base.__iter__(value)))]
+    if issubclass(kind, dict) and dict.__len__(value) <= MOST_ITEMS:
+        items = list(dict.items(value))
         if any_key:
             return [("[...]", member) for _, member in items]
-        return [(f"[{key!r}]", member) for key, member in items if isinstance(key, (str, int))]
+        return [(f"[{_spelled(key)}]", member) for key, member in items if issubclass(type(key), (str, int))]
     if _is_users_class(kind) or kind.__name__ == "SimpleNamespace":
-        attributes = getattr(value, "__dict__", {})
-        return [(f".{name}", member) for name, member in attributes.items()]
+        return [(f".{name}", member) for name, member in list(attributes_of(value).items())]
     return []
 
 
+def _spelled(key: str | int) -> str:
+    """By its plain value, which finds the same item as the member of an enum does."""
+    return str.__repr__(key) if issubclass(type(key), str) else int.__repr__(key)  # pyright: ignore[reportArgumentType]
+
+
 def _suffix(module: torch.nn.Module, name: str) -> str:
-    if isinstance(module, INDEXED_MODULES) and name.isdigit():
+    if issubclass(type(module), INDEXED_MODULES) and name.isdigit():
         return f"[{name}]"
-    return f"[{name!r}]" if isinstance(module, KEYED_MODULES) else f".{name}"
+    return f"[{name!r}]" if issubclass(type(module), KEYED_MODULES) else f".{name}"
 
 
 def _is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    return is_users(getattr(module, "__file__", None) or "<built-in>")
+    return is_users(file_of(sys.modules.get(kind.__module__)))
 
 
 def detaching_calls(route: Route) -> list[str]:
@@ -119,6 +132,6 @@ def detaching_calls(route: Route) -> list[str]:
     for expression, value in route[:-1]:
         for kind in filter(_is_users_class, type(value).__mro__):
             for name, member in vars(kind).items():
-                if "detach" in name and inspect.isfunction(member):
+                if "detach" in name and type(member) is FunctionType:
                     calls.append(f"{expression}.{name}()")
     return calls

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -23,8 +22,8 @@ from .captures import Captures
 from .graph import Graph
 from .iterations import IterationCounter
 from .perturbation import Perturbation
-from .sketch import Sketches
-from .state import State, parameters_of, settings_of
+from .sketch import Norms, Sketches
+from .state import State, gradient_of, parameters_of, settings_of
 
 RunBackward = Callable[[Any, bool], Any]
 FAR = 1e-2  # relatively, from the gradient that the plan expects
@@ -46,6 +45,8 @@ class Recorder:
         self.at_horizon = at_horizon
         self.creates_graphs = "create-graph" in plan["aids"]
         self.is_live = "live" in plan["aids"]
+        # How to refer to the program's objects. A run of safegrad's own keeps them, so that no id is used twice.
+        self.hold = torch_api.weakly if self.is_live else torch_api.strongly
         self.intended = plan["intended"]
         self.window = plan["window"]
         self.expected = plan["expected"]
@@ -54,15 +55,15 @@ class Recorder:
         self.threads = Threads(record)
         self.counter = IterationCounter(plan, record, at_horizon)
         self.perturbation = Perturbation(plan, record)
-        self.sketches = Sketches()
+        self.sketches = Norms() if self.is_live else Sketches()
         self.captures = Captures(self._replay_steps)
 
         # Optimizers go by number, in the order in which they were built. Tensors go by id.
-        self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.optimizers: torch_api.ByIdentity[int] = torch_api.ByIdentity()
         self.step_counts: list[int] = []
         self.settings: dict[int, dict[str, float]] = {}  # each optimizer's, at its last step
         self.owners: dict[int, int] = {}  # each parameter's optimizer
-        self.state = State(self.owners, self.sketches)
+        self.state = State(self.owners, self.sketches, self.hold)
         self.names: dict[int, str] = {}
 
         self.backwards = BackwardLog(record, self.sketches, self.name)
@@ -76,21 +77,22 @@ class Recorder:
     def install(self, patches: Patches) -> None:
         # In real training the host passes these on, since it goes on watching when the session is over.
         if not self.is_live:
+            torch_api.load_compiler()
+            torch_api.allow_swaps(patches)
             self.threads.install(patches)
             torch_api.intercept_backward(patches, self.backward_in_turn, self.creates_graphs)
             torch_api.watch_steps(patches, self.before_step, self.after_step)
             self.captures.install(patches)
+            torch_api.watch_schedulers(patches, self.state.schedulers.append)
         torch_api.watch_gathering(patches)
         self.perturbation.install(patches)
         self.state.install(patches)
-        add_param_group = torch.optim.Optimizer.add_param_group
 
-        @functools.wraps(add_param_group)
-        def watched(optimizer: Any, param_group: Any) -> None:
+        def watched(add_param_group: Any, optimizer: Any, param_group: Any) -> None:
             add_param_group(optimizer, param_group)
             self._note_group(optimizer, optimizer.param_groups[-1])
 
-        patches.replace(torch.optim.Optimizer, "add_param_group", watched)
+        patches.wrap(torch.optim.Optimizer, "add_param_group", watched)
 
     def _note_group(self, optimizer: Any, group: Any) -> None:
         number = self._number(optimizer)
@@ -99,7 +101,7 @@ class Recorder:
 
     def adopt(self, thing: Any) -> bool:
         """Takes up a module or an optimizer. False if it is known already."""
-        if isinstance(thing, torch.nn.Module):
+        if issubclass(type(thing), torch.nn.Module):
             return self.state.adopt(thing)
         if thing in self.optimizers:
             return False
@@ -131,11 +133,22 @@ class Recorder:
                     self.names.setdefault(id(held), expression)
         return self.names.setdefault(id(tensor), f"a tensor of shape {list(tensor.shape)}")
 
+    def optimizer(self, number: int) -> Any:
+        """None once it is gone."""
+        return next((each for each, its_number in self.optimizers.items() if its_number == number), None)
+
+    def _forget_dead_optimizers(self) -> None:
+        """Their weights may be gone too, and other tensors have the ids."""
+        alive = set(self.optimizers.values())
+        if not alive.issuperset(self.owners.values()):
+            for weight in [weight for weight, number in self.owners.items() if number not in alive]:
+                del self.owners[weight]
+
     def _number(self, optimizer: Any) -> int:
         if optimizer not in self.optimizers:
             number = len(self.step_counts)
             self.optimizers[optimizer] = number
-            self.state.optimizers.append((number, optimizer))
+            self.state.optimizers.append((number, self.hold(optimizer)))
             self.step_counts.append(0)
             self.counter.note_optimizer()
         return self.optimizers[optimizer]
@@ -156,6 +169,8 @@ class Recorder:
             return run(roots, retain)
 
         self.on_backward()
+        if self.is_live:
+            self._forget_dead_optimizers()
         leaves = graph.leaves
         if torch_api.is_capturing():
             with self._outermost(leaves):
@@ -165,7 +180,8 @@ class Recorder:
         is_recorded = self._records(self.counter.iterations + bool(self.step_counts))
         with torch_api.unobserved():
             self.backwards.sketch_unconsumed()
-            continues = is_recorded and accumulates and is_by_hand and self.backwards.continues(leaves)
+            may_continue = is_recorded and accumulates and is_by_hand and not self.is_live
+            continues = may_continue and self.backwards.continues(leaves)
 
         with self._outermost(leaves):
             iteration = self.iteration
@@ -187,7 +203,7 @@ class Recorder:
                 leaves=[],
             )
             if accumulates:
-                self._note_backward(event, [(leaf, leaf.grad) for leaf in leaves], is_by_hand)
+                self._note_backward(event, [(leaf, gradient_of(leaf)) for leaf in leaves], is_by_hand)
             else:
                 self._note_backward(event, list(zip(inputs, result)), is_by_hand)
             self.sketches.settle()
@@ -233,6 +249,9 @@ class Recorder:
         self.state.keep_alive()
         if event["accumulates"]:
             expects_step = all(self._has_been_stepped(leaf) for leaf, _ in pairs)
+            if expects_step and self.is_live:
+                # They would be kept until a step, even if the program clears them.
+                pairs = []
             self.backwards.add_accumulating(event, pairs, expects_step, is_by_hand)
         else:
             self.backwards.add_returning(event, pairs)
@@ -266,7 +285,7 @@ class Recorder:
     def _note_gradients(self, optimizer: Any) -> None:
         if self._records(self.counter.iterations):
             describe = functools.partial(self.sketches.describe, with_value=False)
-            self.consumed = [describe("", parameter, parameter.grad) for parameter in parameters_of(optimizer)]
+            self.consumed = [describe("", weight, gradient_of(weight)) for weight in parameters_of(optimizer)]
 
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self.is_stepping = False
@@ -318,7 +337,7 @@ class Recorder:
         for weight, before in zip(step["parameters"], self.consumed):
             weight["grad"] = before["grad"]
         step["settings"] = self._changed_settings(step["optimizer"], optimizer)
-        step["state"] = self.state.at_step(step["iteration"])
+        step["state"] = [] if self.is_live else self.state.at_step(step["iteration"])
         self.record["steps"].append(step)
         self._note_devices(parameters)
         self.sketches.settle()
@@ -357,7 +376,9 @@ def is_rank() -> bool:
 
 def _scalar(roots: list[torch.Tensor]) -> float | None:
     is_scalar = len(roots) == 1 and roots[0].numel() == 1 and not torch_api.in_transform()
-    return float(torch_api.parts(roots[0].detach())[0].real.sum()) if is_scalar else None
+    if not is_scalar or not torch_api.has_values(roots[0]):
+        return None
+    return float(torch_api.parts(roots[0].detach())[0].real.sum())
 
 
 def _has_closure(args: Any, kwargs: Any) -> bool:

@@ -66,6 +66,18 @@ class Sketches:
             sketch += _combined(numbers)
 
 
+class Norms(Sketches):
+    """Real training is compared with no other run, so the norm is all that it needs."""
+
+    def of(self, tensor: torch.Tensor) -> Sketch:
+        if tensor.dtype == torch.float32 and torch_api.is_plain(tensor) and torch_api.is_on_host(tensor):
+            norm = torch.linalg.vector_norm(torch_api.unwrapped(tensor).detach()).item()
+            # Otherwise its squares may only have overflowed.
+            if math.isfinite(norm):
+                return [norm]
+        return super().of(tensor)
+
+
 def _on_host(values: torch.Tensor, positions: torch.Tensor | None) -> Sketch:
     directions = _directions(values.device, torch.float64)
     if positions is None and values.numel() <= WIDTH:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_api
 from ..patches import Patches
 from ..protocol import Tensor
+from ..torch_api import Reference
 from .sketch import Sketches
 
 MOST_KEPT = 16  # optimizers, and schedulers; some programs build one in every iteration
@@ -22,41 +21,40 @@ IMPLEMENTATION = ("params", "foreach", "fused", "capturable", "differentiable")
 
 
 class State:
-    def __init__(self, owned: Container[int], sketches: Sketches) -> None:
+    def __init__(self, owned: Container[int], sketches: Sketches, hold: Callable[[Any], Reference]) -> None:
         self.sketches = sketches
+        self.hold = hold
         self.owned = owned  # the ids of the parameters that optimizers hold
-        self.modules: weakref.WeakValueDictionary[str, torch.nn.Module] = weakref.WeakValueDictionary()
-        self.known = WeakIdKeyDictionary()
+        self.labels: torch_api.ByIdentity[str] = torch_api.ByIdentity()  # of modules; a compiler's have an empty one
         self.counts: Counter[str] = Counter()
-        self.kept: list[torch.nn.Module] = []
-        self.optimizers: deque[tuple[int, Any]] = deque(maxlen=MOST_KEPT)
+        self.kept: list[Reference] = []
+        self.optimizers: deque[tuple[int, Reference]] = deque(maxlen=MOST_KEPT)
         self.schedulers: deque[Any] = deque(maxlen=MOST_KEPT)
         self.names: set[str] = set()
 
     def install(self, patches: Patches) -> None:
-        torch_api.watch_modules(patches, self._note_module, copies_too=True)
-        torch_api.watch_schedulers(patches, self.schedulers.append)
-
-    def _note_module(self, module: torch.nn.Module) -> None:
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-            # Freeing one joins gloo's threads under the GIL, which they need in order to drop the probe's hooks.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
-        self.adopt(module)
+        torch_api.watch_modules(patches, self.adopt, copies_too=True)
+        torch_api.call_after(patches, torch.nn.parallel.DistributedDataParallel, "__init__", _keep_process_group)
 
     def adopt(self, module: torch.nn.Module) -> bool:
         """False if it is known already."""
-        if module in self.known:
+        if module in self.labels:
             return False
-        self.known[module] = True
-        if not isinstance(module, torch.fx.GraphModule):
-            kind = type(module).__name__
-            self.counts[kind] += 1
-            self.modules[f"{kind} {self.counts[kind]}"] = module
+        kind = type(module)
+        if issubclass(kind, torch.fx.GraphModule):
+            self.labels[module] = ""
+        else:
+            self.counts[kind.__name__] += 1
+            self.labels[module] = f"{kind.__name__} {self.counts[kind.__name__]}"
         return True
+
+    def modules(self) -> dict[str, torch.nn.Module]:
+        """Those that are alive, by their labels."""
+        return {label: module for module, label in self.labels.items() if label}
 
     def keep_alive(self) -> None:
         """A model that is local to `main` would be gone by the time the process ends."""
-        self.kept = list(self.modules.values())
+        self.kept = list(map(self.hold, self.modules().values()))
 
     def at_step(self, step: int) -> list[Tensor]:
         """Weights outside the optimizers can be a whole frozen model, so they are read at steps 1, 2, 4, 8 and on."""
@@ -78,14 +76,15 @@ class State:
         return found
 
     def _members(self, members_of: Callable[[torch.nn.Module], dict[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
-        for label, module in list(self.modules.items()):
+        for label, module in self.modules().items():
             for name, member in members_of(module).items():
                 if _is_readable(member):
                     yield f"{name} of {label}", member
 
     def _of_optimizers(self) -> Iterator[Tensor]:
-        for number, optimizer in self.optimizers:
+        for number, reference in self.optimizers:
             label = f"of optimizer {number + 1}"
+            optimizer = reference()
             for name, value in settings_of(optimizer).items():
                 yield self._number(f"{name} {label}", value)
             for index, parameter in enumerate(parameters_of(optimizer)):
@@ -100,8 +99,18 @@ class State:
         return self.sketches.describe(name, torch.tensor(float(value), dtype=torch.float32, device="cpu"), None)
 
 
+def _keep_process_group(wrapper: Any) -> None:
+    """Freeing one joins gloo's threads under the GIL, which they need in order to drop the probe's mode and hooks."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(wrapper.process_group))
+
+
 def _is_readable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and torch_api.has_values(value)
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """torch warns of reading `.grad` where it keeps none."""
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:

@@ -3,12 +3,17 @@
 # ruff: noqa: F401
 from .autograd import (
     Node,
+    has_hooked_tensors,
+    hides_saved_tensors,
     holds_saved_tensors,
     intercept_backward,
+    is_in_backward,
     kind_of_node,
     next_node_number,
     node_number,
     numbers_nodes,
+    running_node,
+    saved_by,
     saved_unchecked,
 )
 from .compiler import (
@@ -18,10 +23,12 @@ from .compiler import (
     has_compiled,
     is_compiling,
     keep_random_streams,
+    load_compiler,
     replace_aot,
     replace_disable,
     suppresses_errors,
     uncompiled,
+    when_compiler_loads,
 )
 from .devices import (
     autocast_types,
@@ -35,6 +42,7 @@ from .devices import (
     may_round_products,
     pin_cudnn,
 )
+from .dispatching import DISPATCH, dispatcher
 from .files import map_archive_paths
 from .hooks import DefaultHooks, OpenHooks, wrap_checkpoint_hooks, wrap_own_hooks
 from .modes import (
@@ -42,16 +50,20 @@ from .modes import (
     has_dispatch_mode,
     has_open_contexts,
     in_transform,
+    is_eager,
     is_entered,
     is_observed,
     keep_fast_paths,
     mode_count,
+    open_modes,
     outside_transforms,
+    remove_mode,
     top_mode,
     unobserved,
     watch_jvp,
 )
 from .ranks import replace_reducer
+from .references import ByIdentity, Reference, allow_swaps, strongly, weakly
 from .sharding import trained_as, watch_gathering
 from .tensors import (
     ByStorage,
@@ -72,17 +84,25 @@ from .tensors import (
 from .training import (
     GRAD_SCALER,
     call_after,
+    call_before,
     disable_grad_scalers,
     is_still_scaled,
+    is_training,
     module_depth,
     module_members,
+    modules_in,
+    named_weights_in,
     own_buffers,
+    own_children,
     own_parameters,
     plain_attributes,
     scale_without_gradients,
     skips_step,
+    step_depth,
     watch_buffer_broadcast,
     watch_modules,
+    watch_registration,
     watch_schedulers,
     watch_steps,
+    weights_in,
 )

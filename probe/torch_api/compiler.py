@@ -5,18 +5,31 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 
 from ..imports import after_import
 from ..patches import Patches
 
+DYNAMO = "torch._dynamo"
+
+
+def load_compiler() -> None:
+    """Real training never does: it takes a second and 70 MB, and makes Dynamo read its settings early."""
+    importlib.import_module(DYNAMO)
+
+
+def when_compiler_loads(patches: Patches, callback: Callable[[], None]) -> None:
+    after_import(patches, DYNAMO, lambda _: callback())
+
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch._dynamo.disable(function)
+    """Of no effect before the compiler is loaded."""
+    disable = getattr(sys.modules.get(DYNAMO), "disable", None)
+    return disable(function) if disable else function
 
 
 def replace_disable(patches: Patches, wrap: Callable[[Any], Any]) -> None:
@@ -44,7 +57,7 @@ def replace_aot(patches: Patches, aot_function: Callable[..., Any], aot_module: 
 
 def before_compiled_code(patches: Patches, callback: Callable[[], None]) -> None:
     """Calls back as compiled code is entered. Libraries call `torch.compile` on much that never runs."""
-    frames = torch._dynamo.eval_frame
+    frames = sys.modules[f"{DYNAMO}.eval_frame"]
     name = "_maybe_set_eval_frame" if hasattr(frames, "_maybe_set_eval_frame") else "set_eval_frame"
     set_eval_frame = getattr(frames, name)
 
@@ -63,14 +76,22 @@ def before_compiled_code(patches: Patches, callback: Callable[[], None]) -> None
         patches.replace(module, "aot_function", functools.wraps(aot_function)(announced))
 
     # Dynamo must not take these frames for the program's.
-    torch._dynamo.eval_frame.skip_code(watched.__code__)
+    frames.skip_code(watched.__code__)
     patches.replace(frames, name, watched)
     after_import(patches, "torch._functorch.aot_autograd", watch_aot)
 
 
 def is_compiling() -> bool:
     """Dynamo takes this for a constant in the code that it traces."""
-    return torch._dynamo.is_compiling()
+    return _is_compiling()
+
+
+def _is_compiling_by_dynamo() -> bool:
+    return hasattr(sys.modules.get(DYNAMO), "is_compiling") and torch._dynamo.is_compiling()
+
+
+# torch has had its own since 2.3.
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", _is_compiling_by_dynamo)
 
 
 def has_compiled() -> bool:

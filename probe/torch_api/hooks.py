@@ -78,15 +78,14 @@ class OpenHooks(threading.local):
 
     def install(self, patches: Patches) -> None:
         kind = torch.autograd.graph.saved_tensors_hooks
-        enter, leave = kind.__enter__, kind.__exit__
 
-        def entering(hooks: Any) -> None:
+        def entering(enter: Any, hooks: Any) -> None:
             enter(hooks)
             self.count += 1
 
-        def leaving(hooks: Any, *exception: Any) -> None:
-            self.count -= 1
+        def leaving(leave: Any, hooks: Any, *exception: Any) -> None:
             leave(hooks, *exception)
+            self.count -= 1
 
-        patches.replace(kind, "__enter__", entering)
-        patches.replace(kind, "__exit__", leaving)
+        patches.wrap(kind, "__enter__", entering)
+        patches.wrap(kind, "__exit__", leaving)

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,8 @@ import torch
 from torch.utils import _python_dispatch
 
 from ..patches import Patches
+from .compiler import is_compiling
+from .training import weights_in
 
 
 def unobserved() -> Any:
@@ -46,7 +47,11 @@ def is_observed() -> bool:
 
 def is_entered(mode: torch.overrides.TorchFunctionMode) -> bool:
     """Whether a mode is on this thread's stack."""
-    return any(mode is other for other in torch.overrides._get_current_function_mode_stack())
+    return any(mode is other for other in open_modes())
+
+
+def open_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
 
 
 def mode_count() -> int:
@@ -57,28 +62,41 @@ def top_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 
 
+def remove_mode(mode: Any) -> None:
+    """From wherever it is on this thread's stack, if it is there."""
+    above = []
+    while is_entered(mode):
+        above.append(torch.overrides._pop_mode())
+    for other in reversed(above):
+        if other is not mode:
+            torch.overrides._push_mode(other)
+
+
 def has_open_contexts() -> bool:
-    """Whether the program is inside a mode, a transform or saved-tensor hooks, whose end would pop the probe's."""
-    modes = torch.overrides._get_current_function_mode_stack()
+    """Whether the program is inside a mode or a transform, whose end would pop a mode that is entered now."""
     # `set_default_device` leaves one for good, and keeps it at the bottom.
     default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", torch._GLOBAL_DEVICE_CONTEXT)
-    has_modes = any(mode is not default for mode in modes)
-    top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
-    return has_modes or in_transform() or top_hooks(True) is not None
+    return any(mode is not default for mode in open_modes()) or in_transform()
+
+
+def is_eager() -> bool:
+    """False while torch records or counts operations, as export, `jit.trace` and any dispatch mode do."""
+    return not (has_dispatch_mode() or torch._C._get_tracing_state() or is_compiling())
 
 
 def keep_fast_paths(patches: Patches, mode: Any) -> None:
     """Under any mode, attention layers in eval mode leave their fused kernels, and round differently."""
-    has_torch_function = torch.overrides.has_torch_function
 
-    def without_mode(arguments: Any) -> bool:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if not caller.startswith("torch.nn.modules.") or top_mode() is not mode:
-            return has_torch_function(arguments)
+    def without_mode(forward: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+        has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, *weights_in(layer)))
+        if layer.training or has_graph or top_mode() is not mode:
+            return forward(layer, *args, **kwargs)
         with torch.overrides._pop_mode_temporarily():
-            return has_torch_function(arguments)
+            return forward(layer, *args, **kwargs)
 
-    patches.replace(torch.overrides, "has_torch_function", without_mode)
+    for kind in (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder):
+        patches.wrap(kind, "forward", without_mode)
 
 
 def has_dispatch_mode() -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import weakref
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -11,10 +11,12 @@ import torch
 
 from ..imports import after_import
 from ..patches import Patches
+from .references import weakly
+from .training import call_after
 
 MODULES = ("torch.distributed.fsdp._fully_shard._fsdp_param", "torch.distributed._composable.fsdp._fsdp_param")
 # FSDP's own object for each gathered weight, by that weight's id.
-_keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_keepers: dict[int, Callable[[], Any]] = {}
 
 
 def watch_gathering(patches: Patches) -> None:
@@ -24,18 +26,15 @@ def watch_gathering(patches: Patches) -> None:
 
 
 def _watch(patches: Patches, module: ModuleType) -> None:
-    gather = module.FSDPParam.to_unsharded
+    call_after(patches, module.FSDPParam, "to_unsharded", _note_gathering)
 
-    @functools.wraps(gather)
-    def watched(keeper: Any) -> None:
-        gather(keeper)
-        _keepers[id(keeper._unsharded_param)] = keeper
 
-    patches.replace(module.FSDPParam, "to_unsharded", watched)
+def _note_gathering(keeper: Any) -> None:
+    _keepers[id(keeper._unsharded_param)] = weakly(keeper)
 
 
 def trained_as(leaf: torch.Tensor) -> torch.Tensor:
     """The tensor that gets a leaf's gradient in the end: its shard if it is a gathered weight, and else itself."""
-    keeper = _keepers.get(id(leaf))
+    keeper = _keepers[id(leaf)]() if id(leaf) in _keepers else None
     is_gathered = keeper is not None and getattr(keeper, "_unsharded_param", None) is leaf
     return keeper.sharded_param if keeper is not None and is_gathered else leaf

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..interruptions import is_interruption
 from .devices import is_capturing, is_on_host
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -121,7 +122,9 @@ def address(tensor: torch.Tensor) -> int:
 def _own_address(tensor: torch.Tensor) -> int:
     try:
         return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):
+    except RuntimeError as error:
+        if is_interruption(error):
+            raise
         return 0
 
 

@@ -3,10 +3,10 @@
 # pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,15 +16,25 @@ from .compiler import is_compiling, uncompiled
 
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
 GRAD_SCALER: Any = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 def module_depth() -> int:
     """How many module calls are under way."""
+    return _depth_of(_CALL_MODULE)
+
+
+def step_depth() -> int:
+    """How many optimizer steps are. One that raises calls no hook, so no count could tell."""
+    return _depth_of(_STEP)
+
+
+def _depth_of(code: CodeType) -> int:
     depth = 0
     frame = sys._getframe()
     while frame is not None:
-        if frame.f_code is _CALL_MODULE:
+        if frame.f_code is code:
             depth += 1
         frame = frame.f_back
     return depth
@@ -44,10 +54,49 @@ def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
 
 def module_members(module: torch.nn.Module) -> dict[str, Any]:
     """A module's children, parameters, buffers and plain attributes."""
-    return {**module._modules, **module._parameters, **module._buffers, **plain_attributes(module)}
+    registered = (own_children(module), own_parameters(module), own_buffers(module))
+    return {name: member for each in (*registered, plain_attributes(module)) for name, member in each.items()}
 
 
-def watch_modules(patches: Patches, callback: Callable[[torch.nn.Module], None], copies_too: bool = False) -> None:
+def is_training(module: torch.nn.Module) -> bool:
+    """A scripted module keeps its mode in C++, and counts as training."""
+    return bool(vars(module).get("training", True))
+
+
+def own_children(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    return vars(module).get("_modules", {})
+
+
+def modules_in(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """As `named_modules`, which a program may override, and which fails on a module that is still being built."""
+    seen = set()
+    pending = [("", root)]
+    while pending:
+        path, module = pending.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield path, module
+        for name, child in reversed(list(own_children(module).items())):
+            if child is not None:
+                pending.append((f"{path}.{name}".lstrip("."), child))
+
+
+def named_weights_in(root: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Likewise, as `named_parameters`."""
+    found = {}
+    for path, module in modules_in(root):
+        for name, weight in own_parameters(module).items():
+            if weight is not None:
+                found.setdefault(id(weight), (f"{path}.{name}".lstrip("."), weight))
+    return list(found.values())
+
+
+def weights_in(root: torch.nn.Module) -> list[torch.Tensor]:
+    return [weight for _, weight in named_weights_in(root)]
+
+
+def watch_modules(patches: Patches, callback: Callable[[torch.nn.Module], object], copies_too: bool = False) -> None:
     """Calls back with each module as it is built, except while Dynamo traces."""
     call_after(patches, torch.nn.Module, "__init__", callback)
     if copies_too:
@@ -71,7 +120,7 @@ def watch_steps(patches: Patches, before: Callable[..., None], after: Callable[.
 
 def skips_step(optimizer: Any) -> bool:
     """GradScaler calls a fused optimizer even after an overflow, and leaves it to the kernel to do nothing."""
-    found_inf = getattr(optimizer, "found_inf", None)
+    found_inf = vars(optimizer).get("found_inf")
     return isinstance(found_inf, torch.Tensor) and bool(found_inf.any())
 
 
@@ -97,24 +146,40 @@ def scale_without_gradients(patches: Patches) -> None:
 
 def watch_buffer_broadcast(patches: Patches, callback: Callable[[Any], None]) -> None:
     """Calls back with the wrapper whenever DistributedDataParallel is about to rewrite its module's buffers."""
-    kind = torch.nn.parallel.DistributedDataParallel
-    broadcast = kind._sync_buffers
-
-    def _sync_buffers(self: Any) -> None:
-        callback(self)
-        broadcast(self)
-
-    patches.replace(kind, "_sync_buffers", _sync_buffers)
+    call_before(patches, torch.nn.parallel.DistributedDataParallel, "_sync_buffers", callback)
 
 
-def call_after(patches: Patches, kind: type, name: str, callback: Callable[[Any], None]) -> None:
-    method = getattr(kind, name)
+def watch_registration(patches: Patches, callback: Callable[[torch.nn.Module, str, Any], None]) -> None:
+    """Calls back before a module gets a child or a weight. torch's hooks for that cannot be removed while they run."""
 
-    @functools.wraps(method)
-    def watched(instance: Any, *args: Any, **kwargs: Any) -> Any:
+    def before_assignment(parent: torch.nn.Module, name: str, value: Any) -> None:
+        if issubclass(type(value), torch.nn.Module):
+            callback(parent, name, value)
+
+    # The names of the parameters are torch's, for a caller may use them.
+    call_before(patches, torch.nn.Module, "__setattr__", before_assignment)
+    call_before(patches, torch.nn.Module, "add_module", lambda self, name, module: callback(self, name, module))
+    call_before(patches, torch.nn.Module, "register_parameter", lambda self, name, param: callback(self, name, param))
+
+
+def call_before(patches: Patches, kind: type, name: str, callback: Callable[..., None]) -> None:
+    """Calls back with all the arguments."""
+
+    def watched(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            callback(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    patches.wrap(kind, name, watched)
+
+
+def call_after(patches: Patches, kind: type, name: str, callback: Callable[[Any], object]) -> None:
+    """Calls back with the instance."""
+
+    def watched(method: Any, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = method(instance, *args, **kwargs)
         if not is_compiling():
             callback(instance)
         return result
 
-    patches.replace(kind, name, watched)
+    patches.wrap(kind, name, watched)

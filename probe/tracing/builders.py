@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import places, torch_api
 from ..observer import Call, Observer, Trace
 from ..patches import Patches
-from .history import Operation, append
+from ..peeking import attributes_of, variables_of
+from .history import Operation, append, tensors_in
 
 # An attribute that says where a module was built, or last given `inplace`. Its copies inherit it.
 BUILDER = "_safegrad_builder"
@@ -23,20 +22,18 @@ class Builders(Observer):
         super().__init__(trace)
         # A module holds only the key, since code objects can be neither copied nor pickled.
         self.frames: dict[int, places.Frames] = {}
-        self.of_live_modules = WeakIdKeyDictionary()
+        self.of_live_modules: torch_api.ByIdentity[places.Frames] = torch_api.ByIdentity()
 
     def install(self, patches: Patches) -> None:
         torch_api.watch_modules(patches, self._note_module)
         torch_api.watch_buffer_broadcast(patches, self._note_broadcast)
-        assign = torch.nn.Module.__setattr__
 
-        @functools.wraps(assign)
-        def watched(module: torch.nn.Module, name: str, value: Any) -> None:
+        def watched(assign: Any, module: torch.nn.Module, name: str, value: Any) -> None:
             assign(module, name, value)
             if name == "inplace":
                 self._note_module(module)
 
-        patches.replace(torch.nn.Module, "__setattr__", watched)
+        patches.wrap(torch.nn.Module, "__setattr__", watched)
 
     def before_operation(self, call: Call) -> None:
         if call.kwargs.get("inplace") or call.operation.name.endswith("_"):
@@ -59,8 +56,8 @@ class Builders(Observer):
         frame = sys._getframe(1)
         while frame is not None and not places.is_users(frame.f_code.co_filename):
             if frame.f_code.co_name == "forward":
-                module: Any = frame.f_locals.get("self")
-                if getattr(module, "inplace", False):
+                module: Any = variables_of(frame).get("self")
+                if attributes_of(module).get("inplace"):
                     return self._builder_of(module)
             frame = frame.f_back
         return ()
@@ -69,5 +66,6 @@ class Builders(Observer):
         """DistributedDataParallel writes to its buffers in C++, where no mode sees it."""
         write = Operation("broadcast", places.here(), module=self._builder_of(wrapper))
         with torch_api.unobserved():
-            for buffer in wrapper.module.buffers():
-                append(self.history.storage(buffer).writes, write)
+            for _, module in torch_api.modules_in(wrapper):
+                for buffer in tensors_in(list(torch_api.own_buffers(module).values())):
+                    append(self.history.storage(buffer).writes, write)

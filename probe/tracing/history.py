@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import torch_api
+from ..interruptions import is_interruption
 from ..places import Frames
 from ..protocol import Place, RecordedSite
 from ..recording.graph import is_leaf
@@ -147,7 +148,9 @@ def mark_behind(tensor: torch.Tensor) -> Mark | None:
 def node_of(tensor: torch.Tensor) -> Node | None:
     try:
         return tensor.grad_fn
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_interruption(error):
+            raise
         # A view that autograd has disowned. The program hears of that only if it uses the view.
         return None
 
@@ -197,12 +200,14 @@ def extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def tensors_in(values: Any, depth: int = 2) -> list[torch.Tensor]:
-    if isinstance(values, torch.Tensor):
+    # `isinstance` would ask anything else for its `__class__`, which can run the program's code.
+    kind = type(values)
+    if issubclass(kind, torch.Tensor):
         return [values]
     tensors = []
-    if depth and isinstance(values, (list, tuple)):
+    if depth and issubclass(kind, (list, tuple)):
         for value in values:
-            if isinstance(value, (torch.Tensor, list, tuple)):
+            if issubclass(type(value), (torch.Tensor, list, tuple)):
                 tensors += tensors_in(value, depth - 1)
     return tensors
 
@@ -214,7 +219,7 @@ def results_of(result: Any, args: Any) -> list[torch.Tensor]:
 
 def map_tensors(function: Any, value: Any, kind: type = torch.Tensor) -> Any:
     """Rebuilds only the plain containers, since a subclass may have another constructor."""
-    if isinstance(value, kind):
+    if issubclass(type(value), kind):
         return function(value)
     if type(value) in (list, tuple):
         return type(value)(map_tensors(function, member, kind) for member in value)

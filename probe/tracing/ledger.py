@@ -14,10 +14,12 @@ import torch
 
 from .. import places, torch_api
 from ..protocol import Reach, Step
+from ..recording.state import gradient_of
 from .fault_log import FaultLog
 from .history import Mark, Operation, tick
 
 MOST_PENDING = 256  # contributions to one leaf
+UNKNOWN = -1
 
 
 @dataclass(eq=False)
@@ -42,10 +44,10 @@ class Ledger:
     def __init__(self, faults: FaultLog, name: Callable[[torch.Tensor], str]) -> None:
         self.faults = faults
         self.name = name
-        # A leaf goes by its index in this list, which also keeps its id from being reused.
-        self.leaves: list[torch.Tensor] = []
+        self.hold = faults.recorder.hold
+        self.leaves: list[torch_api.Reference] = []  # a leaf goes by its index in this list
         self.indices: dict[int, int] = {}  # by id
-        self.by_address: dict[int, torch.Tensor] = {}
+        self.by_address: dict[int, int] = {}
 
         self.pending: dict[int, list[Contribution]] = {}  # what each leaf's `.grad` holds
         self.contributions: list[Contribution] = []
@@ -56,23 +58,27 @@ class Ledger:
 
     def bit(self, leaf: torch.Tensor) -> int:
         """The mask of this leaf alone. A new leaf is entered."""
-        if id(leaf) not in self.indices:
-            self.indices[id(leaf)] = len(self.leaves)
-            self.leaves.append(leaf)
-            self.by_address[torch_api.address(leaf)] = leaf
+        if not self.has_had_gradient(leaf):
+            self.indices[id(leaf)] = self.by_address[torch_api.address(leaf)] = len(self.leaves)
+            self.leaves.append(self.hold(leaf))
         return 1 << self.indices[id(leaf)]
 
+    def _index(self, leaf: torch.Tensor) -> int:
+        """UNKNOWN for one that is not entered. In real training, its id may have been another's."""
+        index = self.indices.get(id(leaf))
+        return index if index is not None and self.leaves[index]() is leaf else UNKNOWN
+
     def has_had_gradient(self, leaf: torch.Tensor) -> bool:
-        return id(leaf) in self.indices
+        return self._index(leaf) != UNKNOWN
 
     def is_trained(self, leaf: torch.Tensor) -> bool:
-        return self.indices.get(id(leaf)) in self.last_steps
+        return self._index(leaf) in self.last_steps
 
     def trained(self) -> set[int]:
-        return {id(self.leaves[index]) for index in self.last_steps}
+        return {id(self.leaves[index]()) for index in self.last_steps}
 
     def was_returned(self, leaf: torch.Tensor) -> bool:
-        return self.indices.get(id(leaf)) in self.returned
+        return self._index(leaf) in self.returned
 
     def steps(self) -> list[tuple[Operation, int]]:
         """Each step that is the last for some leaves, with those leaves. The earliest comes first."""
@@ -99,34 +105,33 @@ class Ledger:
 
     def discard(self, leaves: Iterable[torch.Tensor]) -> None:
         for leaf in leaves:
-            self.pending.pop(self.indices.get(id(leaf), -1), None)
+            self.pending.pop(self._index(leaf), None)
 
     def discard_gradient(self, grad: torch.Tensor) -> None:
-        leaves = [self.leaves[index] for index in self.pending]
-        self.discard(leaf for leaf in leaves if leaf.grad is grad)
+        leaves = [self.leaves[index]() for index in self.pending]
+        self.discard(leaf for leaf in leaves if leaf is not None and gradient_of(leaf) is grad)
 
     def note_inspection(self, leaf: torch.Tensor) -> None:
         """The program has read this leaf's `.grad`. Only an input's says what the last backward was for."""
-        if id(leaf) in self.indices:
+        if self.has_had_gradient(leaf):
             self.inspected[id(leaf)] = tick()
         if isinstance(leaf, torch.nn.Parameter):
             return
-        pending = self.pending.get(self.indices.get(id(leaf), -1))
+        pending = self.pending.get(self._index(leaf))
         if pending:
             pending[-1].is_inspected = True
 
     def awaiting_update(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The leaf with gradients in hand that shares this tensor's storage: a write to it is a step by hand."""
-        leaf = self.by_address.get(torch_api.address(tensor))
-        index = self.indices.get(id(leaf))
-        return leaf if index in self.pending or index in self.returned else None
+        index = self.by_address.get(torch_api.address(tensor), UNKNOWN)
+        return self.leaves[index]() if index in self.pending or index in self.returned else None
 
     def note_reach(self, parameters: list[torch.Tensor], step: Step) -> None:
         """Records which of a step's parameters lie behind a new fault."""
         with_gradient = 0
         reached = []
         for position, parameter in enumerate(parameters):
-            if parameter.grad is None:
+            if gradient_of(parameter) is None:
                 continue
             bit = self.bit(parameter)
             with_gradient |= bit
@@ -138,10 +143,11 @@ class Ledger:
             self.behind_faults &= ~with_gradient
 
     def name_of_first(self, leaves: int) -> str:
-        return self.name(self.leaves[next(_indices(leaves))])
+        leaf = self.leaves[next(_indices(leaves))]()
+        return "a tensor that is gone" if leaf is None else self.name(leaf)
 
     def step(self, leaves: list[torch.Tensor], step: Operation, by_optimizer: bool) -> None:
-        if by_optimizer and self.contributions and all(leaf.grad is None for leaf in leaves):
+        if by_optimizer and self.contributions and all(gradient_of(leaf) is None for leaf in leaves):
             self.contributions[-1].idle_step = step
         for leaf in leaves:
             self._step_leaf(leaf, step, by_optimizer)
@@ -165,7 +171,7 @@ class Ledger:
     def _has_other_gradient(self, index: int, by_optimizer: bool) -> bool:
         """Whether a step has a gradient for a leaf to which no backward is pending."""
         if by_optimizer:
-            return self.leaves[index].grad is not None
+            return gradient_of(self.leaves[index]()) is not None
         return index in self.returned
 
     def consume(self, contribution: Contribution, leaves: int) -> None:

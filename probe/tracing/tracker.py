@@ -93,7 +93,7 @@ class Tracker(TorchFunctionMode):
             observer.install_awake(patches)
         # `zero_grad` touches nothing where a cut left no gradient, so it cannot be seen among the operations.
         self._watch_zero_grad(patches, torch.optim.Optimizer, parameters_of)
-        self._watch_zero_grad(patches, torch.nn.Module, lambda module: module.parameters())
+        self._watch_zero_grad(patches, torch.nn.Module, torch_api.weights_in)
         patches.enter(self)
 
     def _install_in_thread(self, patches: Patches) -> None:
@@ -106,10 +106,7 @@ class Tracker(TorchFunctionMode):
             observer.install_asleep(patches)
 
     def _watch_zero_grad(self, patches: Patches, kind: Any, held_by: Callable[[Any], Iterable[torch.Tensor]]) -> None:
-        zero_grad = kind.zero_grad
-
-        @functools.wraps(zero_grad)
-        def watched(owner: Any, *args: Any, **kwargs: Any) -> None:
+        def watched(zero_grad: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
             self.sleep.note_training()
             parameters = list(held_by(owner))
             with self.threads:
@@ -118,7 +115,7 @@ class Tracker(TorchFunctionMode):
                     observer.on_zero_grad(parameters)
             zero_grad(owner, *args, **kwargs)
 
-        patches.replace(kind, "zero_grad", watched)
+        patches.wrap(kind, "zero_grad", watched)
 
     def finish(self) -> None:
         self.ledger.finish(self.recorder.record["stopped"])
@@ -127,6 +124,8 @@ class Tracker(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not torch_api.is_compiling():
+            func = torch_api.dispatcher(func, sys._getframe(1))
         if self.threads.idle and self._stays_idle(args, kwargs):
             return func(*args, **kwargs)
         with self.threads:
@@ -152,7 +151,7 @@ class Tracker(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-            if name == "grad" and places.is_users(sys._getframe(2).f_code.co_filename):
+            if name == "grad" and places.is_users(places.caller().f_code.co_filename):
                 self.recorder.record["reads_gradients"] = True
                 self.ledger.note_inspection(args[0])
             if name not in COMPUTED:

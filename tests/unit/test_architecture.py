@@ -16,7 +16,7 @@ from safegrad.faults.registry import FOLDERS
 DECLARATIONS = {"probe.protocol", "probe.vocabulary", "faults.registry", "faults.rule", "faults.*.rule"}
 WATCHING = {"probe.recording", "probe.tracing", "probe.observer", "probe.patches", "probe.places", "probe.torch_api"}
 # `watch()` and the pytest plugin run in the user's process.
-LIVE = {"probe.places", "probe.hosts.live.watch", "pytest"}
+LIVE = {"probe.places", "probe.interruptions", "probe.hosts.live.watch", "pytest"}
 ALLOWED = {
     "cli": {"repair", "verification", "codemods", "analysis", "source", "typer", "rich", *LIVE},
     "repair": {"faults.diagnosis", "verification", "codemods", "analysis", "source"},

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ... import places, torch_api
+from ... import places
 from ...protocol import LIVE_VARIABLE, PLAN_VARIABLE, Incident
 from ..live.stint import Stint
 from ..live.watch import LiveWatch
@@ -33,10 +33,9 @@ class KernelWatch(LiveWatch):
         # The cell has no frame yet, and those of the kernel must not pass for the program's.
         places.floor = sys._getframe()
         try:
-            self.expect_new_path()
+            self.expect_new_run()
             if self.stint:
-                with torch_api.unobserved():
-                    self._safely(_adopt, self.stint, namespace, reads, filenames)
+                self.shield.charged(_adopt, self.stint, namespace, reads, filenames)
         finally:
             places.floor = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from ...protocol import PostMortem, RecordedHolder
 from ...recording import holders
 from ...recording.graph import Graph
 from ...recording.state import parameters_of
-from ...torch_api import Node
+from ...torch_api import ByIdentity, Node
 from .steps import Steps
 
 MOST_HOLDERS = 64
@@ -35,7 +35,7 @@ class Backward:
     next_node: int = 0  # nodes are numbered as they are made, so those below this are older than the backward
 
 
-def post_mortem(error: Exception, roots: Any, previous: Backward, steps: Mapping[Any, Steps]) -> PostMortem | None:
+def post_mortem(error: Exception, roots: Any, previous: Backward, steps: ByIdentity[Steps]) -> PostMortem | None:
     """To be called while the program's frames are still alive. None for an error of which the graph tells nothing."""
     if kind_of(error) not in (SPENT, OVERWRITTEN) or not torch_api.numbers_nodes():
         return None
@@ -48,7 +48,9 @@ def post_mortem(error: Exception, roots: Any, previous: Backward, steps: Mapping
         old=[], renewed=[], overwritten=[], spent=places.resolve(previous.frames), stepped=places.resolve(stepped)
     )
     forms = {_form(output) for output in old_outputs}
-    for holder, tensor in _held_tensors():
+    for place, route in holders.live_routes():
+        expression, tensor = route[-1]
+        holder: RecordedHolder = (place, expression, holders.detaching_calls(route))
         if torch_api.address(tensor) in addresses:
             found["overwritten"].append(holder)
         if tensor.grad_fn is None or len(found["renewed"]) >= MOST_HOLDERS:
@@ -59,13 +61,6 @@ def post_mortem(error: Exception, roots: Any, previous: Backward, steps: Mapping
         elif _form(output) in forms and _is_renewed(tensor, previous):
             found["renewed"].append(holder)
     return found
-
-
-def _held_tensors() -> Iterator[tuple[RecordedHolder, torch.Tensor]]:
-    for frame, place in zip(places.user_frames(), places.resolve(places.here())):
-        for route in holders.routes(frame):
-            expression, tensor = route[-1]
-            yield (place, expression, holders.detaching_calls(route)), tensor
 
 
 def _old_outputs(tensors: Sequence[torch.Tensor], previous: Backward) -> set[Output]:
@@ -107,7 +102,7 @@ def _overwritten(graph: Graph, message: str) -> set[int]:
     return set(map(torch_api.address, fitting)) - {0}
 
 
-def _step_that_wrote(addresses: set[int], steps: Mapping[Any, Steps]) -> places.Frames:
+def _step_that_wrote(addresses: set[int], steps: ByIdentity[Steps]) -> places.Frames:
     for optimizer, its_steps in steps.items():
         if not addresses.isdisjoint(map(torch_api.address, parameters_of(optimizer))):
             return its_steps.frames

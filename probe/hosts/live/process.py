@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ... import places
 from ...imports import after_import
+from ...interruptions import is_interruption
 from ...patches import Patches
 from ...protocol import IS_CERTAIN, LIVE_VARIABLE, Incident, LiveSettings
 from ..exits import Exits
@@ -36,6 +37,8 @@ class LiveProcess:
         # It is made only if there is something to put in it.
         name = f"safegrad-run-{os.urandom(8).hex()}"
         self.folder = os.environ.setdefault(FOLDER_VARIABLE, os.path.join(tempfile.gettempdir(), name))
+        # Python remembers that answer, and the program may yet set TMPDIR.
+        tempfile.tempdir = None
 
     def start(self) -> None:
         patches = Patches()
@@ -74,18 +77,20 @@ class LiveProcess:
         return {"incident": incident, "files": places.loaded_project_files()}
 
     def _fail(self, error: BaseException) -> None:
+        if self.watch:
+            self._keep(self.watch.crash(error))
+
+    def _keep(self, incident: Incident | None) -> None:
         with _said("cannot explain this crash"):
-            incident = self.watch and self.watch.crash(error)
             if incident and (path := self._claim(incident, "crash")):
                 with open(path, "w", encoding="utf-8") as stream:
                     json.dump(self._with_files(incident), stream)
 
     def _finish(self) -> None:
-        # A launcher such as Hydra prints the error itself, and exits.
-        if self.watch and self.watch.failed_backward:
-            self._fail(self.watch.failed_backward)
         watch, self.watch = self.watch, None
         if watch:
+            # A launcher such as Hydra prints the error itself, and exits.
+            self._keep(watch.swallowed_crash())
             watch.stop()
         if self.outermost == os.getpid() and os.path.isdir(self.folder):
             with _said("cannot explain the crash"):
@@ -119,6 +124,8 @@ def _said(consequence: str) -> Any:
     try:
         yield
     except Exception as error:
+        if is_interruption(error):
+            raise
         print(f"safegrad itself failed, and {consequence}. {type(error).__name__}: {error}", file=sys.stderr)
 
 

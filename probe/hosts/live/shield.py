@@ -1,77 +1,92 @@
-"""Lets training go on when the probe's own code fails."""
+"""The one way into the probe in real training. Whatever the probe does, the program gets its own call's outcome."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import traceback
 from collections.abc import Callable
-from types import FunctionType
+from time import perf_counter
 from typing import Any
 
-from ...patches import Patches
+from ... import torch_api
+from ...interruptions import is_interruption
+from ...patches import Around
+from .callers import call_as_program
 
-OnBreak = Callable[[Exception], None]
+# The seconds that it takes to get here and back, which the clock below does not see.
+WAY_IN = 2e-5
 
 
 class Attempt:
-    """A call of the program's own, which the probe may or may not have made by the time that it fails."""
+    """The program's call, which the probe may or may not have made by the time that it fails."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.results: list[Any] = []
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
+        self.seconds = 0.0
+        # It hides the probe's work from the program's modes and tensor subclasses, and is lifted for the call.
+        self.cover = torch_api.unobserved()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.function, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        started = perf_counter()
         try:
-            self.results.append(self.function(*args, **kwargs))
-        except Exception as error:
+            self.cover.__exit__(None, None, None)
+            self.results.append(call_as_program(self.function, args, kwargs))
+        except BaseException as error:
             self.error = error
             raise
+        finally:
+            self.cover.__enter__()
+            self.seconds += perf_counter() - started
         return self.results[0]
 
-    def despite(self, error: Exception, on_break: OnBreak, *args: Any, **kwargs: Any) -> Any:
-        """What the call gives without the probe."""
-        if error is not self.error:
-            on_break(error)
-        if self.error is not None:
-            # Its context would be the probe's failure, which is none of the program's business.
-            raise self.error from self.error.__cause__
-        return self.results[0] if self.results else self.function(*args, **kwargs)
 
+class Shield:
+    def __init__(self, on_failure: Callable[[Exception], None], on_interruption: Callable[[], None]) -> None:
+        """After an interruption, as by a signal handler that raises, the probe's records may be half written."""
+        self.on_failure = on_failure
+        self.on_interruption = on_interruption
+        self.seconds = 0.0  # that tracing has taken
 
-class ShieldedPatches(Patches):
-    """Each function that it puts in another's place falls back on that other."""
-
-    def __init__(self, on_break: OnBreak) -> None:
-        super().__init__()
-        self.on_break = on_break
-
-    def replace(self, owner: Any, name: str, value: Any) -> None:
-        original = getattr(owner, name, None)
-        if isinstance(value, staticmethod):
-            value = staticmethod(self._shielded(value.__func__, original))
-        elif isinstance(value, FunctionType) and isinstance(original, FunctionType):
-            value = self._shielded(value, original)
-        super().replace(owner, name, value)
-
-    def _shielded(self, wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
-        @functools.wraps(wrapper)
-        def shielded(*args: Any, **kwargs: Any) -> Any:
+    def call(self, around: Around, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls `function` exactly once, by way of `around` if that works."""
+        started = perf_counter()
+        attempt = Attempt(function)
+        try:
             try:
-                return wrapper(*args, **kwargs)
-            except Exception as error:
-                if _came_from(error, original):
+                with attempt.cover:
+                    around(attempt, *args, **kwargs)
+            except BaseException as error:
+                if error is attempt.error:
                     raise
-                self.on_break(error)
-            return original(*args, **kwargs)
+                self._meet(error)
+            if attempt.error is not None:
+                raise attempt.error
+        finally:
+            # The exception holds this frame. In a cycle, it would keep a graph that has run out of memory.
+            attempt.error = None
+            self.seconds += perf_counter() - started - attempt.seconds + WAY_IN
+        return attempt.results[0] if attempt.results else call_as_program(function, args, kwargs)
 
-        return shielded
+    def safely(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """For work of the probe's alone. None if it fails."""
+        try:
+            with torch_api.unobserved():
+                return work(*arguments)
+        except BaseException as error:
+            self._meet(error)
+            return None
 
+    def charged(self, work: Callable[..., Any], *arguments: Any) -> None:
+        """As `safely`, for work that is a part of tracing."""
+        started = perf_counter()
+        self.safely(work, *arguments)
+        self.seconds += perf_counter() - started + WAY_IN
 
-def _came_from(error: Exception, original: Any) -> bool:
-    codes = {getattr(function, "__code__", None) for function in (original, inspect.unwrap(original))}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    def _meet(self, error: BaseException) -> None:
+        if not isinstance(error, Exception) or is_interruption(error):
+            self.on_interruption()
+            raise
+        self.on_failure(error)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from ... import places, torch_api
-from ...recording.state import parameters_of
+from ...recording.state import gradient_of
 
 SMALL = 2**16  # elements
 # Reading a number waits for its device, so those of this many steps are read at once.
@@ -23,28 +22,37 @@ class Steps:
     def __init__(self) -> None:
         self.count = 0
         self.frames: places.Frames = ()  # of the last one
-        self.witness: torch.Tensor | None = None
-        self.last_gradient: weakref.ref[torch.Tensor] | None = None
+        # Its group and its index there. A reference, even a weak one, would change what torch frees or allows.
+        self.witness: tuple[int, int] | None = None
         self.last_version = 0
         self.unread: list[tuple[int, torch.Tensor]] = []  # each step, with the sum of its witness's gradient
 
     def routine(self, optimizer: Any) -> Hashable:
         """The same for two steps whose gradients were cleared and filled in the same way."""
-        if self.witness is None or self.witness.grad is None:
+        if self._gradient(optimizer) is None:
             self.witness = _witness(optimizer)
-        gradient = None if self.witness is None else self.witness.grad
+        gradient = self._gradient(optimizer)
         if gradient is None:
             return None
+        # A gradient that is made afresh has the same version at every step, and one that is kept a higher one.
         version = torch_api.version(gradient)
-        is_kept = self.last_gradient is not None and self.last_gradient() is gradient
-        writes = version - self.last_version if is_kept else -1
-        self.last_gradient, self.last_version = weakref.ref(gradient), version
-        return writes
+        writes, self.last_version = version - self.last_version, version
+        return max(writes, 0)
 
-    def first_not_finite(self) -> int | None:
-        """Called before a step. The answer may be an earlier step."""
-        gradient = None if self.witness is None else self.witness.grad
+    def _gradient(self, optimizer: Any) -> torch.Tensor | None:
+        if self.witness is None:
+            return None
+        group, index = self.witness
+        groups = optimizer.param_groups
+        weights = groups[group]["params"] if group < len(groups) else ()
+        return gradient_of(weights[index]) if index < len(weights) else None
+
+    def first_not_finite(self, optimizer: Any) -> int | None:
+        """Called at a step. The answer may be an earlier step."""
+        gradient = self._gradient(optimizer)
         if gradient is None or gradient.dtype.is_complex or torch_api.is_capturing():
+            return None
+        if not torch_api.is_eager() or gradient.is_meta:
             return None
         # The largest element, unlike the sum, cannot overflow. Either is NaN if any element is.
         largest = torch.linalg.vector_norm(torch_api.parts(gradient.detach())[0], math.inf)
@@ -59,7 +67,15 @@ class Steps:
         return next((step for (step, _), [number] in zip(unread, numbers) if not math.isfinite(number)), None)
 
 
-def _witness(optimizer: Any) -> torch.Tensor | None:
-    weights = [weight for weight in parameters_of(optimizer) if weight.grad is not None]
-    weights = [weight for weight in weights if torch_api.parts(weight.grad)[0].numel()]  # pyright: ignore[reportArgumentType]
-    return next((weight for weight in weights if weight.numel() <= SMALL), weights[0] if weights else None)
+def _witness(optimizer: Any) -> tuple[int, int] | None:
+    """The first small weight with a gradient, or else the first large one."""
+    large = None
+    for group, settings in enumerate(optimizer.param_groups):
+        for index, weight in enumerate(settings["params"]):
+            gradient = gradient_of(weight)
+            if gradient is None or not torch_api.parts(gradient)[0].numel():
+                continue
+            if weight.numel() <= SMALL:
+                return group, index
+            large = large or (group, index)
+    return large

@@ -9,9 +9,8 @@ from types import TracebackType
 from ... import places
 from ...failures import COMPILER_FILES
 from ...protocol import Stack
-
-# torch's own frames by which a call reaches the probe.
-RELAYS = ("handle_torch_function", "_fn")
+from ...torch_api import DISPATCH
+from .callers import is_relay
 
 
 def compiled_stack(error: BaseException) -> Stack:
@@ -33,9 +32,9 @@ def without_probe(error: BaseException) -> None:
     entry = error.__traceback__
     while entry is not None:
         if entry.tb_frame.f_code.co_filename.startswith(places.OURS):
-            while kept and _is_relay(kept[-1]):
+            while kept and is_relay(kept[-1].tb_frame.f_code):
                 # The function that handed the call to the mode is about to be called again.
-                is_dispatch = kept.pop().tb_frame.f_code.co_name == RELAYS[0]
+                is_dispatch = kept.pop().tb_frame.f_code.co_name == DISPATCH
                 del kept[len(kept) - is_dispatch :]
         else:
             kept.append(entry)
@@ -44,8 +43,3 @@ def without_probe(error: BaseException) -> None:
     for earlier, later in zip(kept, [*kept[1:], None]):
         earlier.tb_next = later
     error.__traceback__ = kept[0] if kept else None
-
-
-def _is_relay(entry: TracebackType) -> bool:
-    code = entry.tb_frame.f_code
-    return code.co_name in RELAYS and not places.is_users(code.co_filename)

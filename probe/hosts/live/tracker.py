@@ -1,48 +1,91 @@
-"""The tracker of real training. It stands aside for work that records no graph, and for good once it has failed."""
+"""The tracker of real training. It stands aside for work that records no graph, and for good once its stint is over."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 
-from ... import torch_api
+from ... import places, torch_api
 from ...observer import ARGUMENT_DEPTH
 from ...patches import Patches
 from ...tracing.history import tensors_in
 from ...tracing.tracker import Tracker
-from .shield import Attempt, OnBreak
+from .callers import call_as_program, trace_nothing
+from .detours import Detours
 
 # After this many operations in a row that need no gradient, the program is preparing data, acting or evaluating.
 MOST_IDLE = 2000
 
 
 class LiveTracker(Tracker):
-    is_broken = False
     idle = 0
-    on_break: OnBreak
+    patches: Detours
+    check_budget: Callable[[], None]
 
     def install(self, patches: Patches) -> None:
         super().install(patches)
         torch_api.keep_fast_paths(patches, self)
 
+    def __exit__(self, *_: Any) -> None:
+        """A stint may end anywhere, so the program's own modes may lie on top."""
+        torch_api.remove_mode(self)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_broken or self._is_idle(args, kwargs):
+        if torch_api.is_compiling():
             return func(*args, **kwargs)
-        attempt = Attempt(func)
-        try:
-            return self._see(attempt, args, kwargs)
-        except Exception as error:
-            if error is attempt.error:
-                raise
-            return attempt.despite(error, self.on_break, *args, **kwargs)
+        func = torch_api.dispatcher(func, sys._getframe(1))
+        if not self.patches.is_undone:
+            self.check_budget()
+        if self.patches.is_undone:
+            self._leave_at_next_line()
+        # Other types than tensors, such as fx's proxies, have no values.
+        elif self.patches.is_on() and all(issubclass(kind, torch.Tensor) for kind in types):
+            return self.patches.shield.call(self._trace, func, args, kwargs)
+        return call_as_program(func, args, kwargs)
 
-    def _is_idle(self, args: Any, kwargs: Any) -> bool:
+    def _trace(self, func: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._count_idle(args, kwargs)
+        if not self.is_idle:
+            self._see(func, args, kwargs)
+
+    def _count_idle(self, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
             tensors = tensors_in([*args, *kwargs.values()], ARGUMENT_DEPTH)
             if any(tensor.requires_grad for tensor in tensors):
                 self.idle = 0
         # An optimizer with many weights makes many operations, and so does clearing their gradients by hand.
         self.idle += not self.is_stepping and self.recorder.nested_leaves is None
+
+    @property
+    def is_idle(self) -> bool:
         return self.idle > MOST_IDLE + len(self.recorder.owners) * 16
+
+    def _leave_at_next_line(self) -> None:
+        """torch takes a mode off its stack while it runs, and then puts it back, so a mode cannot remove itself.
+
+        A loop of bare tensor operations calls nothing else of the probe's. Python's own tracing, for one line, does.
+        """
+        frame = next(places.user_frames(), None)
+        if frame is None or sys.gettrace() is not None:
+            return
+
+        def leave(frame: FrameType, event: str, argument: Any) -> None:
+            if sys.gettrace() is trace_nothing:
+                sys.settrace(None)
+            frame.f_trace = None
+            torch_api.remove_mode(self)
+
+        frame.f_trace = leave
+        sys.settrace(trace_nothing)
+
+
+def remove_spent_trackers() -> None:
+    """Those whose stint ended while they were running."""
+    for mode in torch_api.open_modes():
+        if type(mode) is LiveTracker and mode.patches.is_undone:
+            torch_api.remove_mode(mode)

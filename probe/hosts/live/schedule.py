@@ -1,0 +1,143 @@
+"""Decides which steps are traced: the first ones, and those of a new path, as far as the budget allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ... import torch_api
+from ...protocol import Fault
+from . import incidents
+from .budget import Budget
+from .shield import Shield
+from .stint import Stint
+from .tracker import remove_spent_trackers
+
+FIRST_STEPS = 10
+LATER_STEPS = 4
+# Even when everything is traced, a session is begun afresh now and then, so that its record stays small.
+MOST_STEPS = 200
+REVIEWED_FROM = 3  # the age of a stint
+MOST_PATHS = 1024
+# A program whose graph differs at every step always has a new path. So after this many, stints get a share of the run.
+FREE_STINTS = 6
+SHARE_OF_RUN = 0.01
+# Shares of the budget: no stint begins above the first, and above the second one ends at its next step.
+HALF = 0.5
+MOST = 0.75
+OPERATIONS_BETWEEN_CHECKS = 16
+
+# The iterations so far, and each optimizer with its steps.
+Progress = Callable[[], "tuple[int, list[tuple[Any, int]]]"]
+
+
+class Schedule:
+    def __init__(self, shield: Shield, progress: Progress, on_fault: Callable[[Fault], None], traces_all: bool) -> None:
+        self.shield = shield
+        self.progress = progress
+        self.on_fault = on_fault
+        self.traces_all = traces_all
+        self.budget = Budget(shield, is_endless=traces_all)
+        self.stint: Stint | None = None
+        self.stints = 0
+        self.can_trace = True
+        self.paths: set[Hashable] = set()
+        self.wanted = 0  # the steps of the next stint, if one is due
+        self.calls = 0
+
+    def begin(self, steps: int) -> None:
+        if not self.can_trace:
+            return
+        self.wanted = 0
+        self.stints += 1
+        self.stint = Stint(MOST_STEPS if self.traces_all else steps, self.shield, self._check_budget)
+        self.stint.start(*self.progress())
+
+    def end(self) -> None:
+        """Between two steps."""
+        if self.stint:
+            self.stint.review(is_last=True)
+            self.cut_short()
+
+    def cut_short(self) -> None:
+        """In the middle of a step, a review could take what is yet to come for missing."""
+        stint = self.stint
+        self.drop()
+        if stint:
+            self._collect(stint)
+
+    def drop(self) -> None:
+        stint, self.stint = self.stint, None
+        if stint:
+            stint.stop()
+        remove_spent_trackers()
+
+    def start_over(self) -> None:
+        """The stint has missed something, so what it has recorded may mislead."""
+        if self.stint:
+            self.wanted = max(self.stint.steps - self.stint.age, LATER_STEPS)
+            self.drop()
+
+    def _collect(self, stint: Stint) -> None:
+        for fault in incidents.worth_a_warning(stint.silent_faults()):
+            self.on_fault(fault)
+        if stint.record["unobserved"]:
+            raise RuntimeError(stint.record["unobserved"][0])
+
+    def note_path(self, path: Hashable) -> None:
+        if path not in self.paths and len(self.paths) < MOST_PATHS:
+            self.paths.add(path)
+            if self.stint is None and self.can_trace:
+                self.wanted = max(self.wanted, LATER_STEPS)
+
+    def note_optimizer(self) -> None:
+        """An earlier phase must not use up the steps of this one."""
+        if self.stint:
+            self.stint.steps = max(self.stint.steps, min(self.stint.age + FIRST_STEPS, MOST_STEPS))
+
+    def between_steps(self) -> None:
+        stint = self.stint
+        if stint and self._is_over(stint):
+            self.end()
+            self.wanted = LATER_STEPS if self.traces_all else 0
+        elif stint:
+            if stint.age >= REVIEWED_FROM:
+                stint.review(is_last=False)
+            self._collect(stint)
+        self.begin_if_due()
+
+    def _is_over(self, stint: Stint) -> bool:
+        if stint.age >= LATER_STEPS and self._used(stint) > MOST:
+            return True
+        return stint.age >= stint.steps or stint.has_had_its_backwards
+
+    def begin_if_due(self) -> None:
+        if self.wanted and self.stint is None and self._can_afford() and self._can_begin():
+            self.begin(self.wanted)
+
+    def _can_afford(self) -> bool:
+        if self.stints >= FREE_STINTS and self.budget.share_of_run() > SHARE_OF_RUN:
+            return False
+        return max(self.budget.time_used(), self.budget.memory_used(0)) < HALF
+
+    def _can_begin(self) -> bool:
+        remove_spent_trackers()
+        return torch_api.is_eager() and not torch_api.has_open_contexts()
+
+    def _used(self, stint: Stint) -> float:
+        return max(self.budget.time_used(), self.budget.memory_used(stint.operations))
+
+    def _check_budget(self) -> None:
+        self.calls += 1
+        if self.calls % OPERATIONS_BETWEEN_CHECKS == 0:
+            self.shield.safely(self._keep_to_budget)
+
+    def _keep_to_budget(self) -> None:
+        stint = self.stint
+        if stint is None:
+            return
+        if self._used(stint) >= 1:
+            self.cut_short()
+        elif not stint.backwards and self.budget.time_used() >= HALF * MOST and stint.tracker.is_idle:
+            # Preparing the data must leave some of the budget to the training.
+            self.start_over()
