@@ -17,6 +17,8 @@ DEFAULT_STEPS = 50
 # A window that no run reaches.
 NO_WINDOW = 2**53
 EVERY_SHAPE = "*"
+EVERY_FILE = "*"
+NOTES = "notes"  # the folder, in a run's scratch space, that has one for each kind of `Note`
 
 # Whose exception a failure is.
 Origin = Literal[
@@ -28,6 +30,24 @@ Origin = Literal[
 ]
 
 Certainty = Literal["proven", "open", "noted"]
+
+# How the system confines a run: see `isolation.confinement`.
+Means = Literal["monitor", "landlock", "mounts", "loopback", "seatbelt"]
+
+# What a text about a run's isolation says: see `isolation.notes`.
+Note = Literal[
+    "write",  # a write to this path was refused
+    "connection",  # so was a connection to this address
+    "lookup",  # so was this program's question to DNS
+    "program",  # this command was not started
+    "end",  # at this line, after training, a refused connection ended the program
+    "trained",  # this process has trained, and has now ended
+    "added",  # the run has added this path to a cache
+    "bound",  # a process of the run listens at this port or path
+    "borrowed",  # this file is read in place, though it was opened for update: see `isolation.borrowing`
+    "unwatched",  # so is this one, and a write to it may show only as an error
+    "updated",  # the run has written to this borrowed file, and has to be repeated
+]
 
 OUR_ORIGINS = ("safegrad", "memory")
 
@@ -65,7 +85,12 @@ class Plan(TypedDict):
     layered: dict[str, str | None]
     scratch: str  # where the program's writes go
     code_folder: str  # where compiled modules are kept for later runs
-    writable: list[str]  # folders that it may really write to
+    writable: list[str]  # safegrad's own folders, which it may really write to
+    caches: list[str]  # folders that it may really add to
+    updated: list[str]  # the files to copy as soon as they are opened for update
+    confinement: list[Means]
+    allows_network: bool
+    allows_unconfined: bool  # whether it may start any program where the system cannot confine that
     # A run is stopped once it has had both. With no seconds, it is stopped after exactly that many steps.
     steps: int
     seconds: float
@@ -241,7 +266,6 @@ class Record(TypedDict):
     state: list[Tensor]  # when the program ended
     state_names: list[str]  # all that it had at any time
     opened: list[str]  # of the plan's layered files
-    refused: list[str]  # the paths of writes that could not be sent to scratch space
     unobserved: list[str]  # why a part of its training could not be followed
     slope: Slope | None
     # The rest is filled in by aided runs only.
@@ -311,6 +335,11 @@ def live_plan() -> Plan:
         scratch="",
         code_folder="",
         writable=[],
+        caches=[],
+        updated=[],
+        confinement=[],
+        allows_network=False,
+        allows_unconfined=False,
         steps=NO_WINDOW,
         seconds=0.0,
         is_tentative=False,
@@ -329,6 +358,14 @@ def live_plan() -> Plan:
         jitter=False,
         nudge=None,
     )
+
+
+def confines_files(means: list[Means]) -> bool:
+    return any(each in means for each in ("monitor", "landlock", "mounts", "seatbelt"))
+
+
+def confines_network(means: list[Means]) -> bool:
+    return any(each in means for each in ("monitor", "loopback", "seatbelt"))
 
 
 def conditional_parts(node: ast.AST) -> list[ast.expr]:
@@ -379,7 +416,6 @@ def blank_record() -> Record:
         state=[],
         state_names=[],
         opened=[],
-        refused=[],
         unobserved=[],
         slope=None,
         slept=False,

@@ -17,7 +17,7 @@ from ..verification.oracles.survey import Wishes
 from ..verification.running import problems
 from ..verification.running.environment import interpreter
 from ..verification.running.runner import Runner
-from ..verification.running.runs import Horizon, Program
+from ..verification.running.runs import Allowances, Horizon, Program
 from . import log
 from .causes import one_for_each_cause
 from .entry_points import command_folder
@@ -32,7 +32,13 @@ def start_runner(on_disk: Sources, settings: Settings) -> Runner:
     python = interpreter(settings.python, settings.run, command_folder(settings))
     is_endless = settings.until_failure and "timeout" not in settings.origins
     timeout = math.inf if is_endless else settings.timeout
-    return Runner(on_disk, python, settings.device, horizon(settings), timeout, settings.until_failure)
+    return Runner(
+        on_disk, python, settings.device, horizon(settings), timeout, settings.until_failure, allowances(settings)
+    )
+
+
+def allowances(settings: Settings) -> Allowances:
+    return Allowances(settings.allow_network, settings.allow_unconfined)
 
 
 def horizon(settings: Settings) -> Horizon:

@@ -78,6 +78,16 @@ class Settings:
         validators.positive_seconds,
         Flag(RUNNING_COMMANDS, "SECONDS", "The longest that one run may take (600)."),
     )
+    allow_network: bool = _setting(
+        False,
+        validators.switch,
+        Flag(RUNNING_COMMANDS, None, "Let each run use the network, and so repeat the program's uploads."),
+    )
+    allow_unconfined: bool = _setting(
+        False,
+        validators.switch,
+        Flag(RUNNING_COMMANDS, None, "Let a run start any program, though this system cannot confine it."),
+    )
     unsafe_fixes: bool = _setting(
         False,
         validators.switch,
@@ -138,6 +148,8 @@ class Options(TypedDict, total=False):
     seconds: float | None
     until_failure: bool | None
     timeout: float | None
+    allow_network: bool | None
+    allow_unconfined: bool | None
     unsafe_fixes: bool | None
     prefer: str | None
     select: Sequence[str] | None

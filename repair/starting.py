@@ -11,7 +11,7 @@ from ..verification.examination import Examination
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Horizon, Program, Run, Setup
 from .entry_points import EntryPoint
-from .refused_writes import refused_writes
+from .refused import refused
 from .report import Result
 
 IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
@@ -104,7 +104,7 @@ def with_notes(found: list[Start], outcomes: list[tuple[Examination, Result]]) -
         if has_trained and not start.is_named and _cannot_start(examination):
             cause = f"it {examination.plain.problem}"
             result = Result("clean", f"note: `{start.program}` cannot start, and was left out: {cause}")
-        results.append(replace(result, details=(*result.details, *start.notes, *refused_writes(examination))))
+        results.append(replace(result, details=(*result.details, *start.notes, *refused(examination))))
     return results
 
 

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from safegrad.cli.app import main
-from safegrad.repair.examine import horizon
+from safegrad.repair.examine import allowances, horizon
 
 FAULTY = """\
 import torch
@@ -103,6 +103,7 @@ def share(runner, patch):
     def start_runner(on_disk, settings):
         patch.setattr(runner, "on_disk", on_disk)
         patch.setattr(runner, "horizon", horizon(settings))
+        patch.setattr(runner, "allowances", allowances(settings))
         return contextlib.nullcontext(runner)
 
     for module in ("fix", "verify"):

@@ -20,6 +20,8 @@ READING: dict[str, dict[str, Any]] = {
     "seconds": {"type": float},
     "until_failure": SWITCH,
     "timeout": {"type": float},
+    "allow_network": SWITCH,
+    "allow_unconfined": SWITCH,
     "prefer": {},
     "select": {"type": _codes, "action": "extend"},
     "ignore": {"type": _codes, "action": "extend"},

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...repair.examine import horizon, unrelated_problems
+from ...repair.examine import allowances, horizon, unrelated_problems
 from ...repair.programs import repair_programs
-from ...repair.refused_writes import refused_writes
+from ...repair.refused import refused
 from ...repair.report import Result
 from ...repair.selection import static_findings
 from ...repair.settings import Settings
@@ -97,10 +97,11 @@ def _repaired(kernel: Any, number: int, sources: Sources, arguments: Arguments) 
     program = Program(("cell", str(number)), Path.cwd())
     progress = partial(_show_progress, arguments.is_verbose)
     log = log_shown() if arguments.is_verbose else contextlib.nullcontext()
-    with KernelRunner(sources, kernel, horizon(settings), timeout, settings.until_failure) as runner, log:
+    runner = KernelRunner(sources, kernel, horizon(settings), timeout, settings.until_failure, allowances(settings))
+    with runner, log:
         [(judge, result)] = repair_programs(runner, [program], sources, settings, progress)
 
-    details = [*result.details, *refused_writes(judge.examination)]
+    details = [*result.details, *refused(judge.examination)]
     if result.after:
         details += [f"the cell still {problem}" for problem in unrelated_problems(judge.examination)]
     if not result.is_settled:

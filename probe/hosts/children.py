@@ -13,7 +13,7 @@ from ..patches import Patches
 from ..protocol import PLAN_VARIABLE
 
 BOOT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "boot")
-INHERITED = (PLAN_VARIABLE, "PYTHONHASHSEED", "TMPDIR")
+INHERITED = (PLAN_VARIABLE, "PYTHONHASHSEED", "TMPDIR", "HF_HUB_OFFLINE")
 
 
 def pass_probe_on(patches: Patches) -> None:

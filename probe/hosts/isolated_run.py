@@ -9,15 +9,20 @@ import random
 import time
 from importlib import metadata
 
+from ..isolation import unconfined
 from ..isolation.audit import Audit
+from ..isolation.borrowing import Maps
 from ..isolation.native import redirect_native_files
+from ..isolation.network import NetworkGuard
 from ..isolation.overlay import Overlay, Transform
 from ..isolation.redirect import redirect_files
 from ..isolation.repeatable import make_repeatable
 from ..isolation.scratch import Scratch
 from ..isolation.stand_in import idioms, source
+from ..isolation.uploads import Uploads
 from ..isolation.visible_devices import keep_device
-from ..protocol import Plan, Stack
+from ..places import raised_at, resolve
+from ..protocol import Plan, Stack, confines_files
 from ..recording.recorder import is_rank
 from ..session import Session
 from ..tracing.instrument import instrument
@@ -35,8 +40,10 @@ class IsolatedRun:
         self.record = self.session.record
         self.patches = self.session.patches
         self.overlay = Overlay(plan, _transforms(plan))
-        self.scratch = Scratch(plan["scratch"], plan["writable"])
-        self.exits = Exits(self.session.fail, self._finish)
+        self.scratch = Scratch(plan)
+        self.maps = Maps(self.scratch, self._watch_termination)
+        self.uploads = Uploads(self.scratch.notes)
+        self.exits = Exits(self._fail, self._finish)
         self.lineage = ""  # which fork of which fork this process is
         self._begin_process()
 
@@ -51,7 +58,7 @@ class IsolatedRun:
         markers.announce(self.plan["folder"])
         make_repeatable(self.patches, self.plan["determinism"])
         keep_device(self.patches, self.plan["device"])
-        self._isolate_files()
+        self._isolate()
         if self.plan["cuda_on_cpu"]:
             idioms.install(self.patches, self.session.recorder.threads)
         self.overlay.install(self.patches)
@@ -62,11 +69,32 @@ class IsolatedRun:
         # Python cannot remove these, so they ask whether this run is still the current one.
         os.register_at_fork(before=self._count_fork, after_in_child=self._begin_fork)
 
-    def _isolate_files(self) -> None:
+    def _isolate(self) -> None:
         redirect_files(self.patches, self.scratch)
         redirect_native_files(self.patches, self.scratch, self.overlay)
         self.scratch.lay(self.plan["layered"])
-        Audit(self.scratch, self.record["refused"]).install(self.patches)
+        self.maps.install(self.patches)
+        audit = Audit(self.scratch)
+        audit.install(self.patches)
+        if not self.plan["allows_network"]:
+            NetworkGuard(self.plan, self.scratch.writable).install(self.patches)
+        if unconfined.refuses_programs(self.plan):
+            unconfined.refuse_programs(self.patches, audit)
+        if not confines_files(self.plan["confinement"]) and not self.plan["allows_unconfined"]:
+            unconfined.refuse_native_writes(self.patches, audit, self.overlay)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.plan["allows_network"]:
+            self.uploads.note_hub(error)
+        if not self.uploads.ends_program(error):
+            self.session.fail(self.uploads.hidden_fault(error) or error)
+            return
+        own = [place for place in resolve(raised_at(error.__traceback__)) if place[0] in self.plan["files"]]
+        where = f"{os.path.basename(own[0][0])}:{own[0][1]}" if own else "its upload"
+        self.scratch.notes.add("end", where)
+        # A launcher would end the other ranks, before they have reported, if this one failed.
+        self.exits.finish()
+        os._exit(0)
 
     def _count_fork(self) -> None:
         self.forks += 1
@@ -80,12 +108,20 @@ class IsolatedRun:
         random.seed(self.lineage)
         self._begin_process()
         self.session.begin_fork()
+        self.uploads.training = {}
+        if self.maps.open:
+            self._watch_termination()
 
     def _note_training(self) -> None:
+        self.uploads.note_backward()
         if self.is_training or self.is_finished:
             return
         self.is_training = True
         markers.leave(self.plan["folder"], "training")
+        self._watch_termination()
+
+    def _watch_termination(self) -> None:
+        """For a process that has something to report."""
         # A rank that waits for its peers runs no handler, and would outlast the signal.
         if not is_rank():
             self.exits.watch_termination(self.patches)
@@ -101,6 +137,7 @@ class IsolatedRun:
         if self.is_finished:
             return
         self.is_finished = True
+        self.maps.look_for_writes()
         try:
             self.session.finish()
         except Exception as error:
@@ -114,6 +151,7 @@ class IsolatedRun:
             markers.leave(self.plan["folder"], "halted")
         if self.is_training:
             markers.withdraw(self.plan["folder"], "training")
+            self.scratch.notes.add("trained", str(os.getpid()))
 
     def _write_record(self) -> None:
         """Names sort in the order in which the workers were built, and else in which the processes started."""

@@ -11,14 +11,15 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn, TextIO
 
-from ..isolation import gates
-from ..isolation.landlock import confine
+from ..isolation import confinement, gates
+from ..isolation.notes import Notes
 from ..patches import Patches
 from ..protocol import PLAN_VARIABLE, Plan
 from . import processes
@@ -57,8 +58,9 @@ def serve(scratch: str) -> None:
 
 
 def answer_requests(answers: TextIO, greeting: dict[str, Any], launch: Launch, scratch: str) -> NoReturn:
+    means = confinement.available(scratch)
     with contextlib.suppress(BrokenPipeError):
-        print(json.dumps(greeting), file=answers)
+        print(json.dumps({**greeting, "confinement": means}), file=answers)
         _dispatch(answers, launch)
 
     # safegrad may have been killed, and then cannot do this itself.
@@ -120,16 +122,21 @@ def _serve_slot(answers: TextIO, launch: Launch) -> NoReturn:
             # Any line ends the run under way. This one is there for nothing else.
             if "cancel" in request:
                 continue
+            with open(request["environment"][PLAN_VARIABLE], encoding="utf-8") as stream:
+                plan = json.load(stream)
+            channel, far_end = socket.socketpair()
             child = os.fork()
             if child == 0:
                 answers.close()
-                run_to_exit(partial(_run, request, launch))
-            ending = Supervisor(child, request["records"]).see_through(request["timeout"])
+                channel.close()
+                run_to_exit(partial(_run, plan, request, far_end, launch))
+            far_end.close()
+            ending = Supervisor(child, plan, channel).see_through(request["timeout"])
             print(json.dumps({"slot": request["slot"], **ending}), file=answers)
     os._exit(0)
 
 
-def _run(request: Request, launch: Launch) -> None:
+def _run(plan: Plan, request: Request, to_supervisor: socket.socket, launch: Launch) -> None:
     os.setsid()
     processes.die_with_parent()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -141,9 +148,8 @@ def _run(request: Request, launch: Launch) -> None:
     os.environ.update(request["environment"])
     tempfile.tempdir = None  # to be read from the new environment
 
-    with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as stream:
-        plan = json.load(stream)
-    confine(plan["writable"])
+    with to_supervisor:
+        confinement.confine(plan, to_supervisor)
     launch(plan, request)
 
 
@@ -151,5 +157,17 @@ def _launch_command(plan: Plan, request: Request) -> None:
     from .launch import run_program
 
     if request["arguments"] is None:
+        _check_command(plan, request["command"])
         os.execvp(request["command"][0], request["command"])
     run_program(plan, request["arguments"])
+
+
+def _check_command(plan: Plan, command: list[str]) -> None:
+    from ..isolation import unconfined
+
+    if unconfined.refuses_programs(plan):
+        try:
+            unconfined.check_program(Notes(plan["scratch"]), command, None, None)
+        except PermissionError as error:
+            print(error.strerror, file=sys.stderr)
+            sys.exit(unconfined.CANNOT_EXECUTE)

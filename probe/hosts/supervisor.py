@@ -1,14 +1,18 @@
-"""Waits for a run from outside, notes the processes that the probe missed, and ends them all."""
+"""Waits for a run from outside, answers its system calls, notes processes that the probe missed, and ends them."""
 
 from __future__ import annotations
 
 import os
-import select
+import selectors
 import signal
+import socket
 import sys
 import time
 
-from ..protocol import Ending
+from ..isolation.monitor import Monitor
+from ..isolation.seccomp import Listener
+from ..isolation.writable import Writable
+from ..protocol import Ending, Plan
 from . import markers, processes
 
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -19,13 +23,23 @@ GRACE = 5.0  # for a process that trains on after the first one has ended
 # The share of a core under which a run counts as waiting.
 IDLE = 0.1
 LONGEST_COMMAND = 200
+# `select` takes no descriptor above 1023, and the copy of a kernel may have that many.
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 LOST_RECORD = "a process that trained was killed before it could report"
 
 
 class Supervisor:
-    def __init__(self, child: int, folder: str) -> None:
+    def __init__(self, child: int, plan: Plan, channel: socket.socket) -> None:
+        """The child sends over the channel what its monitor listens to, if it has one."""
         self.child = child
-        self.folder = folder
+        self.folder = plan["folder"]
+        self.writable = Writable(plan)
+        with channel:
+            listener = Listener.received(channel)
+        self.monitor = listener and Monitor(listener, plan, _pids)
+        self.selector = Selector()
+        for source in filter(None, (sys.stdin, listener)):
+            self.selector.register(source, selectors.EVENT_READ)
         self.started = time.monotonic()
         self.surveyed = self.started
         self.busy_at = self.started
@@ -39,6 +53,9 @@ class Supervisor:
         if ending["code"] is not None:
             self._let_others_report()
         processes.end_descendants({self.child, *markers.having(self.folder, "group")})
+        if self.monitor:
+            self.monitor.listener.close()
+        self.writable.free_shared_memory()
 
         for command in sorted(set(self.unprobed.values())):
             ending["unobserved"].append(f"`{command[:LONGEST_COMMAND]}` loads torch, and was started without the probe")
@@ -48,7 +65,7 @@ class Supervisor:
 
     def _wait(self, timeout: float) -> Ending:
         """Gives up once time runs out, or stdin stirs because the run is cancelled or safegrad has gone."""
-        while time.monotonic() < self.started + timeout and not _is_called_off():
+        while time.monotonic() < self.started + timeout and not self._is_called_off():
             ended, status, usage = os.wait4(self.child, os.WNOHANG)
             if ended:
                 ending = self._ending(os.waitstatus_to_exitcode(status))
@@ -59,6 +76,9 @@ class Supervisor:
                 self._survey()
                 if self._waits_in_vain():
                     return self._ending(0)
+                # The run will be repeated with a copy of the file.
+                if self.writable.notes.all("updated"):
+                    break
         return self._ending(None)
 
     def _ending(self, code: int | None) -> Ending:
@@ -95,15 +115,20 @@ class Supervisor:
     def _wait_for_others(self) -> None:
         deadline = time.monotonic() + GRACE
         while self._still_training() and time.monotonic() < deadline:
-            if _is_called_off():
+            if self._is_called_off():
                 return
 
     def _still_training(self) -> set[int]:
         training = markers.having(self.folder, "training")
-        return training and training & {process.pid for process in processes.descendants()}
+        return training and training & set(_pids())
+
+    def _is_called_off(self) -> bool:
+        """Waits a moment for it. A system call that comes meanwhile is answered."""
+        readable = [key.fileobj for key, _ in self.selector.select(processes.POLL)]
+        if self.monitor:
+            self.monitor.answer_one()
+        return sys.stdin in readable
 
 
-def _is_called_off() -> bool:
-    """Waits a moment for it."""
-    readable, _, _ = select.select([sys.stdin], [], [], processes.POLL)
-    return bool(readable)
+def _pids() -> list[int]:
+    return [process.pid for process in processes.descendants()]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..patches import Patches
-from .redirect import WRITE_FLAGS, path_of
+from .gates import path_of
 from .scratch import Scratch
+from .system_calls import WRITE_FLAGS
 
 # For each audited event: which of its arguments are written to.
 AUDITED = {
@@ -29,10 +31,10 @@ NEED_NO_ACCESS = ("os.chmod", "os.chown")
 
 
 class Audit:
-    def __init__(self, scratch: Scratch, refused: list[str]) -> None:
-        """The path of each write that is refused is added to `refused`, for the program may catch the error."""
+    def __init__(self, scratch: Scratch) -> None:
         self.scratch = scratch
-        self.refused = refused
+        # For further events. A second hook would slow down every `id` and every look at a frame.
+        self.checks: dict[str, Callable[..., None]] = {}
         self.is_on = False
 
     def install(self, patches: Patches) -> None:
@@ -45,24 +47,26 @@ class Audit:
             return
         if event == "open":
             self._check_opening(args[0], args[2])
+        elif event in self.checks:
+            self.checks[event](*args)
         for index in AUDITED.get(event, ()):
             target = args[index]
             if not isinstance(target, int):
-                self._require_writable(target)
+                self.require_writable(target)
             elif event in NEED_NO_ACCESS:
-                self._require_writable(path_of(target))
+                self.require_writable(path_of(target))
 
     def _check_opening(self, path: Any, flags: int) -> None:
         if isinstance(path, int):  # a file that is open already
             return
         self.scratch.note_opened(os.fsdecode(path))
         if flags & WRITE_FLAGS:
-            self._require_writable(path)
+            self.require_writable(path)
 
-    def _require_writable(self, path: Any) -> None:
+    def require_writable(self, path: Any) -> None:
         name = os.path.abspath(os.fsdecode(path))
-        if self.scratch.is_writable(name):
+        if self.scratch.writable.claim(name):
             return
-        if name not in self.refused:
-            self.refused.append(name)
+        # The program may catch the error.
+        self.scratch.notes.add("write", name)
         raise PermissionError(errno.EACCES, "safegrad cannot send this write to scratch space", path)

@@ -6,6 +6,8 @@ torch is imported, and this module must not import it.
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import functools
 import io
 import os
@@ -24,11 +26,28 @@ REMOVING = ("remove", "rmdir", "unlink")
 MOVING = ("rename", "replace")
 OTHERS = ("chdir", "getcwd", "link", "lstat", "open", "readlink", "symlink")
 NAMES = (*CHANGING, *READING, *CREATING, *LISTING, *REMOVING, *MOVING, *OTHERS)
+LONGEST_PATH = 1024  # on macOS
 # `shutil` looks a function up in these before it uses an option.
 CAPABILITIES = (os.supports_dir_fd, os.supports_effective_ids, os.supports_fd, os.supports_follow_symlinks)
 
-# The functions behind the gates. Only Linux has those for extended attributes.
-real = SimpleNamespace(open_file=io.open, **{name: getattr(os, name) for name in NAMES if hasattr(os, name)})
+# Only Linux has those for extended attributes.
+_ORIGINALS = {"open_file": io.open, **{name: getattr(os, name) for name in NAMES if hasattr(os, name)}}
+# A signal can interrupt these while they wait for the monitor. Python repeats only an `open` by itself.
+_INTERRUPTIBLE = (*CHANGING, *CREATING, *REMOVING, *MOVING, "link", "symlink")
+
+
+def _persistent(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        while True:
+            with contextlib.suppress(InterruptedError):
+                return function(*args, **kwargs)
+
+    return call
+
+
+# The functions behind the gates.
+real = SimpleNamespace(**_ORIGINALS)
+vars(real).update({name: _persistent(_ORIGINALS[name]) for name in _INTERRUPTIBLE if name in _ORIGINALS})
 
 
 class Gate:
@@ -46,8 +65,22 @@ class Gate:
         return vars(self)["__qualname__"]
 
 
-GATES = {name: Gate(function) for name, function in vars(real).items()}
-_BY_FUNCTION = {id(function): GATES[name] for name, function in vars(real).items()}
+GATES = {name: Gate(function) for name, function in _ORIGINALS.items()}
+_BY_FUNCTION = {id(function): GATES[name] for name, function in _ORIGINALS.items()}
+
+
+def mode_of(path: str) -> int:
+    """On the real file system, and that of a link itself. 0 for a path that does not exist."""
+    try:
+        return real.lstat(path).st_mode
+    except (OSError, ValueError):
+        return 0
+
+
+def path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(LONGEST_PATH)).rstrip(b"\0"))
+    return real.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def install(patches: Patches) -> None:

@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from .errors import naming
+from .scratch import origin_of
 
 
 class DirEntry:
     def __init__(self, found: os.DirEntry[str], given: Any, folder: str) -> None:
         """`given` is the folder as the program named it, and `folder` its absolute name."""
         self._found = found
+        self._is_placeholder = found.is_symlink() and bool(origin_of(found.path))
         self._absolute = os.path.join(folder, found.name)
         self.name: Any = os.fsencode(found.name) if isinstance(given, bytes) else found.name
         self.path = self.name if isinstance(given, int) else os.path.join(given, self.name)
@@ -33,7 +35,7 @@ class DirEntry:
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
         if follow_symlinks and self.is_symlink():
             return stat.S_ISREG(self._mode_behind_link())
-        return self._found.is_file(follow_symlinks=False)
+        return self._is_placeholder or self._found.is_file(follow_symlinks=False)
 
     def _mode_behind_link(self) -> int:
         try:
@@ -42,7 +44,7 @@ class DirEntry:
             return 0
 
     def is_symlink(self) -> bool:
-        return self._found.is_symlink()
+        return self._found.is_symlink() and not self._is_placeholder
 
     def is_junction(self) -> bool:
         return False

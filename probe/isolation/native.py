@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
 
 import torch
 
 from .. import torch_api
 from ..patches import Patches
+from . import databases
 from .errors import PATH_TYPES
 from .overlay import Overlay
 from .scratch import Scratch
 
-# SQLite keeps these beside a database. The first holds what was committed last.
-SQLITE_SUFFIXES = ("-wal", "-shm", "-journal")
 Mapping = Callable[[Any], Any]
 
 
@@ -42,7 +39,9 @@ def redirect_native_files(patches: Patches, scratch: Scratch, overlay: Overlay) 
         _map_argument(patches, module, "safe_open", 0, "filename", existing)
 
     def sqlite(module: Any) -> None:
-        _map_argument(patches, module, "connect", 0, "database", functools.partial(_database, scratch))
+        # `sqlite3` takes the function from `sqlite3.dbapi2`, which may have it redirected already.
+        if not hasattr(module.connect, "__wrapped__"):
+            patches.replace(module, "connect", databases.redirected(module.connect, scratch))
 
     def rendezvous(module: Any) -> None:
         _map_argument(patches, module, "FileStore", 0, "file_name", functools.partial(scratch.for_writing, keep=True))
@@ -54,9 +53,7 @@ def redirect_native_files(patches: Patches, scratch: Scratch, overlay: Overlay) 
         "torch.distributed.rendezvous": rendezvous,
     }
     for name, patch in patchers.items():
-        overlay.after_import[name] = patch
-        if name in sys.modules:
-            patch(sys.modules[name])
+        overlay.once_imported(name, patch)
 
 
 def _map_argument(patches: Patches, owner: Any, name: str, index: int, keyword: str, mapping: Mapping) -> None:
@@ -74,28 +71,3 @@ def _map_argument(patches: Patches, owner: Any, name: str, index: int, keyword: 
         return function(*args, **kwargs)
 
     patches.replace(owner, name, mapped)
-
-
-def _database(scratch: Scratch, database: Any) -> Any:
-    name = os.fsdecode(database)
-    if not name.startswith("file:"):
-        return _database_file(scratch, name)
-    uri = urlsplit(name)
-    if "mode=memory" in uri.query:
-        return database
-    return f"file:{quote(_database_file(scratch, unquote(uri.path)), safe='/:')}?{uri.query}"
-
-
-def _database_file(scratch: Scratch, name: str) -> str:
-    # To SQLite these are no paths: a temporary database, and one in memory.
-    if name in ("", ":memory:"):
-        return name
-    try:
-        entry = scratch.find(name)
-    except OSError:
-        return name  # for SQLite's own error
-    for suffix in SQLITE_SUFFIXES:
-        scratch.for_writing(entry.name + suffix, keep=True)
-        # SQLite deletes the copy unseen, which must not bring the real one back.
-        scratch.hide(entry.name + suffix)
-    return scratch.for_writing(entry.name, keep=True)

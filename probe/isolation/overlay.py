@@ -33,6 +33,12 @@ class Overlay:
         self.added = {path for path in self.texts if not os.path.exists(path)}
         self.after_import: dict[str, Callable[[Any], None]] = {}
 
+    def once_imported(self, name: str, patch: Callable[[Any], None]) -> None:
+        """Calls `patch` with a module, now or when the program imports it."""
+        self.after_import[name] = patch
+        if name in sys.modules:
+            patch(sys.modules[name])
+
     def covers(self, filename: str) -> bool:
         path = os.path.realpath(filename)
         return path in self.texts or (bool(self.transforms) and path in self.files)

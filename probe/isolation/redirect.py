@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import fcntl
 import io
 import os
 import sys
@@ -12,15 +11,14 @@ from functools import partial
 from typing import Any
 
 from ..patches import Patches
-from . import gates
+from . import borrowing, gates
 from .errors import PATH_TYPES, naming
-from .gates import real
+from .gates import path_of, real
 from .listing import DirEntry, Listing
 from .scratch import Scratch
+from .system_calls import WRITE_FLAGS
 
-WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 EXCLUSIVE = os.O_CREAT | os.O_EXCL
-LONGEST_PATH = 1024  # on macOS
 
 
 def redirect_files(patches: Patches, scratch: Scratch) -> None:
@@ -64,10 +62,11 @@ class _Redirection:
             if opener := kwargs.get("opener"):
                 # The opener's own calls are redirected. The audit hook would refuse the name before they are made.
                 kwargs["opener"] = lambda _, flags: opener(given, flags)
-                place = os.devnull
+                stream = real.open_file(os.devnull, mode, *args, **kwargs)
+            elif "r" in mode and "+" in mode and (borrowed := self.scratch.borrow(given)):
+                stream = borrowing.opened(self.scratch.notes, borrowed, mode, *args, **kwargs)
             else:
-                place = place_for_mode(self.scratch, given, mode)
-            stream = real.open_file(place, mode, *args, **kwargs)
+                stream = real.open_file(place_for_mode(self.scratch, given, mode), mode, *args, **kwargs)
         buffer = getattr(stream, "buffer", stream)
         getattr(buffer, "raw", buffer).name = given
         return stream
@@ -107,7 +106,7 @@ class _Redirection:
         if isinstance(path, int):
             # A descriptor that is open only for reading can still change a real file's mode and times.
             name = path_of(path)
-            if function == "truncate" or not os.path.isabs(name) or self.scratch.is_writable(name):
+            if function == "truncate" or not os.path.isabs(name) or self.scratch.writable.has(name):
                 change(path, *args, **options)
                 return
             path = name
@@ -183,12 +182,6 @@ def _redirected_file_class(scratch: Scratch) -> type:
             self.name = file
 
     return FileIO
-
-
-def path_of(descriptor: int) -> str:
-    if sys.platform == "darwin":
-        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(LONGEST_PATH)).rstrip(b"\0"))
-    return real.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def _name_of(folder: Any) -> Any:

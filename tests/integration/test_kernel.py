@@ -1,6 +1,8 @@
 """`%load_ext safegrad` and `%%safegrad`, in a real Jupyter kernel and in terminal IPython."""
 
 import os
+import select
+import socket
 import subprocess
 import sys
 import time
@@ -409,3 +411,26 @@ def test_terminal_ipython(tmp_path):
     assert "the crash at step 1\nSG101 cell 3:9:9" in done.stderr
     assert "verified on cpu" in done.stdout
     assert "%%safegrad_update 3\nclass Net" in done.stdout
+
+
+def test_a_cell_connects_only_if_it_is_allowed_to(kernel):
+    kernel.run(SOUND)
+    with socket.create_server(("127.0.0.1", 0), backlog=16) as server:
+        cell = f"{LOOP}\nimport socket; socket.create_connection({server.getsockname()})"
+        refused = kernel.repair(cell)
+        assert "no fault" in refused.text and "refused a connection to 127.0.0.1" in refused.text
+        assert select.select([server], [], [], 0)[0] == []
+        assert "refused" not in kernel.attempt(f"%%safegrad --allow-network\n{cell}").text
+        assert select.select([server], [], [], 0)[0] == [server]
+
+
+def test_an_open_file_is_copied_only_if_the_cell_writes_to_it(kernel):
+    kernel.run(SOUND)
+    kernel.run("""
+        table = open("table.bin", "w+b", buffering=0); table.write(b"old")
+        rows = open("rows.bin", "w+b", buffering=0); rows.write(b"old")
+        """)
+    reading = f"assert os.path.samefile(f'/proc/self/fd/{{table.fileno()}}', 'table.bin')\n{LOOP}"
+    assert "no fault" in kernel.repair(reading).text
+    assert "no fault" in kernel.repair(f"rows.write(b'er'); rows.seek(0); assert rows.read() == b'older'\n{LOOP}").text
+    assert (kernel.folder / "rows.bin").read_text() == "old"

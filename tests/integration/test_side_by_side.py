@@ -6,7 +6,7 @@ from harness import write
 from safegrad.source.discovery import load
 from safegrad.verification.running import room
 from safegrad.verification.running.runner import Order, Runner
-from safegrad.verification.running.runs import Horizon, Program, Setup
+from safegrad.verification.running.runs import Allowances, Horizon, Program, Setup
 
 GIB = 2**30
 # Meets another run at a socket in the abstract namespace, which is named after the test's folder.
@@ -52,7 +52,9 @@ def order(folder, text, *arguments):
 
 
 @pytest.fixture
-def room_for_two(monkeypatch):
+def room_for_two(runner, monkeypatch):
+    # To one run, the other is a stranger that it may not connect to.
+    monkeypatch.setattr(runner, "allowances", Allowances(network=True))
     monkeypatch.setattr(room, "runs_side_by_side", lambda *_: 2)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import sqlite3
 import subprocess
@@ -81,13 +80,8 @@ REDIRECTED = {
     "FileIO": "import io; io.FileIO('log.txt', 'w').write(b'x'); assert text('log.txt') == 'x'",
     "Python child": "subprocess.run([sys.executable, '-c', 'open(\"log.txt\", \"w\")']); assert not text('log.txt')",
 }
-NEEDS_THE_KERNEL = {
-    "shell": "subprocess.run('echo x > log.txt; rm -r runs', shell=True, check=True)",
-    "from_file": "torch.from_file('log.txt', shared=True, size=3, dtype=torch.uint8).zero_()",
-}
 # The class that `open` itself uses has no gate before it.
 UNREDIRECTED = "type(open(__file__, 'rb', buffering=0))('log.txt', 'w')"
-ASKS_THE_KERNEL = "from safegrad.probe.isolation.landlock import confine; raise SystemExit(not confine([]))"
 
 
 def run(runner, tmp_path, code):
@@ -119,30 +113,12 @@ def test_a_refused_write_is_named_though_the_program_gets_over_it(runner, tmp_pa
     assert f"safegrad refused a write to {tmp_path / 'log.txt'}" in done.stdout
 
 
-def test_a_write_that_the_kernel_refuses_is_named(runner, tmp_path):
-    skip_without_landlock()
-    write(tmp_path, {"main.py": f"import os\nos.system('mkdir samples')\n{FIXED}"})
-    done = cli("fix", ".", cwd=tmp_path, runner=runner)
-    assert re.search("may not write to your files.*samples.*Permission denied", done.stdout)
-
-
 def test_a_database_is_read_with_the_commits_in_its_wal(runner, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
         database.executescript("pragma journal_mode=wal; create table t as select 2")
         code = "c = sqlite3.connect('../db'); c.execute('insert into t values (3)'); c.commit(); c.close()\n"
         result = run(runner, tmp_path, code + "print(*sqlite3.connect('../db').execute('select * from t'))")
     assert result.output == "(2,) (3,)\n"
-
-
-def skip_without_landlock():
-    if subprocess.run([sys.executable, "-B", "-c", ASKS_THE_KERNEL]).returncode:
-        pytest.skip("needs Landlock")
-
-
-@pytest.mark.parametrize("name", NEEDS_THE_KERNEL)
-def test_the_kernel_refuses_what_python_never_sees(name, runner, tmp_path):
-    skip_without_landlock()
-    assert not run(runner, tmp_path, NEEDS_THE_KERNEL[name]).succeeded
 
 
 def test_trackers_are_switched_off(runner, tmp_path):

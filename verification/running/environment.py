@@ -15,10 +15,17 @@ from ...source.errors import InputError
 BOOT = Path(__file__).resolve().parents[2] / "probe" / "hosts" / "boot"
 PYTEST_PLUGIN = "safegrad_probe.probe.hosts.pytest_hooks"
 PYTHON_NAME = re.compile(r"python[\d.]*")
-SYSTEM_FOLDERS = ("/dev", "/proc")
 KERNEL_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TORCH_EXTENSIONS_DIR")
-DOWNLOAD_CACHES = ("TORCH_HOME", "HF_HOME", "HF_HUB_CACHE")
-CACHES = ("torch", "torch_extensions", "huggingface", "matplotlib")
+# For each variable that names a library's home: where that is by default, and its caches. People keep more there.
+HOMES = {
+    "HF_HOME": ("huggingface", ("assets", "datasets", "evaluate", "hub", "metrics", "modules", "xet")),
+    "TORCH_HOME": ("torch", ("hub", "kernels")),
+}
+NAMED_CACHES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE", "TRANSFORMERS_CACHE")
+# Offline, a client loads what is cached at once. Online, it would first try the network again and again.
+HUBS_OFFLINE: dict[str, str] = dict.fromkeys(
+    ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE", "HF_EVALUATE_OFFLINE"), "1"
+)
 # Experiment trackers would report each of safegrad's runs to the user's account.
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -98,21 +105,19 @@ def python_arguments(command: tuple[str, ...], folder: Path, search_path: str) -
     return arguments if is_script or is_module else None
 
 
-def variables(python: str, device: str) -> dict[str, str]:
+def variables(python: str, device: str, allows_network: bool) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != PLAN_VARIABLE}
     # A run starts in the program's folder, where a relative path would mean something else.
     inherited_paths = filter(None, inherited.get("PYTHONPATH", "").split(os.pathsep))
     paths = [str(BOOT), *map(os.path.abspath, inherited_paths)]
-    kernels = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
 
     defaults = {
         "PYTHONHASHSEED": "0",
         # cuBLAS is deterministic only with a fixed workspace.
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        # Each run gets a temporary folder of its own, and compiled kernels should outlast it.
-        "TORCHINDUCTOR_CACHE_DIR": kernels,
-        **_first_caches(inherited, kernels),
+        # `git status` would refresh the index.
+        "GIT_OPTIONAL_LOCKS": "0",
     }
     forced = {
         "PATH": os.pathsep.join([os.path.dirname(python), inherited.get("PATH", os.defpath)]),
@@ -122,38 +127,46 @@ def variables(python: str, device: str) -> dict[str, str]:
         # pytest's own importer would read test files past the patch.
         "PYTEST_ADDOPTS": f"{inherited.get('PYTEST_ADDOPTS', '')} --assert=plain -p {PYTEST_PLUGIN}",
     }
-    environment = {**defaults, **inherited, **forced, **TRACKERS_OFF}
+    environment = {**defaults, **inherited, **forced, **TRACKERS_OFF, **_kernel_caches(inherited)}
+    if not allows_network:
+        environment.update(HUBS_OFFLINE)
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return environment
 
 
-def _first_caches(environment: dict[str, str], kernels: str) -> dict[str, str]:
-    """Compilers write past the redirection, and a run may not create their usual folders in the user's home."""
-    usual = {
-        "TRITON_CACHE_DIR": Path(environment.get("TRITON_HOME") or Path.home(), ".triton"),
-        "CUDA_CACHE_PATH": Path.home() / ".nv",
-        "TORCH_EXTENSIONS_DIR": _cache_home(environment) / "torch_extensions",
-    }
-    return {name: os.path.join(kernels, name.lower()) for name, folder in usual.items() if not folder.is_dir()}
+def usual_kernels() -> Path:
+    return Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
 
 
-def _cache_home(environment: dict[str, str]) -> Path:
-    return Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-
-
-def shared_folders(environment: dict[str, str], project: Path) -> list[str]:
-    """Where a run really writes: devices, and the caches of compilers and downloads."""
-    named = [project / environment[name] for name in (*KERNEL_CACHES, *DOWNLOAD_CACHES) if environment.get(name)]
+def _kernel_caches(environment: dict[str, str]) -> dict[str, str]:
+    """Compilers rewrite their files, so they get folders of safegrad's own. These outlast the runs."""
+    caches = {}
     for name in KERNEL_CACHES:
-        # The operating system can only allow a folder that exists.
-        if environment.get(name):
-            with contextlib.suppress(OSError):
-                (project / environment[name]).mkdir(parents=True, exist_ok=True)
-    usual = [_cache_home(environment) / name for name in CACHES]
-    usual += [Path(environment.get("TRITON_HOME") or Path.home(), ".triton"), Path.home() / ".nv"]
+        users = Path(environment.get(name) or usual_kernels())
+        caches[name] = os.path.realpath(users / "safegrad" / name.lower())
+    return caches
 
-    caches = [path.resolve() for path in (*named, *usual) if path.is_dir()]
-    # A cache that holds the project would let a run write to the project.
-    beside_project = [str(path) for path in caches if not project.is_relative_to(path)]
-    return [*SYSTEM_FOLDERS, *beside_project]
+
+def compiler_folders(environment: dict[str, str]) -> list[str]:
+    """Makes them, since the operating system can only allow a folder that exists."""
+    folders = [environment[name] for name in KERNEL_CACHES]
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+    return folders
+
+
+def caches(environment: dict[str, str], project: Path) -> list[str]:
+    """The folders that a run may really add to, so that the next one need not download or compute the same."""
+    usual = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    named = [project / environment[name] for name in NAMED_CACHES if environment.get(name)]
+    folders = [folder for folder in (*named, usual / "matplotlib") if folder.is_dir()]
+    for variable, (default, names) in HOMES.items():
+        home = project / (environment.get(variable) or usual / default)
+        if home.is_dir():
+            folders += [home / name for name in names]
+
+    resolved = [folder.resolve() for folder in folders]
+    # In a cache that holds the project, each new file of the program's would be real.
+    return [str(folder) for folder in resolved if not project.is_relative_to(folder)]

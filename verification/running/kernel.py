@@ -13,8 +13,9 @@ from typing import Any
 from ...source.cells import Cells
 from ...source.errors import InputError
 from ...source.text import Sources
+from .environment import usual_kernels
 from .runner import Order, Runner
-from .runs import Horizon, Program, Run, Setup
+from .runs import Allowances, Horizon, Program, Run, Setup
 from .server import DIED, ForkServer
 
 # It imports torch, so it is loaded by name and only in a kernel, as `server.py` has its own loaded.
@@ -45,9 +46,17 @@ class CellRun(Run):
 class KernelRunner(Runner):
     """Each run executes the last of the cells, from the state that the kernel has as the runner is entered."""
 
-    def __init__(self, sources: Sources, kernel: Any, horizon: Horizon, timeout: float, until_failure: bool) -> None:
+    def __init__(
+        self,
+        sources: Sources,
+        kernel: Any,
+        horizon: Horizon,
+        timeout: float,
+        until_failure: bool,
+        allowances: Allowances,
+    ) -> None:
         """`kernel` is the host's description of it."""
-        super().__init__(sources, sys.executable, "auto", horizon, timeout, until_failure)
+        super().__init__(sources, sys.executable, "auto", horizon, timeout, until_failure, allowances)
         self.kernel = kernel
 
     def run(self, program: Program, sources: Sources, setup: Setup) -> Run:
@@ -60,6 +69,10 @@ class KernelRunner(Runner):
     def _start_server(self) -> ForkServer:
         self.copy = KernelCopy(self.kernel, self.variables, self.scratch)
         return self.copy
+
+    def _caches(self, program: Program) -> list[str]:
+        """A kernel that has compiled something has settled on Inductor's usual folder."""
+        return [*super()._caches(program), str(usual_kernels().resolve())]
 
     def _what_to_run(self, order: Order) -> dict[str, object]:
         cells = _cells_in(order.sources)

@@ -12,6 +12,10 @@ from .runs import Program, Run, Setup
 OUTPUT_BYTES = 4000  # of a program's output, that a `Run` keeps
 LOGGED_BYTES = 1_000_000  # that the debug log shows
 LONGEST_DENIAL = 300  # characters
+# What a write gets from Landlock, from a read-only mount, and from Seatbelt.
+DENIED = tuple(map(os.strerror, (errno.EACCES, errno.EROFS, errno.EBUSY, errno.EPERM)))
+# What it gets from a file that is really open only for reading.
+FAILED_UPDATE = (os.strerror(errno.EBADF), "attempt to write a readonly database", "disk I/O error")
 NONDETERMINISTIC = ("does not have a deterministic implementation", "Deterministic behavior was enabled")
 
 logger = logging.getLogger("safegrad")
@@ -25,8 +29,13 @@ def tail(path: Path, size: int = OUTPUT_BYTES) -> str:
 
 
 def denials(log: Path) -> tuple[str, ...]:
-    lines = tail(log, LOGGED_BYTES).splitlines()
-    return tuple(line.strip()[:LONGEST_DENIAL] for line in lines if os.strerror(errno.EACCES) in line)
+    lines = [line for line in tail(log, LOGGED_BYTES).splitlines() if any(text in line for text in DENIED)]
+    return tuple(line.strip()[:LONGEST_DENIAL] for line in lines)
+
+
+def shows_failed_update(log: Path) -> bool:
+    output = tail(log, LOGGED_BYTES)
+    return any(fragment in output for fragment in FAILED_UPDATE)
 
 
 def lacks_determinism(log: Path) -> bool:

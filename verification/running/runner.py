@@ -14,18 +14,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ...probe.protocol import PLAN_VARIABLE, Plan, Record
+from ...probe.protocol import EVERY_FILE, PLAN_VARIABLE, Means, Plan, Record
 from ...probe.vocabulary import OTHER
 from ...source.errors import InputError
 from ...source.notebook import Notebook
 from ...source.text import Sources, changed_files
-from . import environment, logs, room
+from . import environment, logs, notes, room
 from .adjustments import Adjustments
-from .runs import Horizon, Program, Run, Setup
+from .runs import Allowances, Horizon, Program, Run, Setup
 from .server import ForkServer, Server
 
 # A program that names none of these starts no ranks, and is spared the zygote.
 STARTS_RANKS = re.compile("distributed|multiprocessing|torchrun|accelerate|lightning|num_workers")
+# A program that writes to more borrowed files than this, one after another, gets a copy of each from then on.
+MOST_UPDATED = 3
+NOTHING_MORE = Allowances()
 
 
 class Order(NamedTuple):
@@ -44,13 +47,21 @@ class Job:
     had_company: bool = False  # whether another run went beside it
     is_cancelled: bool = False
     run: Run | None = None
+    updated: frozenset[str] = frozenset()  # the files that it wrote to, and had no copy of
 
 
 class Runner:
     """Holds one process with torch imported, from which each run is forked."""
 
     def __init__(
-        self, on_disk: Sources, python: str, device: str, horizon: Horizon, timeout: float, until_failure: bool = False
+        self,
+        on_disk: Sources,
+        python: str,
+        device: str,
+        horizon: Horizon,
+        timeout: float,
+        until_failure: bool = False,
+        allowances: Allowances = NOTHING_MORE,
     ) -> None:
         """`until_failure` says that the run which looks for a crash has no horizon."""
         self.until_failure = until_failure
@@ -59,16 +70,19 @@ class Runner:
         self.device = device
         self.horizon = horizon
         self.timeout = timeout
-        self.variables = environment.variables(python, device)
+        self.allowances = allowances
+        self.variables = environment.variables(python, device, allowances.network)
 
         self.torch = ""  # its version, once the server is ready
         self.has_cuda = False
+        self.confinement: list[Means] = []
         self.count = 0  # of the runs so far
         self.slots: dict[int, Job] = {}  # the runs under way
         self.likely: list[Order] = []  # the likeliest first
         self.ahead: list[Job] = []  # those of them that have been started
         self.footprints: dict[Program, list[room.Footprint]] = {}
         self.adjustments: defaultdict[Program, Adjustments] = defaultdict(Adjustments)
+        self.updated: defaultdict[Program, set[str]] = defaultdict(set)  # see `probe/isolation/borrowing.py`
 
     def __enter__(self) -> Self:
         self.scratch = Path(tempfile.mkdtemp(prefix="safegrad-")).resolve()
@@ -93,6 +107,7 @@ class Runner:
             raise InputError(f"--device cuda: {installed} sees no CUDA device")
         self.torch = greeting["torch"]
         self.has_cuda = greeting["cuda"]
+        self.confinement = greeting["confinement"]
 
     @contextlib.contextmanager
     def anticipating(self, orders: Iterable[Order]) -> Iterator[None]:
@@ -111,16 +126,26 @@ class Runner:
         job = self._taken_over(order) or self._start(order)
         run = self._wait_for(job)
 
-        if job.had_company and _may_have_collided(run):
+        if job.had_company and not job.updated and _may_have_collided(run):
             self._cancel(self.ahead)
             with self._nothing_likely():
-                run = self._wait_for(self._start(order))
+                job = self._start(order)
+                run = self._wait_for(job)
+        if job.updated - self.updated[program]:
+            self._copy_from_now_on(program, job.updated)
+            return self.run(program, sources, setup)
         adjusted = self.adjustments[program].after(run, setup)
         if adjusted != self.adjustments[program]:
             self.adjustments[program] = adjusted
             self._cancel(self.ahead)
             return self.run(program, sources, setup)
         return run
+
+    def _copy_from_now_on(self, program: Program, files: frozenset[str]) -> None:
+        if len(self.updated[program]) >= MOST_UPDATED:
+            self.updated[program].add(EVERY_FILE)
+        self.updated[program] |= files
+        self._cancel(self.ahead)
 
     def _taken_over(self, order: Order) -> Job | None:
         self.likely = [other for other in self.likely if other != order]
@@ -183,7 +208,6 @@ class Runner:
         # A notebook's file is JSON, so even an unchanged one runs from its text.
         notebooks = [file for file in sources.values() if isinstance(file, Notebook)]
         overlaid = [*changed_files(self.on_disk, sources), *notebooks]
-        shared = environment.shared_folders(self.variables, program.folder)
         adjustments = self.adjustments[program]
         determinism = "strict" if adjustments.is_strict else "warn"
         return Plan(
@@ -193,7 +217,12 @@ class Runner:
             layered={str(path): contents and str(contents) for path, contents in program.layered},
             scratch=str(folder),
             code_folder=str(self.code_folder),
-            writable=[str(folder), str(self.code_folder), *shared],
+            writable=[str(folder), str(self.code_folder), *environment.compiler_folders(self.variables)],
+            caches=self._caches(program),
+            updated=sorted(self.updated[program]),
+            confinement=self.confinement,
+            allows_network=self.allowances.network,
+            allows_unconfined=self.allowances.unconfined,
             steps=setup.horizon.steps,
             seconds=setup.horizon.seconds,
             is_tentative=setup.is_tentative,
@@ -213,10 +242,12 @@ class Runner:
             nudge=setup.planned_nudge(),
         )
 
+    def _caches(self, program: Program) -> list[str]:
+        return environment.caches(self.variables, program.folder)
+
     def _request(self, order: Order, folder: Path) -> dict[str, object]:
         return {
             "folder": str(order.program.folder),
-            "records": str(folder / "records"),
             "timeout": self.timeout,
             "log": str(folder / "log"),
             "environment": {
@@ -241,7 +272,7 @@ class Runner:
         ending = self.server.answer()
         job = self.slots.pop(ending["slot"])
         program, sources, setup = job.order
-        job.run = Run(
+        run = Run(
             {} if job.is_cancelled else _read_records(job.folder / "records"),
             code=ending["code"],
             output=logs.tail(job.folder / "log"),
@@ -250,8 +281,10 @@ class Runner:
             seconds=ending["seconds"],
             unrecorded=tuple(ending["unobserved"]),
             lacks_determinism=self.has_cuda and logs.lacks_determinism(job.folder / "log"),
-            denials=logs.denials(job.folder / "log"),
+            refusals=notes.refusals(job.folder, is_monitored="monitor" in self.confinement),
         )
+        job.run = notes.despite_refused_upload(run, job.folder)
+        job.updated = notes.updated_files(job.folder)
         if not job.is_cancelled:
             footprint = room.footprint_of(job.run, ending["cpu_seconds"], ending["memory"])
             self.footprints.setdefault(program, []).append(footprint)

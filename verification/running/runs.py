@@ -64,6 +64,26 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Allowances:
+    """What the user lets a run do beyond the default."""
+
+    network: bool = False
+    unconfined: bool = False  # starting any program where the system cannot confine it
+
+
+@dataclass(frozen=True)
+class Refusals:
+    """What a run was kept from doing. `Note` says what each text is."""
+
+    writes: tuple[str, ...] = ()
+    connections: tuple[str, ...] = ()
+    lookups: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+    denials: tuple[str, ...] = ()  # lines of its output, such as "Permission denied", where no monitor names the path
+    ends: tuple[str, ...] = ()  # where a refused connection ended it, after its training
+
+
+@dataclass(frozen=True)
 class Run:
     records: Mapping[str, Record]  # by process
     code: int | None = 0  # None if it timed out
@@ -72,7 +92,7 @@ class Run:
     cuda_on_cpu: bool = False
     seconds: float = 0.0
     excused: tuple[Failure, ...] = ()  # see `excuses`
-    denials: tuple[str, ...] = ()  # the lines of its output that say "Permission denied"
+    refusals: Refusals = Refusals()
     unrecorded: tuple[str, ...] = ()  # why a process that may have trained has no record
     lacks_determinism: bool = False  # whether torch refused an operation, or warned of it, for that
 

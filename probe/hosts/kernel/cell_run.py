@@ -35,7 +35,7 @@ class CellRuns:
 
     def launch(self, plan: Plan, request: Request) -> None:
         places.floor = sys._getframe()
-        descriptors.reopen(self.files, plan["scratch"])
+        descriptors.reopen(self.files, plan)
         if plan["aids"]:
             self._prepare_observation()
         run = IsolatedRun(plan)

@@ -10,6 +10,10 @@ import stat
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ...isolation.notes import Notes
+from ...isolation.scratch import is_updated
+from ...protocol import Plan
+
 KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND
 
 
@@ -46,19 +50,34 @@ def _is_harmless(descriptor: int, mode: int) -> bool:
     return stat.S_ISDIR(mode) or (stat.S_ISCHR(mode) and not os.isatty(descriptor))
 
 
-def reopen(files: list[OpenFile], folder: str) -> None:
-    """What is written to them from now on goes to `folder`."""
+def reopen(files: list[OpenFile], plan: Plan) -> None:
+    """What is written to them from now on goes to scratch space."""
     for descriptor, flags, position in files:
         place = _link(descriptor)
         access = flags & os.O_ACCMODE
-        if access != os.O_RDONLY:
-            place = os.path.join(folder, f"descriptor-{descriptor}")
+        if access == os.O_RDWR and _borrows(descriptor, plan):
+            flags = os.O_RDONLY
+        elif access != os.O_RDONLY:
+            place = os.path.join(plan["scratch"], f"descriptor-{descriptor}")
             shutil.copyfile(_link(descriptor) if access == os.O_RDWR else os.devnull, place)
         own = os.open(place, flags)
         with contextlib.suppress(OSError):  # as in /proc
             os.lseek(own, position, os.SEEK_SET)
         os.dup2(own, descriptor, inheritable=False)
         os.close(own)
+
+
+def _borrows(descriptor: int, plan: Plan) -> bool:
+    """A database or a memory map may be only read. If a write fails, the run is repeated with a copy."""
+    path = os.readlink(_link(descriptor))
+    if is_updated(path, plan["updated"]) or not os.fstat(descriptor).st_size:
+        return False
+    with open("/proc/self/maps", "rb") as stream:
+        is_mapped = os.fsencode(f" {path}\n") in stream.read()
+    # A map keeps a descriptor that it never writes to.
+    if not is_mapped or plan["updated"]:
+        Notes(plan["scratch"]).add("unwatched", path)
+    return True
 
 
 def _link(descriptor: int) -> str:

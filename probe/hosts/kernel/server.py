@@ -79,6 +79,7 @@ def _serve(
         kernel.leave()
         _use_plain_streams()
         os.environ.update(variables)
+        _put_hub_offline()
         gates.install(Patches())
 
         if not ask_in_a_fork(_can_run_backward):
@@ -105,6 +106,13 @@ def _leave_process_duties() -> None:
     # A run ends as an interpreter does, and must not do the kernel's cleanup.
     atexit._clear()
     vars(threading)["_threading_atexits"].clear()
+
+
+def _put_hub_offline() -> None:
+    """Its client has read the variable as it was imported."""
+    constants = sys.modules.get("huggingface_hub.constants")
+    if constants and os.environ.get("HF_HUB_OFFLINE") == "1":
+        Patches().replace(constants, "HF_HUB_OFFLINE", True)
 
 
 def _keep_to_one_thread() -> None:
