@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 from ..probe.protocol import confines_files, confines_network
 from ..verification.examination import Examination
-from ..verification.running.environment import is_python
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Run
 
@@ -40,11 +39,8 @@ def _network(runs: list[Run]) -> Iterator[str]:
 
 def _peers(run: Run) -> Iterator[str]:
     yield from run.refusals.connections
-    # torch asks for the name of each rank's address, only for its log.
-    has_ranks = any(process.startswith("rank") for process in run.records)
     for program in run.refusals.lookups:
-        if not (has_ranks and is_python(program)):
-            yield f"a host that `{program}` looked up"
+        yield f"a host that `{program}` looked up"
 
 
 def _programs(runs: list[Run], runner: Runner) -> Iterator[str]:

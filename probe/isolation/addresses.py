@@ -101,10 +101,17 @@ def sockets_at(address: Address) -> set[str]:
     if isinstance(address, str):
         return {row[6] for row in _rows("/proc/net/unix") if " ".join(row[7:]) == address}
     ending = f":{address[1]:04X}"
-    streams = [*_rows("/proc/net/tcp"), *_rows("/proc/net/tcp6")]
-    rows = [row for row in streams if row[3] == TCP_LISTENING]
-    rows += [*_rows("/proc/net/udp"), *_rows("/proc/net/udp6")]
+    rows = [*_tcp_servers(), *_rows("/proc/net/udp"), *_rows("/proc/net/udp6")]
     return {row[9] for row in rows if row[1].endswith(ending)}
+
+
+def tcp_servers() -> set[str]:
+    """The inodes of all that listen on this machine."""
+    return {row[9] for row in _tcp_servers()}
+
+
+def _tcp_servers() -> list[list[str]]:
+    return [row for row in (*_rows("/proc/net/tcp"), *_rows("/proc/net/tcp6")) if row[3] == TCP_LISTENING]
 
 
 def sockets_of(pid: int) -> set[str]:

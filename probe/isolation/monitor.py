@@ -97,12 +97,21 @@ class Monitor:
         if addresses.is_resolver(address):
             if addresses.needs_resolver():
                 return 0
-            self.notes.add("lookup", _program(paused.thread))
+            self._note_lookup(_program(paused.thread))
         elif self._is_open_to_run(address):
             return 0
         else:
             self.notes.add("connection", addresses.shown(address))
         return errno.ECONNREFUSED
+
+    def _note_lookup(self, program: str) -> None:
+        """torch asks for the name of each process that joins its store, only for its log, and does without."""
+        has_store = program.startswith("python") and self._holds_any(addresses.tcp_servers())
+        if not has_store:
+            self.notes.add("lookup", program)
+
+    def _holds_any(self, sockets: set[str]) -> bool:
+        return any(sockets & addresses.sockets_of(pid) for pid in self.processes())
 
     def _is_open_to_run(self, address: Address) -> bool:
         """An address at which nobody listens is open too, since a rank tries it until its peer is there."""
@@ -114,7 +123,7 @@ class Monitor:
         if isinstance(address, str) and not listening:
             # The socket may be listed under another name, or belong to another container.
             return not os.path.exists(address)
-        return not listening or any(listening & addresses.sockets_of(pid) for pid in self.processes())
+        return not listening or self._holds_any(listening)
 
 
 def _effect(paused: Paused, argument: PathArgument) -> Effect | None:

@@ -11,6 +11,8 @@ from confining import on, run_main, use_system
 from harness import CRASHING, FIXED, contents, write
 from surface import cli
 
+from safegrad.verification.running.runs import Refusals
+
 HEADER = "import os, shutil, subprocess, sys, torch\n"
 KEPT = {"runs/best.pt": "best", "hub/old.pt": "old", "hub/models/blob": "blob"}
 DAMAGE = [
@@ -145,7 +147,7 @@ def test_ranks_find_each_other(system, runner, tmp_path):
     result = run_main(runner, tmp_path, HEADER + RANKS, command)
     assert result.succeeded, result.output
     assert result.output.count("total") == 2
-    assert result.refusals.writes + result.refusals.connections + result.refusals.programs == ()
+    assert result.refusals == Refusals()
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
