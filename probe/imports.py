@@ -12,6 +12,7 @@ from .patches import Patches
 
 
 def after_import(patches: Patches, name: str, patch: Callable[[ModuleType], None]) -> None:
+    patch = patches.hook(patch)
     if name in sys.modules:
         patch(sys.modules[name])
         return

@@ -108,7 +108,9 @@ class Program:
         loop = self._piece("loop")
         context = self._piece("context") if self.random.random() < 0.5 or self._wants("context") else None
         layers = [self._piece("layer") for _ in range(self.random.randint(1, 3))]
-        for _ in range(self.random.randint(1, 4)):
+        while self._wants("layer"):
+            layers.append(self._piece("layer"))
+        for _ in range(max(self.random.randint(1, 4), len(self._wants("extra")))):
             self._piece("extra")
         begins = ["begin_watching()", "pass"]
         self.random.shuffle(begins)

@@ -87,7 +87,9 @@ class Terms(Observer):
                 self.from_nothing[result] = torch_api.version(result)
         if operation.name not in SUMS or not call.is_tracked or len(self.constants) > MOST_CONSTANTS:
             return
-        if call.results and call.results[0].numel() == 1 and (self.cuts or self.unrecorded):
+        # Reading a DTensor may be a collective, which the other ranks are not making.
+        are_plain = all(map(torch_api.is_plain, call.inputs))
+        if are_plain and call.results and call.results[0].numel() == 1 and (self.cuts or self.unrecorded):
             constants = [argument for argument in call.args[:2] if not getattr(argument, "requires_grad", False)]
             if constants:
                 # It may be a view of something large, which the program is about to free.

@@ -9,6 +9,7 @@ import random
 import time
 from importlib import metadata
 
+from .. import torch_api
 from ..isolation import unconfined
 from ..isolation.audit import Audit
 from ..isolation.borrowing import Maps
@@ -29,6 +30,9 @@ from ..tracing.instrument import instrument
 from . import markers
 from .children import pass_probe_on
 from .exits import Exits
+
+# Here, so that a fork server does it once.
+torch_api.load_compiler()
 
 
 class IsolatedRun:

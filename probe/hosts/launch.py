@@ -11,13 +11,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from .. import torch_api
 from ..protocol import Plan
 from .isolated_run import IsolatedRun
 from .zygote import Zygote
-
-# Here, so that a fork server does it once.
-torch_api.load_compiler()
 
 
 def run_program(plan: Plan, arguments: list[str]) -> None:

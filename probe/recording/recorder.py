@@ -378,7 +378,8 @@ def _scalar(roots: list[torch.Tensor]) -> float | None:
     is_scalar = len(roots) == 1 and roots[0].numel() == 1 and not torch_api.in_transform()
     if not is_scalar or not torch_api.has_values(roots[0]):
         return None
-    return float(torch_api.parts(roots[0].detach())[0].real.sum())
+    with torch_api.aside():
+        return float(torch_api.parts(roots[0].detach())[0].real.sum())
 
 
 def _has_closure(args: Any, kwargs: Any) -> bool:

@@ -130,7 +130,9 @@ def settings_of(optimizer: Any) -> dict[str, float]:
             for position, value in enumerate(values):
                 if _is_number(value):
                     subscript = f"[{position}]" if position else ""
-                    settings[name + subscript + of_group] = float(value)
+                    settings[name + subscript + of_group] = float(
+                        value.detach() if isinstance(value, torch.Tensor) else value
+                    )
     return settings
 
 

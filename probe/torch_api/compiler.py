@@ -57,14 +57,19 @@ def replace_aot(patches: Patches, aot_function: Callable[..., Any], aot_module: 
 
 def before_compiled_code(patches: Patches, callback: Callable[[], None]) -> None:
     """Calls back as compiled code is entered. Libraries call `torch.compile` on much that never runs."""
-    frames = sys.modules[f"{DYNAMO}.eval_frame"]
-    name = "_maybe_set_eval_frame" if hasattr(frames, "_maybe_set_eval_frame") else "set_eval_frame"
-    set_eval_frame = getattr(frames, name)
 
-    def watched(compiler: Any) -> Any:
-        if compiler:
-            callback()
-        return set_eval_frame(compiler)
+    def watch_frames(frames: Any) -> None:
+        name = "_maybe_set_eval_frame" if hasattr(frames, "_maybe_set_eval_frame") else "set_eval_frame"
+        set_eval_frame = getattr(frames, name)
+
+        def watched(compiler: Any) -> Any:
+            if compiler:
+                callback()
+            return set_eval_frame(compiler)
+
+        # Dynamo must not take these frames for the program's.
+        frames.skip_code(watched.__code__)
+        patches.replace(frames, name, watched)
 
     def watch_aot(module: Any) -> None:
         aot_function = module.aot_function
@@ -75,9 +80,7 @@ def before_compiled_code(patches: Patches, callback: Callable[[], None]) -> None
 
         patches.replace(module, "aot_function", functools.wraps(aot_function)(announced))
 
-    # Dynamo must not take these frames for the program's.
-    frames.skip_code(watched.__code__)
-    patches.replace(frames, name, watched)
+    after_import(patches, f"{DYNAMO}.eval_frame", watch_frames)
     after_import(patches, "torch._functorch.aot_autograd", watch_aot)
 
 

@@ -116,6 +116,8 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def address(tensor: torch.Tensor) -> int:
     """Where the storage of a tensor's values starts, or 0 if it has none."""
+    if is_lazy(tensor):
+        return 0
     return _own_address(tensor) or _own_address(parts(tensor)[0])
 
 

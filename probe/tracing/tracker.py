@@ -202,7 +202,8 @@ class Tracker(TorchFunctionMode):
 
         # The version counter shows a write however it is spelled: `add_`, `+=`, `out=` or `inplace=True`.
         call.written = [tensor for tensor, old in zip(call.inputs, versions) if torch_api.version(tensor) != old]
-        call.results = results_of(result, call.args if call.written else ())
+        results = results_of(result, call.args if call.written else ())
+        call.results = [tensor for tensor in results if not torch_api.is_lazy(tensor)]
         self._note_storages(call)
         for hook in self.on_operation:
             hook(call)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from generated import PIECES, Program
 from harm import harm
-from harness import PRELUDE, write
+from harness import CRASHING, FIXED, PRELUDE, judge_of, write
 from watching import in_a_fork
 
 import safegrad
@@ -15,6 +15,10 @@ from safegrad.probe.hosts.live import budget
 from safegrad.probe.hosts.live.watch import LiveWatch
 from safegrad.probe.interruptions import is_interruption
 from safegrad.probe.patches import Patches
+from safegrad.repair.examine import examine
+from safegrad.repair.settings import Settings
+from safegrad.source.discovery import load
+from safegrad.verification.running.runs import Program as Command
 
 NAMES = [name for pieces in PIECES.values() for name in pieces]
 # Each program has a layer, a loop and a context too, so the extras alone bring every other piece along.
@@ -54,6 +58,34 @@ def test_the_same_under_run():
 def test_the_comparison_notices_harm(damage):
     text = Program(0, "plain", "none").text
     assert harm(text.replace("    after(-1)\n", f"    if 'WATCH' in os.environ: {damage}\n    after(-1)\n"))[1]
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        ("lazy", "forwarding wrapper", "vectorized jacobian", "proxies among its variables"),
+        ("counts what it is asked", "compares by value", "tracing", "swaps tensors"),
+    ],
+    ids=" and ".join,
+)
+def test_the_runs_of_fix_do_not_break_a_program_that_runs(wanted, runner, tmp_path):
+    text = Program(0, "plain", *wanted).text
+    sources, _ = load([write(tmp_path, {"main.py": text})])
+    examination = examine(runner, Command(("python", "main.py"), tmp_path), sources, settings=Settings())
+    assert (examination.plain.failure, examination.aided.failure) == (None, None)
+
+
+def test_a_monkeypatch_counts_once_in_the_runs_of_fix(runner, tmp_path):
+    halving = "backward = torch.Tensor.backward\ntorch.Tensor.backward = lambda loss: backward(loss / 2)\n"
+    written, fixed = (text.replace(PRELUDE, PRELUDE + halving) for text in (CRASHING, FIXED))
+    assert judge_of(runner, tmp_path, written)(fixed).is_accepted
+
+
+def test_the_compiler_may_be_loaded_by_way_of_another_module():
+    text = "from functorch.compile import aot_function, nop\nimport torch\n"
+    text += "aot_function(torch.sin, nop)(torch.ones(1, requires_grad=True)).backward()\n"
+    plain, difference = harm(text, under_run=True)
+    assert (plain.code, difference) == (0, "")
 
 
 def test_run_loads_no_compiler_and_leaves_the_temporary_folder_open():

@@ -10,19 +10,27 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+import torch
+import torch.utils.checkpoint
+
 from ... import places
 from ...isolation.overlay import Transform, compiled_tree, show_source
 from ...protocol import Plan
 from ...session import Session
 from ...torch_api.leftovers import cut_off, run_eagerly
 from ..isolated_run import IsolatedRun
-from ..live.stint import IMPORTED
 from ..server import Request
 from . import definitions, descriptors
 from .description import Kernel
 from .holdings import Holdings
 from .origins import call_where_built
 from .randomness import RandomStreams
+
+IMPORTED = (
+    (torch.utils.checkpoint, "checkpoint"),
+    (torch.nn.utils, "clip_grad_norm_"),
+    (torch.nn.utils, "clip_grad_value_"),
+)
 
 
 class CellRuns:

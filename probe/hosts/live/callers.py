@@ -19,17 +19,18 @@ from typing import Any
 from ... import places
 from ...torch_api import DISPATCH
 
-# `nn.Softmax` warns of the fourth frame above its function. C++ always warns of the first.
+# A module's backward hook warns of the fourth frame above the engine. C++ always warns of the first.
 MOST_ECHOES = 4
 # The frames by which torch hands a call to a mode, and by which Dynamo exempts one.
 RELAYS = (DISPATCH, "_fn")
 ECHO = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
-def call_as_program(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_as_program(function: Callable[..., Any], args: Any, kwargs: Any, calls_back: bool = False) -> Any:
+    """`calls_back` says that a function in C++ runs Python code, as the engine does a hook."""
     # A debugger would stop at each echo of a line that has a breakpoint.
     if sys.gettrace() in (None, trace_nothing):
-        count = MOST_ECHOES if type(function) in (FunctionType, MethodType) else 1
+        count = MOST_ECHOES if calls_back or type(function) in (FunctionType, MethodType) else 1
         for frame in islice(_plain_frames(), count):
             echo = FunctionType(_echo_of(frame.f_code.co_filename, frame.f_lineno), frame.f_globals)
             function, args, kwargs = echo, (function, args, kwargs), {}

@@ -86,7 +86,7 @@ class Detours(Patches):
         return hook
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return call_as_program(function, args, kwargs)
+        return call_as_program(function, args, kwargs, calls_back=True)
 
     def undo(self) -> None:
         self.is_undone = True

@@ -6,9 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-import torch.utils.checkpoint
-
 from ... import places, torch_api
 from ...protocol import Fault, live_plan
 from ...recording import holders
@@ -17,11 +14,6 @@ from .detours import Detours
 from .shield import Shield
 from .tracker import LiveTracker
 
-IMPORTED = (
-    (torch.utils.checkpoint, "checkpoint"),
-    (torch.nn.utils, "clip_grad_norm_"),
-    (torch.nn.utils, "clip_grad_value_"),
-)
 # A stint also ends after so many backward passes for each of its steps, since a loop may never step.
 MOST_BACKWARDS_IN_A_STEP = 32
 

@@ -19,10 +19,12 @@ from .detours import Detours
 
 # After this many operations in a row that need no gradient, the program is preparing data, acting or evaluating.
 MOST_IDLE = 2000
+MOST_CALLS_TOO_LATE = 500
 
 
 class LiveTracker(Tracker):
     idle = 0
+    calls_too_late = 0
     patches: Detours
     check_budget: Callable[[], None]
 
@@ -42,7 +44,7 @@ class LiveTracker(Tracker):
         if not self.patches.is_undone:
             self.check_budget()
         if self.patches.is_undone:
-            self._leave_at_next_line()
+            self._leave_after(sys._getframe(1))
         # Other types than tensors, such as fx's proxies, have no values.
         elif self.patches.is_on() and all(issubclass(kind, torch.Tensor) for kind in types):
             return self.patches.shield.call(self._trace, func, args, kwargs)
@@ -65,12 +67,19 @@ class LiveTracker(Tracker):
     def is_idle(self) -> bool:
         return self.idle > MOST_IDLE + len(self.recorder.owners) * 16
 
-    def _leave_at_next_line(self) -> None:
+    def _leave_after(self, caller: FrameType) -> None:
         """torch takes a mode off its stack while it runs, and then puts it back, so a mode cannot remove itself.
 
-        A loop of bare tensor operations calls nothing else of the probe's. Python's own tracing, for one line, does.
+        A loop may call nothing else of the probe's. Python's own tracing does, at the next line or return of a frame.
         """
-        frame = next(places.user_frames(), None)
+        self.calls_too_late += 1
+        if caller.f_code.co_name == torch_api.DISPATCH:
+            frame = caller.f_back
+        elif self.calls_too_late > MOST_CALLS_TOO_LATE:
+            # The last resort, since tracing may leave a copy of its variables on a frame until that ends.
+            frame = next(places.user_frames(), None)
+        else:
+            return
         if frame is None or sys.gettrace() is not None:
             return
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import threading
@@ -16,7 +15,6 @@ from ....faults.nonfinite.rule import NOT_FINITE
 from ... import places, torch_api
 from ...blame import place_in_probe
 from ...failures import summary
-from ...patches import Patches
 from ...protocol import Fault, Incident
 from . import incidents
 from .crashes import Crashes
@@ -37,7 +35,7 @@ class LiveWatch:
         self.on_silent = on_silent
         self.shield = Shield(self._break, lambda: self.schedule.start_over())
         self.schedule = Schedule(self.shield, self._progress, self._note, traces_all)
-        self.patches = Patches()
+        self.patches = Detours(self.shield, lambda: self.is_on)
         self.hooks = Detours(self.shield, self._is_followed)  # around each backward and step
         self.phases = Detours(self.shield, self._is_followed)  # these serve only the schedule
         self.is_on = False
@@ -64,7 +62,9 @@ class LiveWatch:
         # A new model, a new optimizer and a validation each bring lines that have not run yet.
         for kind, name in ((torch.optim.Optimizer, "__init__"), (torch.nn.Module, "train")):
             torch_api.call_after(self.phases, kind, name, self._note_new_phase)
-        torch_api.when_compiler_loads(self.patches, functools.partial(self.shield.safely, self._expect_compiler))
+        # Only then can the hooks be exempted from compilation.
+        torch_api.when_compiler_loads(self.patches, self._install_hooks)
+        torch_api.before_compiled_code(self.patches, self._meet_compiler)
         reference = weakref.ref(self)
         os.register_at_fork(after_in_child=lambda: _in_fork(reference()))
 
@@ -73,11 +73,6 @@ class LiveWatch:
         self.hooks = Detours(self.shield, self._is_followed)
         torch_api.intercept_backward(self.hooks, self._backward)
         torch_api.watch_steps(self.hooks, self._before_step, self._after_step)
-
-    def _expect_compiler(self) -> None:
-        """Only now can the hooks be exempted from compilation."""
-        self._install_hooks()
-        torch_api.before_compiled_code(self.patches, self._meet_compiler)
 
     def stop(self) -> None:
         """Reports what is left to report, and leaves torch as it was."""
