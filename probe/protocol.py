@@ -106,6 +106,7 @@ class Plan(TypedDict):
     expected: dict[str, float]
     forks_ranks: bool  # see `hosts.zygote`
     cuda_on_cpu: bool
+    is_alone: bool  # whether the program is only isolated, and nothing is recorded but how it ends
     aids: list[Aid]  # none: the program runs as it is, compiled and with autograd's checks on
     # These name code by `places.key`.
     constants: list[str]  # values that a backward takes as constants
@@ -351,6 +352,7 @@ def live_plan() -> Plan:
         expected={},
         forks_ranks=False,
         cuda_on_cpu=False,
+        is_alone=False,
         aids=["live"],
         constants=[],
         intended=[],

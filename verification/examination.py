@@ -124,7 +124,7 @@ def reexamine(examination: Examination, oracles: Oracles, reach: int) -> Examina
 def _examine(original: Experiment, oracles: Oracles, reach: int, announce: Announce, wishes: Wishes) -> Examination:
     plain = original.run
     if _is_beyond_aids(plain):
-        return Examination(original)
+        return Examination(original.cross_checked())
     base = _past_the_faults(original, reach)
 
     newly_intended = _intended(plain, base.run) - original.program.intended

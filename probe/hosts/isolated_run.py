@@ -67,7 +67,8 @@ class IsolatedRun:
             idioms.install(self.patches, self.session.recorder.threads)
         self.overlay.install(self.patches)
         self.session.recorder.on_backward = self._note_training
-        self.session.start()
+        if not self.plan["is_alone"]:
+            self.session.start()
         self.exits.install(self.patches)
         pass_probe_on(self.patches)
         # Python cannot remove these, so they ask whether this run is still the current one.

@@ -193,3 +193,11 @@ def test_verify_passes_over_such_a_file_unless_the_patch_changes_it(runner, tmp_
     assert exit_codes() == (0, 0)
     write(new, {"bad.py": "print 'new'\n"})
     assert exit_codes() == (2, 2)
+
+
+@pytest.mark.parametrize(("limit", "is_ours"), [(0, True), (-1, False)])
+def test_a_failure_is_the_programs_only_if_it_has_it_without_the_probe(limit, is_ours, fix):
+    # Even a plain run hooks every optimizer's step.
+    hooks = "from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks\n"
+    code, report = fix(LOOP.format("pass").replace("120", "2") + f"{hooks}assert len(hooks) <= {limit}\n")
+    assert (code, "AssertionError" in report, "safegrad's own error" in report) == (1, True, is_ours), report

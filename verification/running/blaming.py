@@ -1,22 +1,51 @@
-"""Blames safegrad for a failure that only its observed run has, in whoever's frames it surfaces."""
+"""Blames safegrad for a failure that only its own runs have, in whoever's frames it surfaces."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 from ...probe.protocol import OUR_ORIGINS, Failure, Record
-from ...probe.vocabulary import OTHER
-from .runs import Run, Setup, aids_for
+from ...probe.vocabulary import NO_CUDA, OTHER
+from .runs import Horizon, Run, Setup, aids_for
+
+# The program alone gets this many times as long as the run that failed, and these seconds more.
+PATIENCE = 3
+GRACE = 10.0
 
 
 def blamed(observed: Run, setup: Setup, plain_runs: Iterable[Run]) -> Run:
     """`plain_runs` are of the same version of the program."""
-    failure = observed.failure
-    if failure is None or failure["origin"] != "program" or failure["kind"] != OTHER:
+    failure = _disputable(observed)
+    if failure is None:
         return observed
     if not any(_only_observes(setup, plain) and _got_past(plain, failure, observed) for plain in plain_runs):
         return observed
-    records = {process: _as_ours(record, failure) for process, record in observed.records.items()}
-    return replace(observed, records=records)
+    return _made_ours(observed, failure)
+
+
+def setup_alone(plain: Run) -> Setup | None:
+    """For the run that tells whether the program fails so by itself. Even a plain run records gradients."""
+    if _disputable(plain) is None:
+        return None
+    return Setup(Horizon(seconds=PATIENCE * plain.seconds + GRACE), is_alone=True)
+
+
+def blamed_by_run_alone(plain: Run, alone: Run) -> Run:
+    failure = _disputable(plain)
+    failures = [each for record in alone.records.values() for each in record["failures"]]
+    if failure is None or any(_is_alike(failure, other) for other in failures):
+        return plain
+    # It ended well, was still going, or came to an error of autograd's.
+    got_past = alone.code in (0, None) or any(other["kind"] not in (OTHER, NO_CUDA) for other in failures)
+    return _made_ours(plain, failure) if got_past else plain
+
+
+def _disputable(run: Run) -> Failure | None:
+    failure = run.failure
+    return failure if failure and failure["origin"] == "program" and failure["kind"] == OTHER else None
+
+
+def _made_ours(run: Run, failure: Failure) -> Run:
+    return replace(run, records={process: _as_ours(record, failure) for process, record in run.records.items()})
 
 
 def is_our_failure(run: Run) -> bool:

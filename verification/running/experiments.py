@@ -9,7 +9,7 @@ from typing import Any
 from ...probe.protocol import DEFAULT_STEPS, gradient_size, step_key
 from ...probe.vocabulary import Aid
 from ...source.text import SourceFile, Sources
-from .blaming import blamed
+from .blaming import blamed, blamed_by_run_alone, setup_alone
 from .excuses import Excuse, excusing
 from .runner import Order, Runner
 from .runs import Horizon, Program, Run, Setup, aids_for
@@ -24,6 +24,7 @@ class Experiment:
     sources: Sources
     setup: Setup
     excuses: frozenset[Excuse] = frozenset()
+    alone: Run | None = None  # the same without the probe, where this one fails
     # Shared with every experiment that is made from this one. Runs that differ only in where they stop share a key.
     cache: dict[Key, list[tuple[Setup, Run]]] = field(default_factory=dict)
 
@@ -36,6 +37,8 @@ class Experiment:
             self._alike().append((self.setup, run))
         if self.setup.aids:
             run = blamed(run, self.setup, self._plain_runs())
+        elif self.alone:
+            run = blamed_by_run_alone(run, self.alone)
         return excusing(run, self.excuses, self.sources) if self.excuses else run
 
     @property
@@ -71,6 +74,13 @@ class Experiment:
     def again(self, *more_aids: Aid, **changes: Any) -> "Experiment":
         """A variation that goes exactly as far."""
         return self.varied(*more_aids, horizon=self.extent, is_tentative=False, **changes)
+
+    def cross_checked(self) -> "Experiment":
+        """Before a failure is put down to the program, the program runs once without the probe."""
+        setup = setup_alone(self.run)
+        if setup is None:
+            return self
+        return replace(self, alone=self.runner.run(self.program, self.sources, setup))
 
     def of(self, sources: Sources) -> "Experiment":
         return replace(self, sources=sources)

@@ -234,6 +234,7 @@ class Runner:
             expected=dict(setup.expected),
             forks_ranks=sys.platform == "linux" and _may_start_ranks(program, sources),
             cuda_on_cpu=program.cuda_on_cpu,
+            is_alone=setup.is_alone,
             aids=sorted(setup.aids),
             constants=sorted(setup.constants),
             intended=sorted(program.intended),
@@ -248,7 +249,7 @@ class Runner:
     def _request(self, order: Order, folder: Path) -> dict[str, object]:
         return {
             "folder": str(order.program.folder),
-            "timeout": self.timeout,
+            "timeout": order.setup.horizon.seconds if order.setup.is_alone else self.timeout,
             "log": str(folder / "log"),
             "environment": {
                 PLAN_VARIABLE: str(folder / "plan"),

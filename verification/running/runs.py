@@ -54,6 +54,7 @@ class Setup:
     expected: tuple[tuple[str, float], ...] = ()
     jitter: bool = False
     nudge: tuple[int, int, float] | None = None
+    is_alone: bool = False  # nothing counts its steps, so it is killed after the horizon's seconds
     is_repeat: bool = False  # changes nothing but the cache's key
 
     def planned_nudge(self) -> Nudge | None:
