@@ -289,7 +289,7 @@ class Record(TypedDict):
     reads_gradients: bool  # whether the program's own code reads a `.grad`, or calls `autograd.grad`
     stops: int  # the calls of `detach` and the like that cut a loss off from weights
     exits: dict[str, int]  # the calls of `.item()` and the like on values that depend on weights, by line
-    ran: list[Place]  # statements and conditional parts
+    ran: list[Place]  # statements and conditional parts; line 0 marks a module that ran uninstrumented
     constructing: list[Place]  # those of them that ran only inside a constructor
     differentiated: dict[str, list[int]]  # the lines whose operations a backward ran through
     packages: dict[str, str]  # for files outside the project that a fault names: their package and its version
