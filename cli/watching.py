@@ -42,10 +42,12 @@ class watch:  # noqa: N801
         watching, self._watch = self._watch, None
         if watching is None:
             return
-        incident = error and watching.crash(error)
         # One exception is enough.
         self.stop = self.stop and error is None
-        watching.stop()
+        try:
+            incident = error and watching.crash(error)
+        finally:
+            watching.stop()
         if error and incident and (text := describe(incident, self._root, _command())[0]):
             error.add_note(f"\n{text}")
 

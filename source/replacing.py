@@ -10,7 +10,6 @@ with someone else's repository from reaching any file outside it.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -152,6 +151,8 @@ def _locked(folders: set[Path]) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 handle = os.open(folder, os.O_RDONLY)
                 locks.callback(os.close, handle)
+                import fcntl  # Windows has none, and `check` loads this module there too.
+
                 fcntl.flock(handle, fcntl.LOCK_EX)
         yield
 

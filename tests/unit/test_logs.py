@@ -278,7 +278,9 @@ def test_an_exception_that_follows_the_fault_is_mentioned(project):
     assert "also in the log, and no fault that safegrad knows: OSError: disk full" in lines
 
 
-@pytest.mark.parametrize("data, cause", [(b"", "empty"), (b" \r\n", "empty"), (gzip.compress(b"log", mtime=0), "compressed")])
+@pytest.mark.parametrize(
+    "data, cause", [(b"", "empty"), (b" \r\n", "empty"), (gzip.compress(b"log", mtime=0), "compressed")]
+)
 def test_bad_input_is_refused_with_its_cause(data, cause, project):
     with pytest.raises(InputError, match=cause):
         explained(data, project)
