@@ -236,7 +236,8 @@ def test_attention_keeps_its_fused_kernel_in_evaluation(watched):
 )
 def test_training_goes_on_if_safegrad_fails(method, watched):
     module, owner, name = f"safegrad.{method}".rsplit(".", 2)
-    text = loop() + "show(net)\n"
+    text = loop("y = torch.utils.checkpoint.checkpoint(torch.sin, y, use_reentrant=False)") + "show(net)\n"
+    text = text.replace("    opt.step()", "    nn.utils.clip_grad_norm_(net.parameters(), 0.1)\n    opt.step()")
     output, warnings, raised = watched(text, before=f"from {module} import {owner}\n{owner}.{name} = None\n")
     assert (output, raised) == (watched(text, is_watched=False)[0], "")
     assert warnings.count("safegrad itself failed") == 1
