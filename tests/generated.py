@@ -80,6 +80,8 @@ print(hashlib.sha256(str([each.tolist() for each in net.state_dict().values()]).
 # These take a second or more, and so come up less often.
 SLOW = {"export": 0.25, "exported": 0.1, "compiles": 0.25, "scripting": 0.4}
 MOST_NESTED = 2
+# Each forward pass changes its state, so in a checkpoint it is a true fault.
+NOT_NESTED = ("spectral norm",)
 
 
 def _pieces():
@@ -136,6 +138,8 @@ class Program:
         """The text of its own slot. The others are added to the program's."""
         pieces = PIECES[kind]
         names = [name for name in pieces if kind != "extra" or name not in self.names]
+        if depth:
+            names = [name for name in names if name not in NOT_NESTED]
         if depth >= MOST_NESTED:
             names = [name for name in names if "$" not in pieces[name][kind]]
         [name] = self._wants(kind)[:1] or self.random.choices(names, [SLOW.get(name, 1) for name in names])

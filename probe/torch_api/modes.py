@@ -81,7 +81,12 @@ def has_open_contexts() -> bool:
 
 def is_eager() -> bool:
     """False while torch records or counts operations, as export, `jit.trace` and any dispatch mode do."""
-    return not (has_dispatch_mode() or torch._C._get_tracing_state() or is_compiling())
+    return not (has_dispatch_mode() or torch._C._get_tracing_state() or is_compiling() or _in_old_vmap())
+
+
+def _in_old_vmap() -> bool:
+    """The one that `jacobian(vectorize=True)` uses. It has no rule for most of what the probe asks of a tensor."""
+    return torch._C._dispatch_tls_is_dispatch_key_included("VmapMode")  # pyright: ignore[reportArgumentType]
 
 
 def keep_fast_paths(patches: Patches, mode: Any) -> None:

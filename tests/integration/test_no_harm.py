@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+import types
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from harness import CRASHING, FIXED, PRELUDE, judge_of, write
 from watching import in_a_fork
 
 import safegrad
-from safegrad.probe.hosts.live import budget
+from safegrad.probe.hosts.live import budget, callers
 from safegrad.probe.hosts.live.watch import LiveWatch
 from safegrad.probe.interruptions import is_interruption
 from safegrad.probe.patches import Patches
@@ -64,7 +65,7 @@ def test_the_comparison_notices_harm(damage):
     "wanted",
     [
         ("lazy", "forwarding wrapper", "vectorized jacobian", "proxies among its variables"),
-        ("counts what it is asked", "compares by value", "tracing", "swaps tensors"),
+        ("counts what it is asked", "compares by value", "tracing", "vectorized jacobian in forward mode"),
     ],
     ids=" and ".join,
 )
@@ -265,3 +266,9 @@ def test_trace_has_no_budget(monkeypatch):
         for _ in range(40):
             without_a_backward(weight)
         assert is_tracing()
+
+
+def test_what_has_a_spent_mode_removed_runs_no_python():
+    """A signal handler could run in there while a generator is being closed, and its exception would be dropped."""
+    assert isinstance(callers.TRACE_NOTHING, types.BuiltinFunctionType)
+    assert callers.TRACE_NOTHING(sys._getframe(), "call", None) is None

@@ -23,13 +23,17 @@ from ...torch_api import DISPATCH
 MOST_ECHOES = 4
 # The frames by which torch hands a call to a mode, and by which Dynamo exempts one.
 RELAYS = (DISPATCH, "_fn")
+# The probe's own trace function, which only makes Python call the one that a running frame has been given. For each new
+# frame, `getattr(frame, "call", None)` gives None. A function in Python would let a signal handler run wherever a
+# generator is closed, and there Python drops its exception.
+TRACE_NOTHING: Any = getattr
 ECHO = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
 def call_as_program(function: Callable[..., Any], args: Any, kwargs: Any, calls_back: bool = False) -> Any:
     """`calls_back` says that a function in C++ runs Python code, as the engine does a hook."""
     # A debugger would stop at each echo of a line that has a breakpoint.
-    if sys.gettrace() in (None, trace_nothing):
+    if sys.gettrace() in (None, TRACE_NOTHING):
         count = MOST_ECHOES if calls_back or type(function) in (FunctionType, MethodType) else 1
         for frame in islice(_plain_frames(), count):
             echo = FunctionType(_echo_of(frame.f_code.co_filename, frame.f_lineno), frame.f_globals)
@@ -39,10 +43,6 @@ def call_as_program(function: Callable[..., Any], args: Any, kwargs: Any, calls_
     except BaseException as error:
         _drop_echoes(error)
         raise
-
-
-def trace_nothing(*_: Any) -> None:
-    """The probe's own trace function. It only makes Python call the one that a running frame has been given."""
 
 
 def _plain_frames() -> Iterator[FrameType]:

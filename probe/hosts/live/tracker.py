@@ -14,7 +14,7 @@ from ...observer import ARGUMENT_DEPTH
 from ...patches import Patches
 from ...tracing.history import tensors_in
 from ...tracing.tracker import Tracker
-from .callers import call_as_program, trace_nothing
+from .callers import TRACE_NOTHING, call_as_program
 from .detours import Detours
 
 # After this many operations in a row that need no gradient, the program is preparing data, acting or evaluating.
@@ -84,13 +84,13 @@ class LiveTracker(Tracker):
             return
 
         def leave(frame: FrameType, event: str, argument: Any) -> None:
-            if sys.gettrace() is trace_nothing:
+            if sys.gettrace() is TRACE_NOTHING:
                 sys.settrace(None)
             frame.f_trace = None
             torch_api.remove_mode(self)
 
         frame.f_trace = leave
-        sys.settrace(trace_nothing)
+        sys.settrace(TRACE_NOTHING)
 
 
 def remove_spent_trackers() -> None:
