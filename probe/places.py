@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import linecache
 import os
 import re
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 
 from .peeking import attributes_of
 from .protocol import Place, Stack
+from .source_files import line_of, real_path
 
 # Innermost first. Each is the code, the offset of its running instruction (-1 if unknown), and the line.
 Frames = tuple[tuple[CodeType, int, int], ...]
@@ -138,7 +138,7 @@ def in_project(frames: Frames) -> Frames:
 
 @cache
 def _is_projects(filename: str) -> bool:
-    path = os.path.realpath(filename)
+    path = real_path(filename)
     is_inside = any(path.startswith(os.path.join(folder, "")) for folder in project_folders)
     is_listed = path in project_files or bool(CELL.match(filename))
     return is_listed or (is_inside and "-packages" not in path and is_users(filename))
@@ -152,7 +152,7 @@ def file_of(module: Any) -> str:
 def loaded_project_files() -> list[str]:
     python = (name for name in map(file_of, list(sys.modules.values())) if name.endswith(".py"))
     # A folder may have been added since a file was last asked about.
-    return sorted({os.path.realpath(name) for name in python if _is_projects.__wrapped__(name)})
+    return sorted({real_path(name) for name in python if _is_projects.__wrapped__(name)})
 
 
 def describe(frames: Frames) -> str:
@@ -178,13 +178,13 @@ def name_of_line(frames: Frames) -> str:
 
 
 def _text(code: CodeType, line: int) -> str:
-    return linecache.getline(code.co_filename, line or 1).strip()
+    return line_of(code.co_filename, line or 1).strip()
 
 
 @cache
 def _place(filename: str, code: CodeType, instruction: int, line: int) -> Place:
     """`filename` is for the cache: code objects from two files can be equal."""
-    path = os.path.realpath(filename)
+    path = real_path(filename)
     whole_line = (path, line or 1, -1, line or 1, -1)
     if instruction < 0:
         return whole_line

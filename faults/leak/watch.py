@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections import deque
 from dataclasses import dataclass
 
 from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.source_files import line_of
 from ...probe.tracing.history import Read, nodes_alive, sites, tick
 from ...probe.tracing.violation_log import PROVEN, Judgement, When
 from ...probe.vocabulary import Fact
@@ -116,7 +116,7 @@ def _stores_first(pile: Pile) -> list[Read]:
 
     def is_beside_holder(read: Read) -> bool:
         path, line, *_ = read.place
-        return bool(name.search(linecache.getline(path, line)))
+        return bool(name.search(line_of(path, line)))
 
     ordered: list[Read] = []
     for mark in pile.values:

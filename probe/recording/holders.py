@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 import sys
 from collections import deque
@@ -17,6 +16,7 @@ from .. import torch_api
 from ..peeking import attributes_of, variables_of
 from ..places import DEPTH, file_of, here, is_users, resolve, user_frames
 from ..protocol import Place
+from ..source_files import line_of
 
 MOST_OBJECTS = 20_000  # searched from one frame
 MOST_ITEMS = 256  # in a container that is searched
@@ -85,7 +85,7 @@ def names_on_this_line(tensor: torch.Tensor) -> list[str]:
     frame = next(user_frames(), None)
     if frame is None:
         return []
-    code = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
+    code = line_of(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
     variables = {**frame.f_globals, **variables_of(frame)}
     mentioned = dict.fromkeys(VARIABLE.findall(code))
     return [name for name in mentioned if variables.get(name) is tensor]

@@ -1,7 +1,9 @@
 """Watching may miss a fault, and may never cause one. `make harmless` runs many more of the generated programs."""
 
+import os
 import sys
 import textwrap
+import tokenize
 import types
 
 import pytest
@@ -12,6 +14,7 @@ from harness import CRASHING, FIXED, PRELUDE, judge_of, write
 from watching import in_a_fork
 
 import safegrad
+from safegrad.probe import source_files
 from safegrad.probe.hosts.live import budget, callers
 from safegrad.probe.hosts.live.watch import LiveWatch
 from safegrad.probe.interruptions import is_interruption
@@ -208,6 +211,23 @@ def test_what_a_signal_handler_raises_inside_the_probe_reaches_the_program(metho
     module, owner, name = method.rsplit(".", 2)
     write(tmp_path, {"main.py": PRELUDE + SIGNALLED.format(module=module, owner=owner, name=name, handler=handler)})
     assert in_a_fork(tmp_path, {}, "") == ("preempted True True\n", "", "", 0)
+
+
+@pytest.mark.parametrize(
+    ("look_up", "module", "call"),
+    [(lambda name: source_files.line_of(name, 1), tokenize, "open"), (source_files.real_path, os, "lstat")],
+    ids=["a line", "a path"],
+)
+def test_a_handlers_timeout_is_not_taken_for_a_missing_file(look_up, module, call, tmp_path, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    name = str(write(tmp_path, {"main.py": "pass\n"}) / "main.py")
+    assert look_up(name + "-missing") in ("", name + "-missing")
+    with pytest.raises(TimeoutError), monkeypatch.context() as patch:
+        patch.setattr(module, call, time_out)
+        look_up(name)
+    assert look_up(name) in ("pass\n", name)
 
 
 def test_an_ordinary_error_is_no_interruption():

@@ -14,7 +14,15 @@ from safegrad.faults.registry import FOLDERS
 
 # The plain data that both processes read.
 DECLARATIONS = {"probe.protocol", "probe.vocabulary", "faults.registry", "faults.rule", "faults.*.rule"}
-WATCHING = {"probe.recording", "probe.tracing", "probe.observer", "probe.patches", "probe.places", "probe.torch_api"}
+WATCHING = {
+    "probe.source_files",
+    "probe.recording",
+    "probe.tracing",
+    "probe.observer",
+    "probe.patches",
+    "probe.places",
+    "probe.torch_api",
+}
 # `watch()` and the pytest plugin run in the user's process.
 LIVE = {"probe.places", "probe.interruptions", "probe.hosts.live.watch", "pytest"}
 ALLOWED = {
