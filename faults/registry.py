@@ -7,7 +7,7 @@ from types import ModuleType
 
 from .rule import Family, Rule
 
-# Each folder has `rule.FAMILY`, `watch.OBSERVERS` and `oracle.ORACLE`.
+# Each folder has `rule.FAMILY`, `detect.OBSERVERS` and `readings.READINGS`.
 # Hooks run in this order, so an observer or an oracle may build on those before it.
 FOLDERS = (
     "overwritten",
@@ -52,4 +52,4 @@ CODE_OF_KIND = {kind: rule.code for rule in _DECLARED for kind in rule.kinds}
 SYMPTOMS = {symptom.kind: symptom for rule in _DECLARED for symptom in rule.symptoms}
 # A family goes by its index in `FOLDERS`.
 FAMILY_OF_KIND = {kind: index for index, family in enumerate(FAMILIES) for rule in family.rules for kind in rule.kinds}
-READINGS = {name: meaning for family in FAMILIES for name, meaning in family.readings.items()}
+MEANINGS = {name: meaning for family in FAMILIES for name, meaning in family.readings.items()}

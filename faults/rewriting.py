@@ -8,7 +8,7 @@ from ..codemods.candidate import Candidate
 from ..codemods.registry import applied
 from ..probe.vocabulary import Role
 from ..source.text import Sources, Span, shown
-from ..verification.oracles.references import Reference
+from ..verification.readings.references import Reference
 from ..verification.running.experiments import Experiment
 from .diagnosis import findings
 

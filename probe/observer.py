@@ -1,4 +1,4 @@
-"""The hooks by which a part of the probe follows an observed run. Each family's `watch.py` lists its own."""
+"""The hooks by which a part of the probe follows an observed run. Each family's `detect.py` lists its own."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 
 from . import torch_api
+from .log.graph import Graph
+from .log.history import SELF_UPDATING, History, Operation, is_in_place, tensors_in
+from .log.ledger import Ledger
 from .patches import Patches
 from .protocol import Plan
-from .recording.graph import Graph
 from .recording.recorder import Recorder, RunBackward
 from .tracing.fault_log import FaultLog
-from .tracing.history import SELF_UPDATING, History, Operation, is_in_place, tensors_in
-from .tracing.ledger import Ledger
 from .tracing.sleep import Sleep
 from .tracing.violation_log import ViolationLog
 from .vocabulary import Aid

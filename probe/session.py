@@ -17,7 +17,7 @@ from .recording.recorder import Recorder
 from .tracing.tracker import Tracker
 
 # Imported here, so that a fork server does it once.
-FAMILY_OBSERVERS: list[type[Observer]] = [kind for module in registry.modules("watch") for kind in module.OBSERVERS]
+FAMILY_OBSERVERS: list[type[Observer]] = [kind for module in registry.modules("detect") for kind in module.OBSERVERS]
 
 
 class Session:

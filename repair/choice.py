@@ -9,8 +9,8 @@ from dataclasses import replace
 from ..source.diffs import patch_size
 from ..source.text import Sources
 from ..verification.judge import Judge
-from ..verification.oracles.references import Reference
-from ..verification.oracles.rivals import trains_the_same
+from ..verification.readings.references import Reference
+from ..verification.readings.rivals import trains_the_same
 from ..verification.trial import Trial
 from ..verification.verdicts import ObligationName, Verdict, unmet
 from . import log

@@ -12,8 +12,8 @@ from ..source.text import Sources, Span, shown
 from ..verification import examination
 from ..verification.examination import Announce, Examination
 from ..verification.judge import Judge
-from ..verification.oracles.oracle import Oracle
-from ..verification.oracles.survey import Wishes
+from ..verification.readings.family import Readings
+from ..verification.readings.survey import Wishes
 from ..verification.running import problems
 from ..verification.running.environment import interpreter
 from ..verification.running.runner import Runner
@@ -117,5 +117,5 @@ def unrelated_problems(examined: Examination) -> list[str]:
     return [problems.describe(1, failure, "", 0) for failure in failures]
 
 
-def _oracles() -> list[Oracle]:
-    return [module.ORACLE for module in registry.modules("oracle")]
+def _oracles() -> list[Readings]:
+    return [module.READINGS for module in registry.modules("readings")]

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ..source.diffs import hunks
 from ..source.text import Sources
-from ..verification.oracles.readings import meaning
-from ..verification.oracles.references import Reference
-from ..verification.oracles.rivals import trains_the_same
+from ..verification.readings.names import meaning
+from ..verification.readings.references import Reference
+from ..verification.readings.rivals import trains_the_same
 from .report import Result
 
 MOST_DOUBTS_SHOWN = 2

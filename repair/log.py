@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterable
 
 from ..source.text import Sources
-from ..verification.oracles.readings import meaning
-from ..verification.oracles.references import Reference
+from ..verification.readings.names import meaning
+from ..verification.readings.references import Reference
 from .explanation import change_lines
 
 logger = logging.getLogger("safegrad")

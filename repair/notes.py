@@ -6,7 +6,7 @@ from ..faults.diagnosis import findings_for
 from ..faults.registry import SYMPTOMS
 from ..probe.protocol import Violation
 from ..source.text import Sources, shown
-from ..verification.oracles.survey import Survey
+from ..verification.readings.survey import Survey
 from ..verification.running.runs import Run
 from .selection import selected
 from .settings import Settings

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from ..analysis.findings import Finding
 from ..source.text import Sources
 from ..verification.comparing.agreement import agree
-from ..verification.oracles.readings import meaning
-from ..verification.oracles.references import Doubt, Reference
+from ..verification.readings.names import meaning
+from ..verification.readings.references import Doubt, Reference
 from .all_clear import cut_short
 from .explanation import described, joined_titles
 from .report import SAME_PATCH, Result, Rewrite

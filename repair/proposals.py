@@ -8,7 +8,7 @@ from ..codemods.candidate import Candidate, Treatment
 from ..codemods.registry import candidates
 from ..faults.stale_graph.rule import OLD_GRAPHS
 from ..source.text import Edit, Sources, apply_edits, changed_files
-from ..verification.oracles.references import Reference
+from ..verification.readings.references import Reference
 from .explanation import joined_titles
 
 MOST_FINDINGS_TRIED = 3  # one at a time

@@ -6,7 +6,7 @@ from ..probe.vocabulary import Role
 from ..source.text import Sources
 from ..verification.comparing.aliases import first_cut_alias
 from ..verification.judge import Judge
-from ..verification.oracles.references import Reference
+from ..verification.readings.references import Reference
 from ..verification.trial import Trial
 
 # What can be to blame for a fault, and how that is worded. The first that is known counts.

@@ -10,7 +10,7 @@ from ..probe.vocabulary import Aid
 from ..source.text import Sources
 from ..verification.comparing.agreement import agree
 from ..verification.judge import Judge
-from ..verification.oracles.references import Reference
+from ..verification.readings.references import Reference
 from ..verification.running.experiments import Experiment
 from ..verification.running.runs import Horizon, Run
 from ..verification.trial import Trial

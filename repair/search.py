@@ -16,7 +16,7 @@ from ..faults.stale_graph.rule import OLD_GRAPHS
 from ..source.diffs import hunks, span_before, undo
 from ..source.text import Sources, Span, apply_edits, changed_files
 from ..verification.judge import Judge
-from ..verification.oracles.references import Reference
+from ..verification.readings.references import Reference
 from ..verification.running.experiments import anticipating
 from ..verification.trial import Trial
 from ..verification.verdicts import Verdict

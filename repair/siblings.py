@@ -13,7 +13,7 @@ from ..analysis.syntax import Function, ScopeNode, Syntax, called_name, names_re
 from ..analysis.wording import quote
 from ..source.diffs import Hunk, span_before
 from ..source.text import Sources, Span
-from ..verification.oracles.references import Reference
+from ..verification.readings.references import Reference
 from .causes import causes, neighbour_of
 from .likeness import Arm, likeness
 from .report import Result

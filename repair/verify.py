@@ -15,7 +15,7 @@ from ..source.text import Sources, changed_files, shown
 from ..source.versions import other_files
 from ..verification.examination import Examination
 from ..verification.judge import Judge, TooShort
-from ..verification.oracles.references import Reference
+from ..verification.readings.references import Reference
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Layered, Program
 from ..verification.verdicts import Verdict

@@ -9,10 +9,10 @@ from ..probe.protocol import NO_WINDOW, STEPS_PAST_FAULT
 from ..probe.vocabulary import NO_CUDA, OTHER
 from ..source.text import Sources
 from .comparing.agreement import departure
-from .oracles.oracle import Oracles
-from .oracles.references import Flaw, Reference
-from .oracles.rivals import further_references, references_of
-from .oracles.survey import Survey, Wishes, survey
+from .readings.family import Families
+from .readings.references import Flaw, Reference
+from .readings.rivals import further_references, references_of
+from .readings.survey import Survey, Wishes, survey
 from .running.excuses import unrelated_failures
 from .running.experiments import Experiment
 from .running.runner import Runner
@@ -32,7 +32,7 @@ class Examination:
     references: tuple[Reference, ...] = ()
     # How a program that runs departs from its snapshot reference.
     silent_difference: str | None = None
-    oracles: Oracles = list
+    oracles: Families = list
     survey: Survey = Survey()  # of the faults that the snapshot shares
     wishes: Wishes = Wishes()
 
@@ -105,7 +105,7 @@ Announce = Callable[[Examination], None]
 
 
 def examine(
-    runner: Runner, program: Program, sources: Sources, oracles: Oracles, announce: Announce, wishes: Wishes
+    runner: Runner, program: Program, sources: Sources, oracles: Families, announce: Announce, wishes: Wishes
 ) -> Examination:
     horizon = ENDLESS if runner.until_failure else runner.horizon
     original = Experiment(runner, program, sources, Setup(horizon, window=NO_WINDOW))
@@ -114,14 +114,14 @@ def examine(
     return replace(_examine(original, oracles, 0, announce, wishes), wishes=wishes)
 
 
-def reexamine(examination: Examination, oracles: Oracles, reach: int) -> Examination:
+def reexamine(examination: Examination, oracles: Families, reach: int) -> Examination:
     """`reach` is an iteration at which a patched version fails, though this one fails before it."""
     original = replace(examination.original, excuses=frozenset())
     wishes = examination.wishes
     return replace(_examine(original, oracles, reach, lambda _: None, wishes), wishes=wishes)
 
 
-def _examine(original: Experiment, oracles: Oracles, reach: int, announce: Announce, wishes: Wishes) -> Examination:
+def _examine(original: Experiment, oracles: Families, reach: int, announce: Announce, wishes: Wishes) -> Examination:
     plain = original.run
     if _is_beyond_aids(plain):
         return Examination(original.cross_checked())
@@ -157,7 +157,7 @@ def _examine(original: Experiment, oracles: Oracles, reach: int, announce: Annou
 
 
 def _crashed_by_violations(
-    original: Experiment, base: Experiment, oracles: Oracles, wishes: Wishes
+    original: Experiment, base: Experiment, oracles: Families, wishes: Wishes
 ) -> Examination | None:
     """A violation may raise another family's error. Then the aid for that error would hide the cause."""
     if not any(SYMPTOMS[violation["kind"]].may_crash for violation in base.run.violations):
@@ -194,7 +194,7 @@ def _window(plain: Run) -> int:
     return plain.failure["iteration"] - LEAD
 
 
-def _despite_unrelated_failures(original: Experiment, base: Experiment, oracles: Oracles) -> Examination | None:
+def _despite_unrelated_failures(original: Experiment, base: Experiment, oracles: Families) -> Examination | None:
     """None unless the program fails under every reading, and for a reason that has nothing to do with training."""
     excuses = unrelated_failures(base.run, base.sources)
     if not excuses:

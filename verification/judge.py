@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from ..source.text import Sources
+from .checks import OBLIGATIONS
 from .comparing.compare import compare
 from .examination import Examination
-from .obligations import OBLIGATIONS
-from .oracles.references import Reference
-from .oracles.slopes import Check, Unmeasurable
+from .readings.references import Reference
+from .readings.slopes import Check, Unmeasurable
 from .running.blaming import is_our_failure
 from .running.experiments import Experiment, anticipating
 from .running.runs import Layered, Run

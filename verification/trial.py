@@ -10,8 +10,8 @@ from ..probe.vocabulary import Aid
 from .comparing.agreement import Agreement, agree
 from .comparing.pairs import Aspect
 from .examination import Examination
-from .oracles import slopes
-from .oracles.references import Reference
+from .readings import slopes
+from .readings.references import Reference
 from .running.experiments import Experiment
 from .running.runs import Horizon, Run, first_failed
 

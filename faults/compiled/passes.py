@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ...probe import places
+from ...probe.log.graph import Graph
+from ...probe.log.history import mark_of, node_of, tensors_in
 from ...probe.observer import BackwardCall
 from ...probe.places import Frames
 from ...probe.protocol import Fault, Place, RecordedSite
-from ...probe.recording.graph import Graph
 from ...probe.tracing.fault_log import FaultLog, extend
-from ...probe.tracing.history import mark_of, node_of, tensors_in
 from ...probe.vocabulary import Role
 from .regions import Entry, Region
 from .rule import COMPILED_RETAINED, COMPILED_TWICE

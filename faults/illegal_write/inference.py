@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ...probe import places, torch_api
+from ...probe.log.history import History, Operation
 from ...probe.patches import Patches
 from ...probe.tracing.fault_log import FaultLog
-from ...probe.tracing.history import History, Operation
 
 
 class Inference:

@@ -7,11 +7,11 @@ from collections.abc import Collection
 import torch
 
 from ...probe import places, torch_api
+from ...probe.log.graph import Graph
+from ...probe.log.history import Operation
+from ...probe.log.ledger import Ledger
 from ...probe.recording import holders
-from ...probe.recording.graph import Graph
 from ...probe.tracing.fault_log import FaultLog
-from ...probe.tracing.history import Operation
-from ...probe.tracing.ledger import Ledger
 
 # These keep weights within bounds, which is an update wherever it stands in the loop.
 PROJECTIONS = ("clamp_", "clamp_min_", "clamp_max_", "clip_")

@@ -9,8 +9,8 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from ...probe import torch_api
+from ...probe.log.history import History, Operation
 from ...probe.patches import Patches
-from ...probe.tracing.history import History, Operation
 from .rule import LEAF
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ...probe import torch_api
+from ...probe.log.history import map_tensors
 from ...probe.observer import Call
-from ...probe.tracing.history import map_tensors
 
 
 class StandIn(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probe import places, torch_api
+from ...probe.log.history import Operation, map_tensors
 from ...probe.observer import Call
 from ...probe.tracing.fault_log import FaultLog
-from ...probe.tracing.history import Operation, map_tensors
 from ...probe.vocabulary import Role
 from .rule import UNTRACKED_VIEW
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ...probe import places
+from ...probe.log.graph import Graph, is_leaf
+from ...probe.log.history import Mark, mark_of, node_of
 from ...probe.recording import holders
-from ...probe.recording.graph import Graph, is_leaf
 from ...probe.torch_api import Node, Reference, weakly
-from ...probe.tracing.history import Mark, mark_of, node_of
 
 FEWEST_PASSES = 3
 SUBSCRIPT = re.compile(r"\[[^\]]*\]")

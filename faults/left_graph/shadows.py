@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
+from ...probe.log.history import History, is_in_place, map_tensors, tensors_in
 from ...probe.observer import Call
-from ...probe.tracing.history import History, is_in_place, map_tensors, tensors_in
 from .grad_mode import GradMode
 
 # These are about the tensor itself, and not about its values.

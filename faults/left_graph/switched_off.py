@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ...probe import places
+from ...probe.log.graph import Graph
+from ...probe.log.history import mark_of, tensors_in
 from ...probe.observer import Call, Trace
 from ...probe.places import Frames
 from ...probe.protocol import RecordedSite
-from ...probe.recording.graph import Graph
-from ...probe.tracing.history import mark_of, tensors_in
 from ...probe.vocabulary import Role, SiteRole
 from .grad_mode import GradMode
 from .rule import GRAD_MODE_ERROR, GRAD_MODE_OFF

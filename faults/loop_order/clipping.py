@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
+from ...probe.log.history import tensors_in
 from ...probe.patches import Patches
-from ...probe.tracing.history import tensors_in
 
 CLIPPING = ("clip_grad_norm_", "clip_grad_value_")
 # As torch has them, for the cures.

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 
 from ...probe import places, torch_api
+from ...probe.log.history import Operation
 from ...probe.observer import Call
 from ...probe.protocol import RecordedSite
-from ...probe.tracing.history import Operation
 from ...probe.tracing.violation_log import ViolationLog
 from ...probe.vocabulary import Fact, Kind, Role
 from .operations import canonical

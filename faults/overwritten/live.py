@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...probe import places, torch_api
+from ...probe.log.graph import is_leaf
+from ...probe.log.history import SELF_UPDATING, Operation, extent, mark_of, node_of, tensors_in
 from ...probe.observer import BackwardCall, Call, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Fault
-from ...probe.recording.graph import is_leaf
 from ...probe.torch_api import Node
-from ...probe.tracing.history import SELF_UPDATING, Operation, extent, mark_of, node_of, tensors_in
 from .memory import fingerprint
 from .recomputation import observe_recomputation
 from .reporting import VERSION_ERROR, Overwrites, Victim

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from ...probe import places
+from ...probe.log.graph import Graph
+from ...probe.log.history import History, Mark, Operation, is_in_place, map_tensors, mark_behind, node_of
+from ...probe.log.ledger import Contribution, Ledger
+from ...probe.log.staleness import Staleness, union
 from ...probe.places import Frames
 from ...probe.protocol import Plan
-from ...probe.recording.graph import Graph
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import FaultLog
-from ...probe.tracing.history import History, Mark, Operation, is_in_place, map_tensors, mark_behind, node_of
-from ...probe.tracing.ledger import Contribution, Ledger
-from .staleness import Staleness, union
 from .stand_ins import StandIns
 from .totals import Edge, unemptied
 from .windows import Windows

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ...probe import places
+from ...probe.log.history import History, Mark, Operation, before, sites
+from ...probe.log.ledger import Contribution
+from ...probe.log.staleness import Staleness
 from ...probe.protocol import Place, RecordedSite
 from ...probe.torch_api import Node, kind_of_node
 from ...probe.tracing.fault_log import FaultLog, extend
-from ...probe.tracing.history import History, Mark, Operation, before, sites
-from ...probe.tracing.ledger import Contribution
 from .cuts import constant_key
 from .rule import SPENT
-from .staleness import Staleness
 from .totals import LINEAR
 
 MOST_PRODUCTS = 4

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ...probe import places, torch_api
+from ...probe.log.history import Operation, nodes_alive
+from ...probe.log.staleness import Staleness
 from ...probe.protocol import GraphSize
 from ...probe.tracing.fault_log import FaultLog
-from ...probe.tracing.history import Operation, nodes_alive
-from .staleness import Staleness
 
 
 class Growth:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from ...probe.log.graph import Graph
+from ...probe.log.history import mark_behind, node_of
+from ...probe.log.staleness import Staleness
 from ...probe.protocol import Place
 from ...probe.recording import holders
-from ...probe.recording.graph import Graph
 from ...probe.torch_api import Node
-from ...probe.tracing.history import mark_behind, node_of
-from .staleness import Staleness
 
 MOST_HOLDERS = 16  # of one node
 

@@ -11,14 +11,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from ...probe import places, torch_api
+from ...probe.log.graph import is_leaf
+from ...probe.log.history import Operation, Read, before, sites
+from ...probe.log.ledger import Contribution, Ledger
+from ...probe.log.staleness import Staleness, union
 from ...probe.protocol import Fault, Place, RecordedSite
-from ...probe.recording.graph import is_leaf
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import extend
-from ...probe.tracing.history import Operation, Read, before, sites
-from ...probe.tracing.ledger import Contribution, Ledger
 from ...probe.vocabulary import Fact
-from .staleness import Staleness, union
 
 MOST_BRANCHES = 2000  # of one backward
 MOST_READS = 16  # on the way into one operation

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
+from ...probe.log.history import Operation, map_tensors, results_of
+from ...probe.log.staleness import Staleness
 from ...probe.places import Frames, describe
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import FaultLog
-from ...probe.tracing.history import Operation, map_tensors, results_of
-from .staleness import Staleness
 
 
 class Unrepeatable(Exception):

@@ -8,8 +8,8 @@ from ...codemods.candidate import Candidate, Project
 from ...codemods.graphs import count_once, one_step, reset_state, reset_total, step_order
 from ...codemods.writes import out_of_place
 from ...source.text import Span
-from ...verification.oracles.oracle import Rival
-from ...verification.oracles.references import Doubt, Reference
+from ...verification.readings.family import Rival
+from ...verification.readings.references import Doubt, Reference
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
 from ..diagnosis import span_of

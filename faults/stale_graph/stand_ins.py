@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
+from ...probe.log.history import Operation
+from ...probe.log.staleness import Staleness
 from ...probe.places import Frames
 from ...probe.torch_api import Node
-from ...probe.tracing.history import Operation
-from .staleness import Staleness
 
 
 class StandIns:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
+from ...probe.log.staleness import Staleness
 from ...probe.torch_api import Node, kind_of_node
-from .staleness import Staleness
 
 SUMS = ("AddBackward", "SubBackward")
 JOINS = ("CatBackward", "StackBackward")

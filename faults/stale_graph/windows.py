@@ -5,9 +5,9 @@ A bank slides: it drops an old value while it keeps a later one. Only then is a 
 
 from __future__ import annotations
 
+from ...probe.log.history import Operation
 from ...probe.places import Frames
 from ...probe.tracing.fault_log import FaultLog
-from ...probe.tracing.history import Operation
 
 
 class Windows:

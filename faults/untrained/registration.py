@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from ...probe import places, torch_api
+from ...probe.log.graph import Graph
+from ...probe.log.history import mark_behind
 from ...probe.observer import Observer, Trace
 from ...probe.patches import Patches
-from ...probe.recording.graph import Graph
-from ...probe.tracing.history import mark_behind
 from ...probe.tracing.violation_log import PROVEN, Judgement, When
 from ...probe.vocabulary import Fact, Role
 from .rule import NOT_A_LEAF, REGISTER, UNREGISTERED

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 
 from ...probe import torch_api
+from ...probe.log.graph import Graph, is_leaf, leaf_of
 from ...probe.observer import BackwardCall, Observer, Trace
-from ...probe.recording.graph import Graph, is_leaf, leaf_of
 from ...probe.torch_api import Node
 from ...probe.tracing.violation_log import When
 

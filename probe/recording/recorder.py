@@ -12,6 +12,7 @@ import torch
 
 from .. import places, torch_api
 from ..failures import describe_failure
+from ..log.graph import Graph
 from ..patches import Patches
 from ..protocol import NO_WINDOW, Backward, Plan, Record, Step, Tensor, gradient_size, step_key
 from ..threads import Threads
@@ -19,7 +20,6 @@ from ..vocabulary import OTHER
 from . import holders, sampling
 from .backwards import BackwardLog
 from .captures import Captures
-from .graph import Graph
 from .iterations import IterationCounter
 from .perturbation import Perturbation
 from .sketch import Norms, Sketches

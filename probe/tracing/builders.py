@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
+from ..log.history import Operation, append, tensors_in
 from ..observer import Call, Observer, Trace
 from ..patches import Patches
 from ..peeking import attributes_of, variables_of
-from .history import Operation, append, tensors_in
 
 # An attribute that says where a module was built, or last given `inplace`. Its copies inherit it.
 BUILDER = "_safegrad_builder"

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
+from ..log.history import map_tensors, tick
 from ..observer import BackwardCall, Call, Observer, Trace
 from ..patches import Patches
 from ..protocol import Readout
-from .history import map_tensors, tick
 
 READOUTS = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__")
 MOST_READOUTS = 20_000  # on one line

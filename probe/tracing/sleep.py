@@ -14,12 +14,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import torch_api
+from ..log.graph import Graph, is_leaf
+from ..log.history import nodes_alive
 from ..patches import Patches
 from ..protocol import Plan
-from ..recording.graph import Graph, is_leaf
 from ..recording.recorder import Recorder
 from ..vocabulary import Aid
-from .history import nodes_alive
 from .instrument import ROUTINE, TURN
 
 # A loop is traced for both this many turns and this many statements and operations, before it counts as routine.

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
+from ..log.history import Operation, Read, append, extent, mark_of, node_of, tick
 from ..observer import Observer, Trace
 from ..patches import Patches
 from ..protocol import Place
 from .aliases import Aliases
 from .bytecode_readers import watch_readers
-from .history import Operation, Read, append, extent, mark_of, node_of, tick
 from .instrument import RAN, REACH, TAP
 
 # A container that is larger, or nested deeper, is not looked into.

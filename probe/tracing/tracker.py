@@ -13,18 +13,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import places, torch_api
+from ..log.graph import Graph
+from ..log.history import SELF_UPDATING, History, Operation, append, node_of, results_of, tensors_in
+from ..log.ledger import Ledger
 from ..observer import ARGUMENT_DEPTH, BackwardCall, Call, Observer, Trace
 from ..patches import Patches
 from ..protocol import Plan, Step
-from ..recording.graph import Graph
 from ..recording.recorder import Recorder, RunBackward
 from ..recording.state import parameters_of
 from .aliases import Aliases
 from .builders import Builders
 from .dormant import Dormant
 from .fault_log import FaultLog
-from .history import SELF_UPDATING, History, Operation, append, node_of, results_of, tensors_in
-from .ledger import Ledger
 from .precision import Precision, Widening
 from .readouts import GradientReadouts, Readouts
 from .sleep import Sleep

@@ -222,15 +222,15 @@ def test_attention_keeps_its_fused_kernel_in_evaluation(watched):
 @pytest.mark.parametrize(
     "method",
     [
-        "probe.tracing.history.History.mark",
-        "probe.tracing.ledger.Ledger.discard",
+        "probe.log.history.History.mark",
+        "probe.log.ledger.Ledger.discard",
         "probe.recording.recorder.Recorder._note_gradients",
         "probe.recording.recorder.Recorder._note_backward",
         "faults.overwritten.live.LiveOverwrites._noted",
         "faults.overwritten.live.LiveOverwrites._before_node",
-        "faults.checkpoint.watch.Segments._compare",
-        "faults.loop_order.watch.Order._clip",
-        "faults.loop_order.watch.Order.finish",
+        "faults.checkpoint.detect.Segments._compare",
+        "faults.loop_order.detect.Order._clip",
+        "faults.loop_order.detect.Order.finish",
         "probe.hosts.live.steps.Steps.routine",
     ],
 )

@@ -4,12 +4,12 @@ import pytest
 from harness import CRASHING, FIXED, cases, judge_of
 
 from safegrad.probe.protocol import blank_record
+from safegrad.verification.checks import OBLIGATIONS
+from safegrad.verification.checks.evidence import ALL_ZERO, too_little_compared
+from safegrad.verification.checks.no_rival import removed_stops
+from safegrad.verification.checks.unchanged import changed_compiler, cut_aliases, growing_graph, lost_compilation
 from safegrad.verification.comparing.compare import Comparison
 from safegrad.verification.comparing.pairs import FLOAT32, Pair
-from safegrad.verification.obligations import OBLIGATIONS
-from safegrad.verification.obligations.evidence import ALL_ZERO, too_little_compared
-from safegrad.verification.obligations.no_rival import removed_stops
-from safegrad.verification.obligations.unchanged import changed_compiler, cut_aliases, growing_graph, lost_compilation
 from safegrad.verification.running.runs import Run
 
 

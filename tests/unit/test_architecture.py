@@ -17,6 +17,7 @@ DECLARATIONS = {"probe.protocol", "probe.vocabulary", "faults.registry", "faults
 WATCHING = {
     "probe.source_files",
     "probe.recording",
+    "probe.log",
     "probe.tracing",
     "probe.observer",
     "probe.patches",
@@ -71,7 +72,7 @@ def of_each_family(name):
 
 
 IN_THE_USERS_PROCESS = reached_from(
-    *sorted((ROOT / "probe").rglob("*.py")), *of_each_family("rule.py"), *of_each_family("watch.py")
+    *sorted((ROOT / "probe").rglob("*.py")), *of_each_family("rule.py"), *of_each_family("detect.py")
 )
 each_file_in_the_users_process = pytest.mark.parametrize(
     "path", [ROOT / "__init__.py", *IN_THE_USERS_PROCESS], ids=lambda path: str(path.relative_to(ROOT))
@@ -88,12 +89,12 @@ def test_a_folder_imports_only_what_the_table_allows(folder):
 
 def test_every_family_is_registered_and_whole():
     assert {path.parent.name for path in ROOT.glob("faults/*/rule.py")} == set(FOLDERS)
-    assert [path for name in ("watch.py", "oracle.py") for path in of_each_family(name) if not path.is_file()] == []
+    assert [path for name in ("detect.py", "readings.py") for path in of_each_family(name) if not path.is_file()] == []
 
 
 def test_neither_the_declarations_nor_the_oracles_bring_torch_into_the_cli():
     assert outside_packages(reached_from(ROOT / "faults" / "registry.py", *of_each_family("rule.py"))) == set()
-    assert outside_packages(reached_from(*of_each_family("oracle.py"))) == {"libcst"}
+    assert outside_packages(reached_from(*of_each_family("readings.py"))) == {"libcst"}
 
 
 def test_the_users_process_needs_only_torch():
@@ -102,7 +103,7 @@ def test_the_users_process_needs_only_torch():
 
 
 def test_watching_imports_neither_the_isolation_nor_a_host():
-    watching = reached_from(ROOT / "probe" / "session.py", *of_each_family("watch.py"))
+    watching = reached_from(ROOT / "probe" / "session.py", *of_each_family("detect.py"))
     assert ROOT / "probe" / "tracing" / "tracker.py" in watching
     assert [path for path in watching if {"isolation", "hosts"} & set(path.relative_to(ROOT).parts)] == []
     assert [path for path in watching if "os._exit" in path.read_text()] == []

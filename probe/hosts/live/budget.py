@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import time
 
-from ...tracing.history import nodes_alive
+from ...log.history import nodes_alive
 from .shield import Shield
 
 SECONDS = 6.5

@@ -13,9 +13,9 @@ from ....faults.overwritten.rule import OVERWRITTEN
 from ....faults.stale_graph.rule import SPENT
 from ... import places, torch_api
 from ...failures import kind_of
+from ...log.graph import Graph
 from ...protocol import PostMortem, RecordedHolder
 from ...recording import holders
-from ...recording.graph import Graph
 from ...recording.state import parameters_of
 from ...torch_api import ByIdentity, Node
 from .steps import Steps

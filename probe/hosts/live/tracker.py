@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ... import places, torch_api
+from ...log.history import tensors_in
 from ...observer import ARGUMENT_DEPTH
 from ...patches import Patches
-from ...tracing.history import tensors_in
 from ...tracing.tracker import Tracker
 from .callers import TRACE_NOTHING, call_as_program
 from .detours import Detours

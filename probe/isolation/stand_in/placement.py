@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ... import places, torch_api
 from ...blame import OURS
-from ...tracing.history import tensors_in
+from ...log.history import tensors_in
 from .names import CURRENT, gpu_named, on_cpu
 
 HOST = -1  # in place of a GPU's index

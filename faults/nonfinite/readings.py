@@ -1,0 +1,112 @@
+"""The reference keeps every finite value, and mends as little as makes the gradients finite."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...probe.protocol import Violation, cure_named
+from ...verification.comparing.agreement import agree
+from ...verification.comparing.pairs import Scope
+from ...verification.readings.family import Readings
+from ...verification.readings.references import Doubt, Flaw
+from ...verification.readings.remedies import Remedy
+from ...verification.running.experiments import Experiment
+from ...verification.running.runs import Run
+from .rule import DIVERGED, MEND_GRADIENTS, MEND_VALUES, NOT_FINITE, OTHER_FILLER, OVERFLOW, SINGULAR, UNDEFINED, WIDEN
+
+# A guard moves the values at a singular point a little. This rounding error allows 1e-4 of a tensor's norm.
+LOOSELY = Scope(readouts=True, slack=1.8e-6)
+SAME_LOSS = 1e-3
+DIVERGES = (
+    "the weights grow without bound; a lower learning rate, a warm-up or clipping may help, and trains differently"
+)
+UNEXPLAINED = "the gradient is not finite in float64 either, and it belongs to elements that the loss depends on"
+LOSS_IS_NAN = "the loss itself depends on a NaN that comes with the data"
+CHANGES_LOSS = "the program has a use of its own for those NaN: with numbers in their place, an earlier loss changes"
+NO_LIMIT = "the result is undefined there, and training depends on the number that takes its place"
+EMPTY_ROWS = "the loss depends on rows that are masked whole, which this reading lets attend to every key alike"
+
+
+class NotFiniteReadings(Readings):
+    def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:
+        diagnosis = Remedy(tuple(suspects), before, flaw=Flaw("evidence", DIVERGES), scope=LOOSELY)
+        if any(suspect["kind"] == DIVERGED for suspect in suspects):
+            return diagnosis
+
+        cured = before
+        for cured in _attempts(before):
+            if cured.run.succeeded and not _is_broken(cured.run) and _blamed(cured.run):
+                return _judged(before, Remedy(_blamed(cured.run), cured, scope=LOOSELY))
+
+        diverged = [violation for violation in cured.run.violations if violation["kind"] == DIVERGED]
+        if diverged:
+            return replace(diagnosis, violations=tuple(diverged))
+        located = [each for each in cured.run.violations if each["kind"] == NOT_FINITE and "used" in each["stacks"]]
+        found = (*_blamed(cured.run), *located[:1]) or tuple(suspects)
+        reason = UNEXPLAINED if cured.run.succeeded else f"with it, the program {cured.run.problem}"
+        # A GradScaler may just not have found its scale yet.
+        is_fault = bool(_blamed(cured.run)) or not suspects[0]["facts"].get("skipped")
+        return replace(diagnosis, violations=found, flaw=Flaw("evidence", reason), is_confirmed=is_fault)
+
+
+def _attempts(before: Experiment) -> Iterator[Experiment]:
+    """The least that may do comes first. Later ones are run only if they are asked for."""
+    losses = _losses(before.run)[: _first_broken(before.run)]
+    if all(map(math.isfinite, losses)):
+        yield _with(before, MEND_GRADIENTS)
+    wide = _with(before, MEND_GRADIENTS, MEND_VALUES, WIDEN)
+    if wide.run.succeeded and any(violation["kind"] in (OVERFLOW, DIVERGED) for violation in wide.run.violations):
+        yield wide
+    else:
+        yield _with(before, MEND_GRADIENTS, MEND_VALUES)
+
+
+def _with(experiment: Experiment, *cures: str) -> Experiment:
+    return experiment.varied(cures=experiment.setup.cures.union(map(cure_named, cures)))
+
+
+def _first_broken(run: Run) -> int:
+    """How many backward passes there are up to the first step that is not finite."""
+    broken = (violation for violation in run.violations if violation["kind"] == NOT_FINITE)
+    first = min(broken, key=lambda violation: violation["iteration"])
+    record = next(record for record in run.records.values() if record["backwards"])
+    iterations = [backward["iteration"] for backward in record["backwards"]]
+    if first["facts"].get("skipped"):
+        # A skipped step ends no iteration, and the passes after it have another scale.
+        return sum(iteration < first["iteration"] for iteration in iterations) + 1
+    return sum(iteration <= first["iteration"] for iteration in iterations)
+
+
+def _losses(run: Run) -> list[float]:
+    backwards = (backward for record in run.records.values() for backward in record["backwards"])
+    return [backward["loss"] or 0.0 for backward in backwards]
+
+
+def _is_broken(run: Run) -> bool:
+    return any(each["kind"] in (NOT_FINITE, DIVERGED) and "read" in each["stacks"] for each in run.violations)
+
+
+def _blamed(run: Run) -> tuple[Violation, ...]:
+    return tuple(violation for violation in run.violations if violation["kind"] in (SINGULAR, UNDEFINED, OVERFLOW))
+
+
+def _judged(before: Experiment, remedy: Remedy) -> Remedy:
+    cured = remedy.experiment
+    losses = _losses(cured.run)
+    if any(map(math.isnan, losses)):
+        return replace(remedy, flaw=Flaw("evidence", LOSS_IS_NAN))
+    is_overflow = any(violation["kind"] == OVERFLOW for violation in remedy.violations)
+    for old, new in zip(_losses(before.run)[: _first_broken(before.run)], losses, strict=False):
+        # Near an overflow, float32 has lost most of its digits already.
+        if math.isfinite(old) and not math.isclose(old, new, rel_tol=SAME_LOSS) and not is_overflow:
+            return replace(remedy, flaw=Flaw("nothing else changed", CHANGES_LOSS))
+
+    filled = [violation for violation in remedy.violations if violation["facts"].get("matters")]
+    if not filled or agree(cured, _with(cured, OTHER_FILLER), replace(LOOSELY, readouts=False, losses=True)).is_equal:
+        return remedy
+    if all(violation["facts"]["user"] in ("softmax", "log_softmax", "attention") for violation in filled):
+        return replace(remedy, doubts=(Doubt(EMPTY_ROWS),))
+    return replace(remedy, flaw=Flaw("evidence", NO_LIMIT))
+
+
+READINGS = NotFiniteReadings()

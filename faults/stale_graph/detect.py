@@ -1,0 +1,279 @@
+"""Runs a backward as the reading says, reports stale graphs, and notes what speaks against the reading."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ...probe import places, torch_api
+from ...probe.log.history import Mark, Operation, before, between, mark_behind, sites
+from ...probe.log.ledger import Contribution
+from ...probe.log.staleness import Staleness, union
+from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.protocol import Fault, RecordedSite
+from ...probe.recording.recorder import RunBackward
+from ...probe.torch_api import Node
+from ...probe.tracing.fault_log import extend
+from ...probe.vocabulary import Kind, Role, SiteRole
+from ..overwritten.reporting import Overwrites
+from ..overwritten.rule import OVERWRITTEN
+from .cuts import Cuts, constant_key
+from .factors import Factors
+from .growth import Growth
+from .holding import feeders, note_holders
+from .needs import Needs
+from .replay import Replay, Unrepeatable, recipe
+from .rule import SPENT, STALE
+
+# Limits on what one fault records.
+MOST_EDGES = 2000
+MOST_READS = 10_000
+MOST_HOLDERS = 64
+SECOND_BACKWARD = "Trying to backward through the graph a second time"  # torch's own error
+
+
+class Backwards(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.intended = trace.plan["intended"]
+        self.overwrites = trace.observer(Overwrites)
+        self.previous: Operation | None = None  # the last backward
+        self.cuts = Cuts(trace.plan, self.history, self.faults, self.ledger)
+        is_cutting = "cut" in self.aids or bool(trace.plan["constants"])
+        self.factors = Factors(self.history, self.faults, is_cutting)
+        self.growth = Growth(self.faults)
+        self.retained = False  # whether the program itself kept the previous graph
+        self.differentiated: set[places.Frames] = set()
+        self.faults_placed = 0  # how many have had their parameters noted
+        self.step_needs = Needs(self.ledger)
+
+    def on_call(self, call: Call) -> None:
+        if self.cuts.is_routine_reader(call.operation):
+            call.set_arguments(*self.cuts.shed(call.operation, (call.args, call.kwargs)))
+
+    def before_operation(self, call: Call) -> None:
+        if call.is_tracked and "replay" in self.aids:
+            call.operation.recipe = recipe(call.function, call.args, call.kwargs)
+
+    def on_operation(self, call: Call) -> None:
+        operation = call.operation
+        if "replay" in self.aids and not operation.is_view:
+            self.history.pass_on_weights(operation, call.inputs, call.results)
+        if operation.recipe is not None:
+            operation.recipe.shapes.extend(result.shape for result in call.results)
+
+    def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
+        operation = Operation("backward" if backward.accumulates else "grad", places.here())
+        is_meant_to_fail = bool(self.intended) and places.key(operation.frames) in self.intended
+        roots = backward.roots
+        with torch_api.unobserved():
+            for root in roots:
+                self.history.mark(getattr(root, "grad_fn", None), operation)
+            found = Staleness(backward.graph, self.ledger)
+            if is_meant_to_fail and found.any_freed:
+                # Under "retain" the engine would not raise, and the program expects it to.
+                raise RuntimeError(SECOND_BACKWARD)
+            cut = self.cuts.choose(found, operation)
+            rest = Staleness(backward.graph.without(cut), self.ledger) if cut else found
+
+            contribution = Contribution(operation, union(found.reach, backward.graph.roots))
+            self.cuts.note(found, rest, cut, contribution)
+            self._doubt_old_weights(rest, contribution)
+            if "retain" in self.aids:
+                self.factors.note(found, contribution)
+            # A replay leaves nothing to report, yet the backward is no less at fault.
+            contribution.faulty = "replay" in self.aids and bool(found.cause)
+            self._note_repeats(found, cut, contribution, roots)
+            if not self.trace.is_live:
+                self.growth.note(rest, operation)
+            hooks = [node.register_prehook(_no_gradients) for node in cut]
+
+        if "replay" in self.aids:
+            roots = self._replayed(roots, rest)
+        stale_before = max((cause.clock for cause in found.cause.values()), default=0)
+        try:
+            with self.overwrites.during(operation, stale_before, is_meant_to_fail):
+                result = run(roots, backward.retains_graph or "retain" in self.aids)
+        except RuntimeError:
+            # No aid carries real training past the fault.
+            if self.trace.is_live and (found.any_freed or self.overwrites.step_overwrote is not None):
+                with torch_api.unobserved():
+                    self._report(found, rest, contribution)
+            raise
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+        with torch_api.unobserved():
+            if found.any_freed or self.overwrites.step_overwrote is not None:
+                self._report(found, rest, contribution)
+            self._note_reach(found, contribution)
+            self._settle(found, contribution, backward.retains_graph, backward.accumulates)
+        return result
+
+    def _note_reach(self, found: Staleness, contribution: Contribution) -> None:
+        """Notes the leaves behind the faults that are new. One that was seen before the backward may reach any."""
+        new = self.faults.record["faults"][self.faults_placed :]
+        self.faults_placed += len(new)
+        if any(fault["kind"] != OVERWRITTEN for fault in new):
+            self.ledger.behind_faults |= contribution.leaves
+        elif new:
+            savers = self.overwrites.savers
+            nodes = (node for node, mark in found.marks.items() if mark.operation in savers)
+            self.ledger.behind_faults |= union(found.reach, nodes) or contribution.leaves
+
+    def _settle(self, found: Staleness, contribution: Contribution, retain: bool, accumulates: bool) -> None:
+        """Notes what a backward has done. `retain` is what the program asked for, whatever the aids."""
+        freed_by = None if retain else contribution.backward
+        for mark in found.marks.values():
+            mark.visit = mark.visit or contribution.backward
+            mark.last_visit = contribution.backward
+            mark.freed = mark.freed or freed_by
+        # Call paths are shared, and their identities are far quicker to hash.
+        paths = {id(mark.operation.frames): mark.operation.frames for mark in found.marks.values()}
+        self.differentiated.update(paths.values())
+
+        if accumulates:
+            self.ledger.add(contribution)
+        else:
+            self.ledger.hand_over(contribution)
+        if "retain" in self.aids or self.trace.is_live:
+            note_holders()
+        self.previous = contribution.backward
+        self.retained = retain
+
+    def _replayed(self, roots: Any, found: Staleness) -> Any:
+        try:
+            return Replay(found, self.faults).roots(roots)
+        except Unrepeatable as error:
+            self.faults.give_up(str(error))
+            return roots
+
+    def _doubt_old_weights(self, found: Staleness, contribution: Contribution) -> None:
+        at = f"the backward at {places.describe(contribution.backward.frames)}"
+
+        def evaluated_afresh(name: str) -> None:
+            reason = f"the loss also evaluates `{name}` afresh, so its old value may be meant as a constant"
+            self.faults.doubt(reason, "cut")
+
+        def sent_through_old_graph(name: str) -> None:
+            reason = f"{at} sends `{name}` a gradient through a graph older than its last step"
+            self.faults.misaccount(reason)
+
+        if old := union(found.old, found.graph.roots):
+            if "replay" in self.aids:
+                contribution.objections.append((found.reused_weights(), evaluated_afresh))
+            elif found.cause:
+                contribution.objections.append((old, sent_through_old_graph))
+
+    def _note_repeats(self, found: Staleness, cut: Collection[Node], contribution: Contribution, roots: Any) -> None:
+        """Finds earlier losses inside this one, unless they are all that is cut off, as from a running total."""
+        if len(roots) == 1 and isinstance(roots[0], torch.Tensor) and roots[0].numel() == 1:
+            contribution.loss = mark_behind(roots[0])
+        if not found.any_freed:
+            return
+
+        losses = {earlier.loss: earlier for earlier in self.ledger.waiting() if earlier.loss}
+        cut_marks = {found.marks[node] for node in cut}
+        if cut_marks and cut_marks <= losses.keys():
+            return
+        for mark in found.marks.values():
+            if mark in losses and mark.freed:
+                contribution.repeats.append(losses[mark])
+
+    def _report(self, found: Staleness, rest: Staleness, contribution: Contribution) -> None:
+        contribution.faulty = True
+        frontier = found.frontier()
+        reaches = [found.reach[child] for _, child in frontier]
+        contribution.joins_models = any(not reach & reaches[0] for reach in reaches)
+        backward = contribution.backward
+        outdated = _outdated_sites(found)[:MOST_EDGES]
+        for parent, child in frontier:
+            mark = found.marks[child]
+            cause = found.cause[child]
+            use = backward if parent is None else found.marks[parent].operation
+            is_carried = self.history.has_run_since(mark.operation, cause)
+            # The newest state may not have reached the last loss, as an LSTM's does not.
+            is_spent = self.previous is not None and mark.operation.clock < self.previous.clock
+            kind = SPENT if found.any_freed or (is_carried and is_spent) else STALE
+            key = _fault_key(backward, mark)
+            is_known = (kind, key) in self.faults.known
+            fault = self.report_edge(kind, mark, cause, use, backward)
+            # A fault may show before the first step, as it does while GradScaler skips them.
+            if not fault["sites"].get("outdated"):
+                extend(fault, "outdated", outdated)
+            if is_known:
+                continue
+
+            fault["facts"] |= {
+                "carried": is_carried,
+                "constant": constant_key(backward, mark.operation),
+                "freed": found.any_freed,
+                "by_grad": cause.name == "grad",
+                "silent": not (found.any_freed or self.overwrites.step_overwrote),
+            }
+            alike = [node for _, node in frontier if _fault_key(backward, found.marks[node]) == key]
+            self.step_needs.note(fault, alike, found, rest, contribution)
+            if is_carried:
+                fault["facts"]["feeders"] = feeders(found, child)
+
+    def report_edge(self, kind: Kind, mark: Mark, cause: Operation, use: Operation, backward: Operation) -> Fault:
+        """`mark` is the stale node's, `cause` made it stale, and `use` brought it into this backward."""
+        stacks: dict[Role, places.Frames] = {
+            "made": mark.operation.frames,
+            "used": use.frames,
+            "read": backward.frames,
+        }
+        stacks["stepped" if cause.name == "step" else "spent"] = cause.frames
+        spender = mark.visit
+        if spender is None and kind == SPENT:
+            spender = self.previous
+        if spender is not None:
+            stacks.setdefault("spent", spender.frames)
+
+        found: dict[SiteRole, list[RecordedSite]] = {
+            "reads": sites(between(mark.reads, cause.clock, use.clock, most=MOST_READS)),
+            "stores": sites(before(mark.reads, cause.clock)),
+        }
+        fault = self.faults.add(kind, _fault_key(backward, mark), stacks, found, {"user": use.name})
+        known = fault["facts"].setdefault("holders", [])
+        if len(known) < MOST_HOLDERS:
+            known += [holder for holder in mark.holders if holder not in known]
+        return fault
+
+    def review(self, is_last: bool) -> None:
+        if is_last:
+            self.step_needs.finish()
+
+    def finish(self) -> None:
+        self.cuts.finish()
+        self.factors.finish()
+        lines = self.faults.record["differentiated"]
+        for frames in self.differentiated:
+            for path, line, _, end_line, _ in places.resolve(frames):
+                lines.setdefault(path, []).extend(range(line, end_line + 1))
+        self.step_needs.finish()
+
+
+def _fault_key(backward: Operation, stale: Mark) -> tuple[places.Frames, places.Frames]:
+    return (backward.frames[:1], stale.operation.frames[:1])
+
+
+def _outdated_sites(found: Staleness) -> list[RecordedSite]:
+    paths: dict[places.Frames, None] = {}
+    for node, mark in found.marks.items():
+        if found.old[node] and mark.outdated:
+            paths[mark.operation.frames] = None
+    outdated = []
+    for frames in paths:
+        outdated += [RecordedSite(place=place, layout="tensor") for place in places.resolve(frames)]
+    return outdated
+
+
+def _no_gradients(gradients: tuple[torch.Tensor | None, ...]) -> tuple[None, ...]:
+    return (None,) * len(gradients)
+
+
+OBSERVERS = (Backwards,)

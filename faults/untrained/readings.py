@@ -1,0 +1,74 @@
+"""The reference gives the weights to their optimizer. A term that is reconnected must equal finite differences."""
+
+from dataclasses import replace
+from typing import Any
+
+from ...probe.protocol import RecordedSite, Violation, cure_named
+from ...verification.readings.family import Readings
+from ...verification.readings.references import Doubt
+from ...verification.readings.remedies import ANY_ORDER, Remedy, remedy_by_cures
+from ...verification.running.experiments import Experiment, anticipating
+from ...verification.running.runs import Horizon
+from ..diagnosis import span_of
+from .rule import DISTURB, LOST_TERM, NO_GRAD
+
+MOST_CUTS = 8  # each costs a short run
+STOPS = ("detach", "data")
+MAY_BE_MEANT = "`detach`, `.data` and `no_grad` are how a program says that a value is a constant, so that may be meant"
+
+
+class UntrainedReadings(Readings):
+    def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:
+        if suspects[0]["kind"] != LOST_TERM:
+            return replace(remedy_by_cures(before, suspects), scope=ANY_ORDER)
+
+        traced = [_traced(before, suspect) for suspect in suspects]
+        lost = [violation for violation in traced if any(violation["sites"].values())]
+        if not lost:
+            return Remedy(tuple(suspects), before, is_confirmed=False)
+        doubts = (Doubt(MAY_BE_MEANT),) if any(violation["doubt"] for violation in lost) else ()
+        return Remedy(tuple(lost), before, doubts, stands_alone=True)
+
+
+def _traced(before: Experiment, suspect: Violation) -> Violation:
+    """With only the cuts that feed the term."""
+    sites = suspect["sites"]
+    cuts = [site for site in sites["cuts"] if not site["layout"].startswith("then ")][-MOST_CUTS:]
+    with anticipating(*(_disturbed(before, suspect, site["place"]) for site in cuts)):
+        feeding = [site for site in cuts if _feeds(before, suspect, site["place"])]
+    if not feeding:
+        is_unrecorded = bool(sites["unrecorded"]) and _feeds(before, suspect, NO_GRAD)
+        unrecorded = sites["unrecorded"] if is_unrecorded else []
+        return {**suspect, "sites": {"unrecorded": unrecorded}, "certainty": "open", "doubt": MAY_BE_MEANT}
+
+    later = [site for site in sites["cuts"] if site["layout"].startswith("then ")]
+    leaves_torch = any(site["layout"] not in STOPS or _is_inside(site, later) for site in feeding)
+    rewraps = [site for site in later if "tensor" in site["layout"]]
+    traced: Violation = {**suspect, "sites": {"cuts": feeding + rewraps}}
+    if leaves_torch or suspect["facts"]["rewrapped"]:
+        return traced
+    return {**traced, "certainty": "open", "doubt": MAY_BE_MEANT}
+
+
+def _is_inside(site: RecordedSite, others: list[RecordedSite]) -> bool:
+    return any(span_of(other["place"]).contains(span_of(site["place"])) for other in others)
+
+
+def _disturbed(before: Experiment, suspect: Violation, cut: Any) -> Experiment:
+    iteration = suspect["iteration"]
+    cures = before.setup.cures | {cure_named(DISTURB, cut, iteration)}
+    return before.varied(cures=cures, horizon=Horizon(iteration))
+
+
+def _feeds(before: Experiment, suspect: Violation, cut: Any) -> bool:
+    """Whether the term changes with the cut, and is the same in a run that disturbs nothing."""
+
+    def value(disturbed: Any) -> float | None:
+        run = _disturbed(before, suspect, disturbed).run
+        return next((each["facts"]["value"] for each in run.violations if each["cure"] == suspect["cure"]), None)
+
+    original = suspect["facts"]["value"]
+    return value(cut) not in (None, original) and value("nothing") == original
+
+
+READINGS = UntrainedReadings()

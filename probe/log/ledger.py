@@ -1,0 +1,255 @@
+"""Follows each backward's gradients until a step consumes them or the program discards them.
+
+An objection to a reading counts only if the gradient in question is consumed, which is known later than the backward.
+Sets of leaves are bit masks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+import torch
+
+from .. import places, torch_api
+from ..protocol import Reach, Step
+from ..recording.state import gradient_of
+from ..tracing.fault_log import FaultLog
+from .history import Mark, Operation, tick
+
+MOST_PENDING = 256  # contributions to one leaf
+UNKNOWN = -1
+
+
+@dataclass(eq=False)
+class Contribution:
+    """The gradients of one backward."""
+
+    backward: Operation
+    leaves: int
+    faulty: bool = False  # whether it met a spent or a stale graph
+    # Leaves, and what to call with the name of the first of them that is consumed.
+    objections: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
+    loss: Mark | None = None  # if it started from one scalar
+    repeats: list[Contribution] = field(default_factory=list)  # earlier ones whose loss is a part of this one's
+    joins_models: bool = False  # whether the stale graphs that it reached include two without a common weight
+    is_inspected: bool = False  # whether the program read the gradient that it left on an input
+    consumed: int = 0  # those of its leaves
+    idle_step: Operation | None = None  # a step that followed it, and had no gradient to take
+    first_step: Operation | None = None  # the one that it is taken to be meant for
+
+
+class Ledger:
+    def __init__(self, faults: FaultLog, name: Callable[[torch.Tensor], str]) -> None:
+        self.faults = faults
+        self.name = name
+        self.hold = faults.recorder.hold
+        self.leaves: list[torch_api.Reference] = []  # a leaf goes by its index in this list
+        self.indices: dict[int, int] = {}  # by id
+        self.by_address: dict[int, int] = {}
+
+        self.pending: dict[int, list[Contribution]] = {}  # what each leaf's `.grad` holds
+        self.contributions: list[Contribution] = []
+        self.returned: set[int] = set()  # leaves whose gradients `autograd.grad` has returned since their last step
+        self.last_steps: dict[int, Operation] = {}
+        self.inspected: dict[int, int] = {}  # by a leaf's id: the clock at which the program last read its `.grad`
+        self.behind_faults = 0  # leaves that a new fault has reached, and that no optimizer has stepped since
+
+    def bit(self, leaf: torch.Tensor) -> int:
+        """The mask of this leaf alone. A new leaf is entered."""
+        if not self.has_had_gradient(leaf):
+            self.indices[id(leaf)] = self.by_address[torch_api.address(leaf)] = len(self.leaves)
+            self.leaves.append(self.hold(leaf))
+        return 1 << self.indices[id(leaf)]
+
+    def _index(self, leaf: torch.Tensor) -> int:
+        """UNKNOWN for one that is not entered. In real training, its id may have been another's."""
+        index = self.indices.get(id(leaf))
+        return index if index is not None and self.leaves[index]() is leaf else UNKNOWN
+
+    def has_had_gradient(self, leaf: torch.Tensor) -> bool:
+        return self._index(leaf) != UNKNOWN
+
+    def is_trained(self, leaf: torch.Tensor) -> bool:
+        return self._index(leaf) in self.last_steps
+
+    def trained(self) -> set[int]:
+        return {id(self.leaves[index]()) for index in self.last_steps}
+
+    def was_returned(self, leaf: torch.Tensor) -> bool:
+        return self._index(leaf) in self.returned
+
+    def steps(self) -> list[tuple[Operation, int]]:
+        """Each step that is the last for some leaves, with those leaves. The earliest comes first."""
+        masks: dict[Operation, int] = {}
+        for index, step in self.last_steps.items():
+            masks[step] = masks.get(step, 0) | 1 << index
+        return sorted(masks.items(), key=lambda item: item[0].clock)
+
+    def add(self, contribution: Contribution) -> None:
+        self.contributions.append(contribution)
+        for index in _indices(contribution.leaves):
+            pending = self.pending.setdefault(index, [])
+            pending.append(contribution)
+            # A leaf that nothing steps or clears, such as a teacher's, would collect every backward of a long run.
+            del pending[:-MOST_PENDING]
+
+    def hand_over(self, contribution: Contribution) -> None:
+        """What the program does with the results of `autograd.grad` is not followed, so they count as consumed."""
+        self.consume(contribution, contribution.leaves)
+        self.returned.update(_indices(contribution.leaves))
+
+    def waiting(self) -> set[Contribution]:
+        return set(chain.from_iterable(self.pending.values()))
+
+    def discard(self, leaves: Iterable[torch.Tensor]) -> None:
+        for leaf in leaves:
+            self.pending.pop(self._index(leaf), None)
+
+    def discard_gradient(self, grad: torch.Tensor) -> None:
+        leaves = [self.leaves[index]() for index in self.pending]
+        self.discard(leaf for leaf in leaves if leaf is not None and gradient_of(leaf) is grad)
+
+    def note_inspection(self, leaf: torch.Tensor) -> None:
+        """The program has read this leaf's `.grad`. Only an input's says what the last backward was for."""
+        if self.has_had_gradient(leaf):
+            self.inspected[id(leaf)] = tick()
+        if isinstance(leaf, torch.nn.Parameter):
+            return
+        pending = self.pending.get(self._index(leaf))
+        if pending:
+            pending[-1].is_inspected = True
+
+    def awaiting_update(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The leaf with gradients in hand that shares this tensor's storage: a write to it is a step by hand."""
+        index = self.by_address.get(torch_api.address(tensor), UNKNOWN)
+        return self.leaves[index]() if index in self.pending or index in self.returned else None
+
+    def note_reach(self, parameters: list[torch.Tensor], step: Step) -> None:
+        """Records which of a step's parameters lie behind a new fault."""
+        with_gradient = 0
+        reached = []
+        for position, parameter in enumerate(parameters):
+            if gradient_of(parameter) is None:
+                continue
+            bit = self.bit(parameter)
+            with_gradient |= bit
+            if bit & self.behind_faults:
+                reached.append(position)
+        if reached:
+            reach = Reach(optimizer=step["optimizer"], step=step["step"], parameters=reached)
+            self.faults.record["reaches"].append(reach)
+            self.behind_faults &= ~with_gradient
+
+    def name_of_first(self, leaves: int) -> str:
+        leaf = self.leaves[next(_indices(leaves))]()
+        return "a tensor that is gone" if leaf is None else self.name(leaf)
+
+    def step(self, leaves: list[torch.Tensor], step: Operation, by_optimizer: bool) -> None:
+        if by_optimizer and self.contributions and all(gradient_of(leaf) is None for leaf in leaves):
+            self.contributions[-1].idle_step = step
+        for leaf in leaves:
+            self._step_leaf(leaf, step, by_optimizer)
+
+    def _step_leaf(self, leaf: torch.Tensor, step: Operation, by_optimizer: bool) -> None:
+        index = self.bit(leaf).bit_length() - 1
+        contributions = self.pending.pop(index, [])
+        if contributions or self._has_other_gradient(index, by_optimizer):
+            self.last_steps[index] = step
+        self.returned.discard(index)
+
+        self._check_for_repeat(contributions)
+        for contribution in contributions:
+            contribution.first_step = contribution.first_step or step
+            self.consume(contribution, 1 << index)
+        if by_optimizer:
+            self._check_for_leak(leaf, contributions, step)
+            self._check_for_inspection(contributions)
+            self._check_for_peers(contributions, step)
+
+    def _has_other_gradient(self, index: int, by_optimizer: bool) -> bool:
+        """Whether a step has a gradient for a leaf to which no backward is pending."""
+        if by_optimizer:
+            return gradient_of(self.leaves[index]()) is not None
+        return index in self.returned
+
+    def consume(self, contribution: Contribution, leaves: int) -> None:
+        contribution.consumed |= leaves
+        for objection in list(contribution.objections):
+            doubted, raise_objection = objection
+            if doubted & leaves:
+                contribution.objections.remove(objection)
+                raise_objection(self.name_of_first(doubted & leaves))
+
+    def _check_for_leak(self, leaf: torch.Tensor, contributions: list[Contribution], step: Operation) -> None:
+        foreign = [each.backward for each in contributions if each.first_step is not step]
+        if _is_part_of_a_faulty_sum(foreign, contributions):
+            source = f"the backward at {places.describe(foreign[0].frames)}"
+            reason = f"{source} belongs to another optimizer, yet its gradient leaks into"
+            self.faults.misaccount(f"{reason} `{self.name(leaf)}`", "restrict", foreign[0].frames)
+
+    def _check_for_inspection(self, contributions: list[Contribution]) -> None:
+        inspected = [each.backward for each in contributions if each.is_inspected]
+        if _is_part_of_a_faulty_sum(inspected, contributions):
+            source = f"the backward at {places.describe(inspected[0].frames)}"
+            reason = f"{source} may be meant only for its input's gradient, yet it trains the weights"
+            self.faults.doubt(reason, "restrict")
+
+    def _check_for_peers(self, contributions: list[Contribution], step: Operation) -> None:
+        """Where separate models have an optimizer each, and each loss reaches them all, it may be meant for one."""
+        if len(contributions) < 2 or not any(each.joins_models for each in contributions):
+            return
+        is_second_optimizer = all(each.first_step is not step for each in contributions)
+        reach_the_same = len({each.leaves for each in contributions}) == 1
+        if is_second_optimizer and reach_the_same:
+            source = f"the backward at {places.describe(contributions[-1].backward.frames)}"
+            self.faults.doubt(f"{source} trains the weights of two optimizers, and may be meant for one", "restrict")
+
+    def _check_for_repeat(self, contributions: list[Contribution]) -> None:
+        for contribution in contributions:
+            for earlier in contribution.repeats:
+                if earlier not in contributions:
+                    continue
+                first = places.describe(earlier.backward.frames)
+                second = places.describe(contribution.backward.frames)
+                reason = f"the loss of the backward at {first} would be counted again by that at {second}"
+                self.faults.misaccount(reason, "once", earlier.backward.frames)
+
+    def finish(self, stopped: bool) -> None:
+        """Gradients that no step consumed are what the program was after, unless it was stopped before the step."""
+        self.faults.record["unused"] = self._unused_backwards()
+        step_may_follow = stopped and bool(self.last_steps)
+        for contribution in self.contributions:
+            if contribution.consumed:
+                continue
+            if contribution.faulty and contribution.idle_step:
+                self._report_idle_step(contribution.idle_step, contribution.backward)
+            if not step_may_follow:
+                self.consume(contribution, contribution.leaves)
+
+    def _unused_backwards(self) -> list[str]:
+        """Two call paths can have one key, which is then used if either is."""
+        used = {each.backward.frames for each in self.contributions if each.first_step}
+        unused = {each.backward.frames for each in self.contributions} - used
+        return sorted(set(map(places.key, unused)) - set(map(places.key, used)))
+
+    def _report_idle_step(self, step: Operation, backward: Operation) -> None:
+        idle = f"the step at {places.describe(step.frames)} gets no gradient"
+        source = f"the backward at {places.describe(backward.frames)}"
+        self.faults.misaccount(f"{idle}, so {source} may have the wrong loss")
+
+
+def _is_part_of_a_faulty_sum(backwards: list[Operation], contributions: list[Contribution]) -> bool:
+    """Whether these are some, but not all, of what a leaf has summed. A sum that torch accepts is taken as meant."""
+    if not 0 < len(backwards) < len(contributions):
+        return False
+    return any(contribution.faulty for contribution in contributions)
+
+
+def _indices(mask: int) -> Iterator[int]:
+    """The positions of the bits that are set, lowest first."""
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest

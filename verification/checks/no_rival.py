@@ -1,0 +1,42 @@
+"""The third obligation."""
+
+from collections.abc import Iterator
+
+from ..running.runs import Run
+from ..trial import Trial
+from .check import Obligation
+
+
+class NoRival(Obligation):
+    name = "no rival"
+    text = "Every other plausible reading of the program was run, and trains the same or is impossible."
+
+    def doubts(self, trial: Trial) -> Iterator[str]:
+        for doubt in trial.reference.doubts:
+            yield doubt.reason
+        if trial.reference.is_by_slope:
+            before, after = trial.briefly("count-stops")
+            yield from removed_stops(before.run, after.run)
+
+
+def removed_stops(before: Run, after: Run) -> Iterator[str]:
+    """Finite differences see every path to the loss, also one that the program stops on purpose, as for a target.
+
+    A stop is surely a slip only if it is the one thing that cut the loss off.
+    """
+    if not (before.succeeded and after.succeeded):
+        yield "the run that counts the program's `detach` and `no_grad` failed, so one that is meant may be gone"
+
+    removed = _stops(before) - _stops(after)
+    if removed > 1:
+        yield "it undoes a `detach`, `.data` or `no_grad` for several values, and one may be meant for a target"
+    if removed == 1 and _exits(after) < _exits(before):
+        yield "besides its other changes, it removes a `detach`, `.data` or `no_grad` that may be meant"
+
+
+def _stops(run: Run) -> int:
+    return sum(record["stops"] for record in run.records.values())
+
+
+def _exits(run: Run) -> int:
+    return sum(sum(record["exits"].values()) for record in run.records.values())

@@ -1,0 +1,21 @@
+"""The names of the readings, as `--prefer` takes them, and what each one means."""
+
+import re
+
+from ...faults.registry import MEANINGS as FAMILY_MEANINGS
+
+FINITE_DIFFERENCES = "finite-difference"
+MEANINGS = {"original": "the program as it is", **FAMILY_MEANINGS}
+
+
+def kinds(name: str) -> list[str]:
+    """Several faults may need several readings, as in "replay,cut". "reset-2" is a second way to reset."""
+    return [re.sub(r"-\d+$", "", part) for part in name.split(",")]
+
+
+def is_reading(name: str) -> bool:
+    return all(kind in MEANINGS for kind in kinds(name))
+
+
+def meaning(name: str) -> str:
+    return "; elsewhere, ".join(MEANINGS[kind] for kind in kinds(name))
