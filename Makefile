@@ -6,7 +6,7 @@ READY := $(VENV)/ready
 .PHONY: demo quick test lint docs launchers corpus mutants misleading reports harmless bench gpu versions
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
-$(READY): pyproject.toml
+$(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv "$(VENV)"
 	"$(BIN)/pip" install --quiet torch==2.13.0
 	"$(BIN)/pip" install --quiet --editable ".[dev]"

@@ -2,8 +2,8 @@
 
 import ast
 import re
+import runpy
 import sys
-import tomllib
 from fnmatch import fnmatch
 from importlib.util import resolve_name
 
@@ -125,7 +125,10 @@ def test_the_probe_is_python_3_9(path):
     assert not has_union or "from __future__ import annotations" in path.read_text()
 
 
-def test_every_package_is_installed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {path.parent.relative_to(ROOT).parts for folder in ALLOWED for path in (ROOT / folder).rglob("*.py")}
-    assert set(listed) == {"safegrad", *(".".join(["safegrad", *parts]) for parts in found)}
+def test_the_build_finds_every_folder_of_the_table_and_no_other(monkeypatch):
+    arguments = {}
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("setuptools.setup", arguments.update)
+    runpy.run_path("setup.py")
+    folders = {path.parent.relative_to(ROOT).parts for folder in ALLOWED for path in (ROOT / folder).rglob("*.py")}
+    assert set(arguments["packages"]) == {"safegrad", *(".".join(["safegrad", *parts]) for parts in folders)}
