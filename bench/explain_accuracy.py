@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 
-from safegrad.repair.logs.explain import explain
-from safegrad.repair.logs.reading import read_log
+from safegrad.explain.logs.explanation import explain
+from safegrad.explain.logs.reading import read_log
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import harness  # noqa: E402

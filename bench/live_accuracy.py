@@ -28,9 +28,9 @@ from rewriting import PRETRAINING  # noqa: E402
 
 from safegrad.cli.output import incidents  # noqa: E402
 from safegrad.cli.output.terminal import plain_text  # noqa: E402
+from safegrad.explain.incidents import explained
 from safegrad.probe import places  # noqa: E402
 from safegrad.probe.hosts.live.watch import LiveWatch  # noqa: E402
-from safegrad.repair.incidents import explained  # noqa: E402
 from safegrad.repair.settings import Settings  # noqa: E402
 from safegrad.source.discovery import load  # noqa: E402
 from safegrad.verification.running.runner import Runner  # noqa: E402

@@ -16,9 +16,9 @@ from .output import terminal
 from .output.terminal import ASIDE, BAD, UNSURE, Line
 
 if TYPE_CHECKING:
-    from ..repair.logs.explain import Explanation, Fault
-    from ..repair.logs.reading import Log
-    from ..repair.logs.tracebacks import Raised
+    from ..explain.logs.explanation import LogExplanation, LoggedFault
+    from ..explain.logs.reading import Log
+    from ..explain.logs.tracebacks import Raised
 
 LogFile = Annotated[
     Path | None,
@@ -35,7 +35,7 @@ MOST_RANKS_SHOWN = 8
 def explain(context: typer.Context, file: LogFile = None, project: Project = Path()) -> None:
     """Name the rule and the likely lines behind a traceback or a log. Runs nothing."""
     # Imported late, so that the other commands do not pay for it.
-    from ..repair.logs import explain as explaining
+    from ..explain.logs import explanation as explaining
 
     if context.obj:
         raise InputError("explain runs nothing, so it takes no command")
@@ -48,7 +48,7 @@ def explain(context: typer.Context, file: LogFile = None, project: Project = Pat
 
 
 def _read(file: Path | None) -> "Log":
-    from ..repair.logs.reading import read_log
+    from ..explain.logs.reading import read_log
 
     if file is None and (sys.stdin is None or sys.stdin.isatty()):
         raise InputError("give a file, or pipe the log in; `safegrad explain -` waits for you to paste it")
@@ -61,7 +61,7 @@ def _read(file: Path | None) -> "Log":
         raise InputError(f"{file or 'the input'}: cannot be read: {error.strerror}") from None
 
 
-def explanation_lines(explanation: "Explanation", project: Path) -> Iterator[Line]:
+def explanation_lines(explanation: "LogExplanation", project: Path) -> Iterator[Line]:
     if not explanation.faults:
         yield from _nothing_known(explanation.others)
         return
@@ -84,7 +84,7 @@ def _nothing_known(others: "tuple[Raised, ...]") -> Iterator[Line]:
         yield _labelled("note", "many faults raise nothing; `safegrad fix` finds those by running the program")
 
 
-def _fault_lines(fault: "Fault") -> Iterator[Line]:
+def _fault_lines(fault: "LoggedFault") -> Iterator[Line]:
     diagnosis = fault.diagnosis
     heading = f"{diagnosis.code} {BY_CODE[diagnosis.code].name}"
     yield Line(f"{heading} (a guess)", UNSURE) if diagnosis.doubt else Line(heading, BAD)
@@ -95,7 +95,7 @@ def _fault_lines(fault: "Fault") -> Iterator[Line]:
         yield _labelled("means", fact)
     if diagnosis.doubt:
         yield _labelled("doubt", diagnosis.doubt)
-    for code in diagnosis.rivals:
+    for code in diagnosis.alternatives:
         yield _labelled("or", f"{code} {BY_CODE[code].name}")
 
     for lead in fault.leads:
@@ -120,7 +120,7 @@ def _circumstances(raised: "Raised") -> str:
     return "; ".join(parts)
 
 
-def _next_lines(faults: "tuple[Fault, ...]", project: Path) -> Iterator[Line]:
+def _next_lines(faults: "tuple[LoggedFault, ...]", project: Path) -> Iterator[Line]:
     first = faults[0]
     command = first.command
     fixing = ["safegrad", "fix", command.notebook or "."]

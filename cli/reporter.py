@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..explain.incidents import explained
 from ..probe.protocol import IS_CERTAIN, Incident
-from ..repair.incidents import explained
 from ..repair.settings import Options, resolve
 from ..source.discovery import load
 from .output import incidents, terminal

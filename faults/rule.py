@@ -28,6 +28,8 @@ class Symptom:
     located_by: tuple[Role | SiteRole, ...]
     # Parts of torch's message. Short ones have survived the rewordings of torch 2.x.
     errors: tuple[str, ...] = ()
+    # Parts of a message that mean this kind only if the error passed through `vmap`.
+    errors_under_vmap: tuple[str, ...] = ()
     # What carries a program past that error.
     aid: Aid | None = None
     # Modules under `codemods/`. Of two candidates with one rank, the earlier module's is tried first.

@@ -7,7 +7,6 @@ import re
 import traceback
 from typing import TYPE_CHECKING
 
-from ..faults.illegal_write.rule import BROADCAST_ERROR, UNBATCHED
 from ..faults.registry import SYMPTOMS
 from .blame import LOST_PEER, place_in_probe, ranks_end
 from .places import raised_at, resolve
@@ -56,8 +55,9 @@ def kind_of(error: BaseException) -> Kind:
     for symptom in SYMPTOMS.values():
         if any(fragment in message for fragment in symptom.errors):
             return symptom.kind
-    if BROADCAST_ERROR in message and _passed_through_vmap(error):
-        return UNBATCHED
+    for symptom in SYMPTOMS.values():
+        if any(fragment in message for fragment in symptom.errors_under_vmap) and _passed_through_vmap(error):
+            return symptom.kind
     if any(fragment in message for fragment in NO_CUDA_ERRORS):
         return NO_CUDA
     return OTHER

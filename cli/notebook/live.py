@@ -6,8 +6,8 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+from ...explain.incidents import explained
 from ...probe.protocol import Incident
-from ...repair.incidents import explained
 from ...repair.settings import Options, resolve
 from ...source.cells import Cells
 from ...source.discovery import load

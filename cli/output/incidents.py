@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from ...explain.incidents import Explanation
 from ...probe.protocol import DEFAULT_STEPS, STEPS_PAST_FAULT
-from ...repair.incidents import Explanation
 from ...repair.report import Result, Rewrite
 from . import text
 from .terminal import UNSURE, Line

@@ -177,6 +177,7 @@ SG406 = Rule(
             headline="{} writes batched values to a tensor that `vmap` has not batched",
             located_by=("written",),
             errors=("is not possible because there exists a Tensor `other`",),
+            errors_under_vmap=(BROADCAST_ERROR,),
             aid="legal-write",
             codemods=("writes.batch_tensor", "writes.out_of_place"),
         ),

@@ -7,10 +7,10 @@ import shlex
 import pytest
 from harness import python, safegrad, write
 
+from safegrad.explain.logs.explanation import explain
+from safegrad.explain.logs.reading import read_log
 from safegrad.faults.registry import BY_CODE
 from safegrad.faults.rule import PRELUDE
-from safegrad.repair.logs.explain import explain
-from safegrad.repair.logs.reading import read_log
 
 # The rules whose examples crash, in one process and with every version of torch.
 CODES = ["SG101", "SG201", "SG202", "SG301", "SG303", "SG401", "SG402", "SG403", "SG404", "SG405", "SG406"]
@@ -156,7 +156,7 @@ def test_a_log_from_elsewhere_is_explained_without_torch(runs, tmp_path):
     result = python("-X", "importtime", "-m", "safegrad", *arguments, cwd=tmp_path)
 
     assert result.returncode == 0
-    assert " torch\n" not in result.stderr and "safegrad.repair.logs" in result.stderr
+    assert " torch\n" not in result.stderr and "safegrad.explain" in result.stderr
     assert f"my project/{name}:7  a *= 2" in result.stdout
     assert "\x07" not in result.stdout
     commands = [shlex.split(line) for line in result.stdout.splitlines() if line.startswith(("   cd", "   safegrad"))]
@@ -170,7 +170,7 @@ def test_a_log_from_elsewhere_is_explained_without_torch(runs, tmp_path):
 def test_other_commands_do_not_import_the_log_reader(tmp_path):
     result = python("-X", "importtime", "-m", "safegrad", "rule", cwd=tmp_path)
     assert "safegrad.cli.explaining" in result.stderr
-    assert "safegrad.repair.logs" not in result.stderr
+    assert "safegrad.explain" not in result.stderr
 
 
 def test_another_error_exits_1_and_is_named(runs):

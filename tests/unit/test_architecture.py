@@ -27,7 +27,8 @@ WATCHING = {
 # `watch()` and the pytest plugin run in the user's process.
 LIVE = {"probe.places", "probe.interruptions", "probe.hosts.live.watch", "pytest"}
 ALLOWED = {
-    "cli": {"repair", "verification", "codemods", "analysis", "source", "typer", "rich", *LIVE},
+    "cli": {"explain", "repair", "verification", "codemods", "analysis", "source", "typer", "rich", *LIVE},
+    "explain": {"repair", "faults.diagnosis", "codemods", "analysis", "source"},
     "repair": {"faults.diagnosis", "verification", "codemods", "analysis", "source"},
     "faults": {"verification", "codemods", "analysis", "source", *WATCHING, "probe.failures", "torch"},
     "verification": {"source"},

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from safegrad.cli.explaining import explanation_lines
-from safegrad.repair.logs.explain import explain
-from safegrad.repair.logs.reading import read_log
+from safegrad.explain.logs.explanation import explain
+from safegrad.explain.logs.reading import read_log
 from safegrad.source.errors import InputError
 
 PROGRAM = """\
@@ -201,7 +201,7 @@ def test_the_log_of_another_project_gets_none_of_this_ones_lines(project):
 @pytest.mark.parametrize("node", ["TBackward0", "AsStridedBackward0", "AsStrided"])
 def test_a_transposed_matrix_is_guessed_to_be_a_weight(node, tmp_path):
     diagnosis = fault_in(ERROR.replace("ReluBackward0", node), tmp_path).diagnosis
-    assert (diagnosis.code, diagnosis.rivals) == ("SG202", ("SG101",))
+    assert (diagnosis.code, diagnosis.alternatives) == ("SG202", ("SG101",))
     assert diagnosis.doubt
 
 

@@ -1,16 +1,22 @@
-"""Finds a log's frames in the project, which may lie elsewhere than it did, and may have changed."""
+"""Finds a log's frames in the project, which may have moved or changed since, and the files that they import."""
 
+import ast
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...analysis.syntax import statements_in
 from ...source.notebook import Notebook
 from ...source.text import SourceFile, Sources
-from .frames import Frame
+from .tracebacks import Frame
 
 INSTALLED = re.compile(r"(?i).*/(?:site-packages|dist-packages|lib/python[\d.]+|python\d*/lib)/")
 CELL = re.compile(r"Cell In|Input In|<ipython-input|.*ipykernel_\d+")
+
+# The answer should come in seconds, however large the project is.
+MOST_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -110,3 +116,41 @@ def _in_a_renamed_file(frame: Frame, files: Sources) -> Placed | None:
 
 def _only(found: list[Placed]) -> Placed | None:
     return found[0] if len(found) == 1 else None
+
+
+def files_in_reach(named: Sequence[SourceFile], files: Sources) -> Sources:
+    """The named files and what they import, nearest first. If none is named, those that use torch."""
+    by_module: defaultdict[str, list[SourceFile]] = defaultdict(list)
+    for path, file in files.items():
+        by_module[_module_name(path)].append(file)
+
+    pending = list(named)
+    if not pending:
+        pending = [file for file in files.values() if "torch" in file.text]
+        pending.sort(key=lambda file: "backward" not in file.text)
+
+    reached: dict[Path, SourceFile] = {}
+    characters = 0
+    for file in pending:
+        if characters > MOST_CHARACTERS:
+            break
+        if file.path in reached or not file.parses():
+            continue
+        reached[file.path] = file
+        characters += len(file.text)
+        for name in _imported_names(file):
+            pending += by_module.pop(name, [])
+    return reached
+
+
+def _module_name(path: Path) -> str:
+    return path.parent.name if path.stem == "__init__" else path.stem
+
+
+def _imported_names(file: SourceFile) -> Iterator[str]:
+    for node in statements_in(file.tree):
+        if isinstance(node, ast.ImportFrom) and node.module:
+            yield from node.module.split(".")
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                yield from alias.name.split(".")

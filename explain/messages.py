@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from ...faults.registry import CODE_OF_KIND, SYMPTOMS
-from .placing import is_installed
-from .progress import BadLoss
-from .tracebacks import Raised
+from ..faults.registry import CODE_OF_KIND, SYMPTOMS
+from .logs.placing import is_installed
+from .logs.progress import BadLoss
+from .logs.tracebacks import Raised
 
 NOT_FINITE_CODES = ("SG601", "SG602", "SG603", "SG604")
 # The node is `ReluBackward0` in most versions of torch, and `Relu` in the newest.
@@ -35,7 +35,7 @@ class Diagnosis:
     code: str
     # Why the rule is a guess. It is empty if the message settles it.
     doubt: str = ""
-    rivals: tuple[str, ...] = ()  # other rules that can give the same log
+    alternatives: tuple[str, ...] = ()  # other rules that can give the same log
     facts: tuple[str, ...] = ()
     operation: str = ""  # the node's name, without `Backward0`
     parameters: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ def diagnose(raised: Raised) -> Diagnosis | None:
     message = raised.message
     if match := NAN_GRADIENT.search(message):
         fact = f"the gradient first holds NaN in the backward of `{_operation(match['node'])}`"
-        return Diagnosis("SG601", rivals=("SG602", "SG603"), facts=(fact,), operation=_operation(match["node"]))
+        return Diagnosis("SG601", alternatives=("SG602", "SG603"), facts=(fact,), operation=_operation(match["node"]))
 
     code = _code_of(message)
     if code == "SG101":
@@ -65,9 +65,9 @@ def diagnose(raised: Raised) -> Diagnosis | None:
 
 def diagnose_loss(loss: BadLoss) -> Diagnosis:
     code = "SG604" if loss.had_grown else "SG601"
-    rivals = tuple(other for other in NOT_FINITE_CODES if other != code)
+    alternatives = tuple(other for other in NOT_FINITE_CODES if other != code)
     facts = ("the loss grew more than a thousandfold before that",) if loss.had_grown else ()
-    return Diagnosis(code, "the log shows only that the loss is no longer finite", rivals, facts)
+    return Diagnosis(code, "the log shows only that the loss is no longer finite", alternatives, facts)
 
 
 def _code_of(message: str) -> str | None:

@@ -1,14 +1,14 @@
 """Reads a whole log in one pass, and keeps only what explains a fault."""
 
+import codecs
+import json
 import re
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from ...source.errors import InputError
-from .decoding import blocks_of
-from .prefixes import without_prefixes
 from .progress import LOSS, NAN_LOSS, BadLoss, Progress
 from .tracebacks import FRAGMENTS, Raised, TracebackReader
 
@@ -22,6 +22,25 @@ NOT_FINITE = re.compile(r"(?:nan|inf)\b")
 COMMAND = re.compile(r"(?:^|[$+>%#] )((?:python[\d.]*|torchrun) .+)")
 CODE_STARTS = (" ", "│", "|", ">", "-")
 CUT_SEGMENT_WARNING = "None of the inputs have requires_grad=True"
+
+BLOCK_BYTES = 2_000_000
+COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")
+# Colours and cursor movements, then links and window titles.
+ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+
+_DATE = r"\d{4}[-/]\d\d[-/]\d\d"
+_TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
+_LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
+_FORMS = (
+    r"\[(?:rank|default) ?(?P<rank>\d{1,6})\]:?",  # torch, and torchrun's --tee
+    r"\[\d+,(?P<mpi>\d{1,6})\]<std\w+>:",
+    r" {0,3}(?P<slurm>\d{1,5}):(?= |$)",
+    r"\([\w.]+ pid=\d+[^)]*\)",  # Ray
+    rf"\[?(?:{_DATE}[T ])?{_TIME}\]?(?: [-|](?= ))?:?",
+    rf"\[?{_LEVEL}\]?(?::[\w.]+:|:| [-|](?= )|(?= ))",
+    r"[\w.-]+[-_]\d+ +\|(?= |$)",  # Docker Compose
+)
+PREFIX = re.compile(f"(?:{'|'.join(_FORMS)}) ?")
 
 
 @dataclass(frozen=True)
@@ -110,3 +129,45 @@ def _may_have_bad_loss(block: str) -> bool:
         if NAN_LOSS.search(around) or any(map(NOT_FINITE.search, LOSS.findall(around))):
             return True
     return False
+
+
+def blocks_of(stream: BinaryIO, name: str) -> Iterator[str]:
+    """Whole lines without escape sequences. Each state of a progress bar is a line of its own."""
+    data = stream.read(BLOCK_BYTES)
+    if data.startswith(COMPRESSED):
+        raise InputError(f"{name} is compressed; unpack it first")
+    # This tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark.
+    encoding = json.detect_encoding(data)
+    if data.startswith(b"\0\0\0\0"):
+        # No encoding starts so. A file that was truncated while its writer had it open does.
+        encoding = "utf-8"
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+
+    unfinished = ""
+    while data:
+        text = unfinished + decoder.decode(data)
+        whole, _, unfinished = text.replace("\r", "\n").rpartition("\n")
+        unfinished = unfinished[-BLOCK_BYTES:]
+        yield _plain(whole)
+        if len(data) < BLOCK_BYTES:
+            # A terminal would wait for a second Ctrl-D.
+            break
+        data = stream.read(BLOCK_BYTES)
+    yield _plain(unfinished + decoder.decode(b"", final=True))
+
+
+def _plain(text: str) -> str:
+    # Text that is copied from a web page has spaces that do not break.
+    return ESCAPE.sub("", text).replace("\0", "").replace("\xa0", " ")
+
+
+def without_prefixes(line: str) -> tuple[int | None, str]:
+    """The rank that wrote a line, if it says, and the rest of it."""
+    rank = None
+    position = 0
+    while match := PREFIX.match(line, position):
+        position = match.end()
+        # The last one is the rank's own, and those before it are local to a machine.
+        if match.lastgroup:
+            rank = int(match[match.lastgroup])
+    return rank, line[position:]

@@ -13,18 +13,17 @@ from ..faults.diagnosis import findings_for
 from ..faults.registry import SYMPTOMS
 from ..probe.protocol import Failure, Fault, Incident, Stack
 from ..probe.vocabulary import OTHER, Fact, Role
+from ..repair.selection import selected
+from ..repair.settings import Settings
 from ..source.text import Sources
-from .compiled_crashes import compiled_findings
-from .logs import leads
-from .logs.explain import MOST_GUESSES
-from .logs.guesses import scene_of
-from .logs.messages import diagnose
-from .logs.statements import statement_at, statements_of
+from . import leads
+from .crashes import carried_state, compiled_findings, old_value, with_tensor_named
+from .guesses import scene_of
+from .logs.explanation import MOST_GUESSES
 from .logs.tracebacks import Raised
-from .post_mortems import carried_state, old_value, with_tensor_named
+from .messages import diagnose
 from .recovered_sites import with_sites
-from .selection import selected
-from .settings import Settings
+from .statements import statement_at, statements_of
 from .suggestions import Suggestion, suggestion
 
 

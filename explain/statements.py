@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...analysis.syntax import Function, Loop, Syntax, called_name, last_name, statements_in, syntax_of
-from ...source.text import SourceFile, Sources
+from ..analysis.syntax import Function, Loop, Syntax, called_name, last_name, statements_in, syntax_of
+from ..source.text import SourceFile, Sources
 
 GROWING = ("append", "extend", "insert", "setdefault")
 # These end in an underscore, and change no values that a graph has saved.

@@ -5,20 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...repair.settings import Settings, resolve
 from ...source.discovery import read_all
 from ...source.text import Sources, shown
-from ..settings import Settings, resolve
-from . import leads
+from .. import leads
+from ..guesses import Scene, may_step_before_a_backward, scene_of
+from ..leads import Fit, Lead, StaticFindings
+from ..messages import Diagnosis, diagnose, diagnose_loss
+from ..statements import statement_at, statements_of
 from .command import Command, command_of
-from .findings import Fit, StaticFindings
-from .guesses import Scene, may_step_before_a_backward, scene_of
-from .leads import Lead
-from .messages import Diagnosis, diagnose, diagnose_loss
-from .placing import Placed, is_installed, place_all
+from .placing import Placed, files_in_reach, is_installed, place_all
 from .progress import Position
 from .reading import Log
-from .scope import files_in_reach
-from .statements import statement_at, statements_of
 from .tracebacks import Raised
 
 MOST_FAULTS = 5
@@ -30,7 +28,7 @@ LOST_PEER = re.compile(r"(?i)connection (closed|reset) by|remote process exited"
 
 
 @dataclass(frozen=True)
-class Fault:
+class LoggedFault:
     diagnosis: Diagnosis
     raised: Raised  # for a loss that is not finite, only the line that shows it
     leads: tuple[Lead, ...]
@@ -40,18 +38,18 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Explanation:
-    faults: tuple[Fault, ...]
+class LogExplanation:
+    faults: tuple[LoggedFault, ...]
     others: tuple[Raised, ...]  # the exceptions that no rule covers
     left_out: int = 0  # further faults
 
 
-def explain(log: Log, project: Path) -> Explanation:
+def explain(log: Log, project: Path) -> LogExplanation:
     root = project.resolve()
     settings = resolve(root, {})
     diagnosed, others = _diagnosed(log)
     if not diagnosed:
-        return Explanation((), _without_wrappers(others))
+        return LogExplanation((), _without_wrappers(others))
 
     files, _ = read_all([root], settings.exclusion)
     explainer = _Explainer(log, root, files, settings)
@@ -63,7 +61,7 @@ def explain(log: Log, project: Path) -> Explanation:
             others.append(raised)
     if faults:
         others = [raised for raised in others if not _is_wrapper(raised)]
-    return Explanation(tuple(faults), _without_wrappers(others), len(diagnosed[MOST_FAULTS:]))
+    return LogExplanation(tuple(faults), _without_wrappers(others), len(diagnosed[MOST_FAULTS:]))
 
 
 def _diagnosed(log: Log) -> tuple[list[tuple[Raised, Diagnosis]], list[Raised]]:
@@ -82,7 +80,7 @@ def _diagnosed(log: Log) -> tuple[list[tuple[Raised, Diagnosis]], list[Raised]]:
     found = list(known.values())
     # Summaries repeat a message without its frames, and often cut it short.
     framed = [raised.headline for raised, _ in found if raised.frames]
-    framed_codes = {code for raised, each in found if raised.frames for code in (each.code, *each.rivals)}
+    framed_codes = {code for raised, each in found if raised.frames for code in (each.code, *each.alternatives)}
     found = [(raised, each) for raised, each in found if raised.frames or each.code not in framed_codes]
     others = [raised for raised in others if raised.frames or not _repeats(raised, framed)]
 
@@ -115,7 +113,7 @@ class _Explainer:
     files: Sources
     settings: Settings
 
-    def fault(self, raised: Raised, diagnosis: Diagnosis) -> Fault | None:
+    def fault(self, raised: Raised, diagnosis: Diagnosis) -> LoggedFault | None:
         placed = place_all(raised.frames, self.files, self.root)
         forward = place_all(raised.forward, self.files, self.root)
         named = [*reversed(placed), *reversed(forward)]
@@ -147,7 +145,7 @@ class _Explainer:
             notes.append(f"no frame of the traceback is in {shown(self.root)}; --project names the project's folder")
         command = command_of(self.log, placed, self.files, reach, self.root)
         is_late = self._is_late(raised.position)
-        return Fault(diagnosis, raised, leads.distinct(found), tuple(notes), command, is_late)
+        return LoggedFault(diagnosis, raised, leads.distinct(found), tuple(notes), command, is_late)
 
     def _settled(self, scene: Scene, fits: Sequence[Fit], is_placed: bool) -> Diagnosis:
         """Where several rules share a message, the source may tell which it is."""
@@ -155,7 +153,7 @@ class _Explainer:
         if fits and fits[0].is_firm:
             settled = _as_rule(diagnosis, fits[0].finding.code)
             # Without frames, nothing shows that the log is about that finding.
-            return replace(settled, doubt="", rivals=()) if is_placed and not diagnosis.needs_finding else settled
+            return replace(settled, doubt="", alternatives=()) if is_placed and not diagnosis.needs_finding else settled
         if diagnosis.code == "SG501" and self.log.warns_of_cut_segment:
             doubt = "a checkpoint has warned that none of its inputs requires grad"
             return replace(_as_rule(diagnosis, "SG821"), doubt=doubt)
@@ -182,8 +180,8 @@ def _room_for_guesses(diagnosis: Diagnosis, fits: Sequence[Fit], has_forward: bo
 
 
 def _as_rule(diagnosis: Diagnosis, code: str) -> Diagnosis:
-    rivals = tuple(other for other in (diagnosis.code, *diagnosis.rivals) if other != code)
-    return replace(diagnosis, code=code, rivals=rivals)
+    alternatives = tuple(other for other in (diagnosis.code, *diagnosis.alternatives) if other != code)
+    return replace(diagnosis, code=code, alternatives=alternatives)
 
 
 def _changes(frames: Sequence[Placed]) -> Iterator[str]:
