@@ -1,12 +1,64 @@
-"""The cells that a kernel has run, and those of them on which the running one stands."""
+"""The cells that a kernel has run, the variables that each reads and binds, and those that the running cell needs."""
 
+import ast
 import linecache
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+from ...source import ipython
+from ...source.text import parse
 from .host import host
-from .names import names_of
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass(frozen=True)
+class CellNames:
+    reads: frozenset[str]  # errs on the side of too many
+    binds: frozenset[str]
+    imports: frozenset[str]
+
+
+@lru_cache(maxsize=4096)
+def names_of(source: str) -> CellNames | None:
+    """None for a cell that does not parse."""
+    try:
+        tree = parse(ipython.hidden(source))
+    except SyntaxError:
+        return None
+    reads: set[str] = set()
+    assigned: set[str] = set()  # for certain, by the statements so far
+    for statement in tree.body:
+        reads |= set(_read_in(statement)) - assigned
+        if isinstance(statement, ast.Assign | ast.FunctionDef | ast.ClassDef):
+            assigned.update(_bound_in(statement))
+    imports = (name for node in ast.walk(tree) if isinstance(node, ast.alias) for name in _bound_in(node))
+    return CellNames(frozenset(reads), frozenset(_bound_in(tree)), frozenset(imports))
+
+
+def _read_in(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        match node:
+            case ast.Name(id=name, ctx=ast.Load()) | ast.AugAssign(target=ast.Name(id=name)):
+                yield name
+
+
+def _bound_in(root: ast.AST) -> Iterator[str]:
+    """In the scope that holds it."""
+    nodes = [root]
+    for node in nodes:
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()):
+                yield name
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+                yield name
+            case ast.alias(name=module, asname=alias):
+                yield alias or module.partition(".")[0]
+            case _ if not isinstance(node, (*FUNCTIONS, *COMPREHENSIONS)):
+                nodes += ast.iter_child_nodes(node)
 
 
 @dataclass(frozen=True)
@@ -25,7 +77,7 @@ def execution_counts(shell: Any) -> dict[str, int]:
     return counts
 
 
-class History:
+class CellHistory:
     """It is read from IPython's own records, and so reaches back to before the extension was loaded."""
 
     def __init__(self, shell: Any) -> None:

@@ -1,10 +1,16 @@
-"""Explains a crash under the cell that has failed, and warns of each silent fault."""
+"""Explains a crash under the cell that has failed, and warns of each silent fault.
 
+An incident names places in the code that IPython has compiled, so they are first moved to the text of the cells.
+"""
+
+import linecache
 import os
+import re
 import sys
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...explain.incidents import explained
 from ...probe.protocol import Incident
@@ -13,14 +19,17 @@ from ...source.cells import Cells
 from ...source.discovery import load
 from ..output import incidents
 from ..output.terminal import Line
-from .history import Cell, History, execution_counts, same_code
+from .history import Cell, CellHistory, execution_counts, names_of, same_code
 from .host import host
-from .names import names_of
 from .printing import guarded, show
-from .relocating import paths_in, relocated
 
 MOST_CRASHES = 32  # that are remembered
 ADVICE = "to repair it and verify the patch, put `%%safegrad` on the cell's first line, and run it again"
+
+PLACE_TYPES = [str, int, int, int, int]
+# What `%%time` calls the rest of its cell.
+TIMED = ("<timed exec>", "<timed eval>")
+LEADING_BLANKS = re.compile(r"(?P<lines>(?:[ \t]*\n)*)(?P<indent>[ \t]*)")
 
 
 class Live:
@@ -100,14 +109,75 @@ class Live:
         cells = Cells.of({cell.number: cell.source for cell in used})
         files, _ = load([Path(file) for file in self.watch.project_files() if os.path.isfile(file)])
         sources = {**files, cells.path: cells}
-        explanation = explained(relocated(incident, used, cells), sources, resolve(Path.cwd(), Options()))
+        explanation = explained(_relocated(incident, used, cells), sources, resolve(Path.cwd(), Options()))
         if explanation is None:
             return []
         return list(incidents.lines(explanation))
 
     def _cells_of(self, incident: Incident) -> list[Cell]:
-        history = History(self.shell)
-        paths = set(paths_in(incident))
+        history = CellHistory(self.shell)
+        paths = set(_paths_in(incident))
         named = [filename for filename in history.numbers if os.path.realpath(filename) in paths]
         running = history.cells(named).get(history.running) or Cell(history.running, "", self.source)
         return [*history.behind(running.source, named), running]
+
+
+class Shift(NamedTuple):
+    extent: range  # the cell's lines in the text
+    lines: int
+    columns: int
+
+
+def _paths_in(value: Any) -> Iterator[str]:
+    if _is_place(value):
+        yield value[0]
+    elif isinstance(value, dict | list | tuple):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(member)
+
+
+def _relocated(incident: Any, used: list[Cell], cells: Cells) -> Any:
+    """The last of `used` is the running cell."""
+    shifts = {}
+    for cell in used:
+        compiled = "".join(linecache.getlines(cell.filename))
+        shifts[os.path.realpath(cell.filename)] = _shift(cells.extents[cell.number], cell.source, compiled)
+
+    magic = re.match(r"\s*%%time\b.*\n", used[-1].source)
+    if magic:
+        body = used[-1].source[magic.end() :]
+        shift = _shift(cells.extents[used[-1].number], body, body.lstrip())
+        shift = shift._replace(lines=shift.lines + magic[0].count("\n"))
+        shifts.update(dict.fromkeys(map(os.path.realpath, TIMED), shift))
+    return _moved(incident, shifts, str(cells.path))
+
+
+def _shift(extent: range, typed: str, compiled: str) -> Shift:
+    """IPython drops the blank lines at the top of a cell, and an indentation of all of it."""
+    before = LEADING_BLANKS.match(typed)
+    after = LEADING_BLANKS.match(compiled)
+    assert before and after
+    dropped = before["lines"].count("\n") - after["lines"].count("\n")
+    return Shift(extent, extent.start + dropped, len(before["indent"]) - len(after["indent"]))
+
+
+def _moved(value: Any, shifts: dict[str, Shift], path: str) -> Any:
+    if _is_place(value):
+        return _moved_place(value, shifts[value[0]], path) if value[0] in shifts else value
+    if isinstance(value, dict):
+        return {key: _moved(member, shifts, path) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_moved(member, shifts, path) for member in value]
+    return value
+
+
+def _moved_place(place: Any, shift: Shift, path: str) -> Any:
+    _, line, column, end_line, end_column = place
+    if end_line + shift.lines not in shift.extent:
+        return place
+    columns = shift.columns if column >= 0 else 0
+    return (path, line + shift.lines, column + columns, end_line + shift.lines, end_column + columns)
+
+
+def _is_place(value: Any) -> bool:
+    return isinstance(value, list | tuple) and list(map(type, value)) == PLACE_TYPES

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,54 +12,101 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import typer
+
 from ...repair.examine import allowances, horizon, unrelated_problems
 from ...repair.programs import repair_programs
 from ...repair.refused import refused
 from ...repair.report import Result
 from ...repair.selection import static_findings
-from ...repair.settings import Settings
+from ...repair.settings import Settings, resolve
 from ...source import ipython
 from ...source.cells import Cells
+from ...source.errors import InputError
 from ...source.text import Sources
 from ...verification.running.kernel import CannotCopy, KernelRunner
 from ...verification.running.runs import Program
+from ..commands import application
+from ..flags import options_from
 from ..output import text
 from ..output.terminal import ASIDE, PASSING, UNSURE, Line
 from ..output.verbose import log_shown
-from .arguments import Arguments, help_lines, read_arguments
-from .history import Cell, History
+from .history import Cell, CellHistory, names_of
 from .host import host
 from .live import Live
-from .muting import mute
-from .names import names_of
 from .printing import show
 from .updating import Offers
 
+MAGIC = "%%safegrad"
 # In place of the magic, so that the lines below keep the numbers that the user sees.
-FIRST_LINE = "# %%safegrad\n"
+FIRST_LINE = f"# {MAGIC}\n"
 NOT_RUN_AGAIN = (
     "note: what earlier cells have built is not built again; "
     "for a patch to a constructor or an optimizer, build the model and the optimizer in this cell"
 )
+# The options of `safegrad fix` that make sense for a cell.
+FLAGS = (
+    "steps",
+    "seconds",
+    "until_failure",
+    "timeout",
+    "allow_network",
+    "allow_unconfined",
+    "prefer",
+    "select",
+    "ignore",
+    "unsafe_fixes",
+    "verbose",
+)
+# Typer does not export this class, which is Click's in some of its versions and its own in others.
+UsageError: Any = typer.BadParameter.__base__
 
 
 def repair_cell(shell: Any, line: str, body: str, live: Live, offers: Offers) -> None:
-    arguments = read_arguments(line)
-    if arguments.wants_help:
-        show(help_lines())
+    command = _fix_command()
+    words = _words(line)
+    if "--help" in words:
+        show(command.get_help(typer.Context(command, info_name=MAGIC)).splitlines())
         return
+    try:
+        flags = command.make_context(MAGIC, words).params
+    except UsageError as error:
+        raise InputError(f"{error.format_message().rstrip('.')}; `{MAGIC} --help` lists the flags") from None
+    is_verbose = flags.pop("verbose")
+    # The project's command has no part in a cell.
+    settings = replace(resolve(Path.cwd(), options_from(flags, ())), run=())
+    _repair(shell, body, settings, is_verbose, live, offers)
+
+
+def _fix_command() -> Any:
+    """A fresh copy of `safegrad fix`, which only reads the flags."""
+    group: Any = typer.main.get_command(application(["fix"]))
+    command = group.commands["fix"]
+    command.params = [option for option in command.params if option.name in FLAGS]
+    command.help = "Diagnose, patch and verify this cell, and offer the patched cell. Nothing is written."
+    return command
+
+
+def _words(line: str) -> list[str]:
+    try:
+        return shlex.split(line, comments=True)
+    except ValueError as error:
+        raise InputError(f"the flags cannot be read: {error}") from None
+
+
+def _repair(shell: Any, body: str, settings: Settings, is_verbose: bool, live: Live, offers: Offers) -> None:
     source = FIRST_LINE + body.rstrip()
     # A class that was defined anew lingers in a cycle, and its old cell would seem to matter still.
     gc.collect()
-    history = History(shell)
+    history = CellHistory(shell)
     earlier = history.behind(source)
     cells = Cells.of({**{cell.number: cell.source for cell in earlier}, history.running: source})
     sources = {cells.path: cells}
     try:
-        result = _repaired(_kernel(shell, source, earlier, live), history.running, sources, arguments)
+        result = _repaired(_kernel(shell, source, earlier, live), history.running, sources, settings, is_verbose)
     except CannotCopy as obstacle:
         show([Line(f"the kernel's state cannot be copied, so the cell was not run: {obstacle}", UNSURE)])
-        show(_diagnosis(sources, arguments.settings, live.last_crash_of(body)))
+        show(_diagnosis(sources, settings, live.last_crash_of(body)))
         return
 
     details = (*map(_for_a_cell, result.details), *_lines_not_run(cells, history.running))
@@ -75,7 +123,7 @@ def repair_cell(shell: Any, line: str, body: str, live: Live, offers: Offers) ->
 
 def _kernel(shell: Any, source: str, earlier: list[Cell], live: Live) -> Any:
     def leave() -> None:
-        mute(shell)
+        _mute(shell)
         live.stop()
 
     names = names_of(source)
@@ -90,13 +138,12 @@ def _kernel(shell: Any, source: str, earlier: list[Cell], live: Live) -> Any:
     )
 
 
-def _repaired(kernel: Any, number: int, sources: Sources, arguments: Arguments) -> Result:
-    settings = arguments.settings
+def _repaired(kernel: Any, number: int, sources: Sources, settings: Settings, is_verbose: bool) -> Result:
     is_endless = settings.until_failure and "timeout" not in settings.origins
     timeout = math.inf if is_endless else settings.timeout
     program = Program(("cell", str(number)), Path.cwd())
-    progress = partial(_show_progress, arguments.is_verbose)
-    log = log_shown() if arguments.is_verbose else contextlib.nullcontext()
+    progress = partial(_show_progress, is_verbose)
+    log = log_shown() if is_verbose else contextlib.nullcontext()
     runner = KernelRunner(sources, kernel, horizon(settings), timeout, settings.until_failure, allowances(settings))
     with runner, log:
         [(judge, result)] = repair_programs(runner, [program], sources, settings, progress)
@@ -119,7 +166,7 @@ def _about_spent_graph(name: str) -> str:
 
 
 def _for_a_cell(detail: str) -> str:
-    return detail.replace("`safegrad fix", "`%%safegrad")
+    return detail.replace("`safegrad fix", f"`{MAGIC}")
 
 
 def _lines_not_run(cells: Cells, number: int) -> Iterator[str]:
@@ -137,3 +184,26 @@ def _diagnosis(sources: Sources, settings: Settings, last_crash: list[Line]) -> 
         summary = "the source of the cells alone shows no fault"
     yield from text.result_lines(Result("found", summary, tuple(found)), sources)
     yield Line("to verify a patch, save the notebook and run `safegrad fix` on its file")
+
+
+def _mute(shell: Any) -> None:
+    """Only for a fork. Loggers and progress bars hold the streams themselves, so it is those that are changed."""
+    if not hasattr(shell, "kernel"):
+        # A terminal's streams are descriptors, which the fork has replaced.
+        return
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "pub_thread"):
+            vars(stream).update(write=_write, flush=_drop)
+    shell.display_pub.publish = _drop
+    shell.display_pub.clear_output = _drop
+    # Widgets send their own messages.
+    vars(shell.kernel.session)["send"] = _drop
+
+
+def _write(text: str) -> int:
+    os.write(2, text.encode(errors="backslashreplace"))
+    return len(text)
+
+
+def _drop(*_: Any, **__: Any) -> None:
+    """Takes what was meant for the front end."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...source.errors import InputError
 from ..output.terminal import UNSURE, Line
-from .history import History
+from .history import CellHistory
 from .host import host
 from .printing import show
 
@@ -37,7 +37,7 @@ class Offers:
             show(["the next cell is the one to train with"])
 
     def update(self, line: str, source: str) -> None:
-        history = History(self.shell)
+        history = CellHistory(self.shell)
         cell = history.cells().get(int(line)) if line.strip().isdecimal() else None
         if cell is None or cell.number >= history.running:
             raise InputError(f"%%{UPDATE} takes the execution count of an earlier cell")

@@ -329,7 +329,9 @@ def test_an_interrupt_ends_the_copies_and_keeps_the_kernel(kernel):
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        ("%%safegrad --bogus\npass", "unrecognized arguments: --bogus"),
+        ("%%safegrad --bogus\npass", "No such option: --bogus"),
+        ("%%safegrad --diff\npass", "No such option: --diff"),
+        ("%%safegrad --steps many\npass", "`%%safegrad --help` lists the flags"),
         ("%%safegrad --steps 0\npass", "`steps` cannot be 0"),
         ("%%safegrad --help\npass", "--prefer NAME"),
         ("%%safegrad\nx = (", ":2: syntax error"),
