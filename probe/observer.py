@@ -168,6 +168,9 @@ class Observer:
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         """Called for a step that GradScaler has skipped too."""
 
+    def before_gradient_is_read(self) -> None:
+        """Called for each `.grad`, also where torch reads it, as in clipping."""
+
     def on_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         """Called before the gradients are cleared."""
 

@@ -278,6 +278,8 @@ class Record(TypedDict):
     violations: list[Violation]
     segments: int  # the calls of `checkpoint`
     objections: list[Objection]
+    suggested: dict[str, list[str]]  # the other readings that its faults have, each with its interventions
+    effective: list[str]  # of the planned ones, those that have found something to change
     reaches: list[Reach]
     unused: list[str]  # backward calls whose gradients no step ever consumed
     undone: list[str]  # writes to saved tensors that the program took back after the backward
@@ -428,6 +430,8 @@ def blank_record() -> Record:
         violations=[],
         segments=0,
         objections=[],
+        suggested={},
+        effective=[],
         reaches=[],
         unused=[],
         undone=[],

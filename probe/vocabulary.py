@@ -64,6 +64,8 @@ SiteRole = Literal[
     "unrecorded",  # they use weights under `no_grad`
     "needing",  # a derivative needs their graph, which grad mode keeps from being recorded
     "fills",  # they put an infinite constant into a tensor
+    "leaking",  # the gradient of these calls of backward reaches another optimizer's weights
+    "repeated",  # a later backward contains the loss of these
 ]
 
 # What else is known of a fault.

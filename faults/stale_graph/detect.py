@@ -19,6 +19,7 @@ from ...probe.tracing.fault_log import extend
 from ...probe.vocabulary import Kind, Role, SiteRole
 from ..overwritten.reporting import Overwrites
 from ..overwritten.rule import OVERWRITTEN
+from .accounting import Accounting
 from .cuts import Cuts, constant_key
 from .factors import Factors
 from .growth import Growth
@@ -48,6 +49,7 @@ class Backwards(Observer):
         self.differentiated: set[places.Frames] = set()
         self.faults_placed = 0  # how many have had their parameters noted
         self.step_needs = Needs(self.ledger)
+        self.accounting = Accounting(trace)
 
     def on_call(self, call: Call) -> None:
         if self.cuts.is_routine_reader(call.operation):
@@ -185,6 +187,7 @@ class Backwards(Observer):
 
     def _report(self, found: Staleness, rest: Staleness, contribution: Contribution) -> None:
         contribution.faulty = True
+        contribution.outdated_by = frozenset(mark.outdated for mark in found.marks.values() if mark.outdated)
         frontier = found.frontier()
         reaches = [found.reach[child] for _, child in frontier]
         contribution.joins_models = any(not reach & reaches[0] for reach in reaches)
@@ -248,6 +251,7 @@ class Backwards(Observer):
             self.step_needs.finish()
 
     def finish(self) -> None:
+        self.accounting.finish()
         self.cuts.finish()
         self.factors.finish()
         lines = self.faults.record["differentiated"]

@@ -8,6 +8,12 @@ SPENT = Kind("spent")
 COMPILED_SPENT = Kind("compiled-spent")
 STALE = Kind("stale")
 OLD_GRAPHS = (SPENT, STALE)
+# The names of its interventions.
+RESET = "reset"
+RESTRICT = "restrict"
+DROP = "drop-backward"
+DEFER = "defer-backward"
+ONE_STEP = "one-step"
 OLD_GRAPH_CODEMODS = (
     "graphs.detach_state",
     "graphs.detach_value",

@@ -38,6 +38,12 @@ class Contribution:
     consumed: int = 0  # those of its leaves
     idle_step: Operation | None = None  # a step that followed it, and had no gradient to take
     first_step: Operation | None = None  # the one that it is taken to be meant for
+    optimizer: int | None = None  # of that step
+    outdated_by: frozenset[Operation] = frozenset()  # the steps that came between its forward and it
+
+
+# Gets a leaf, the contributions to it that a step consumes, that step, and the leaf's step before it.
+StepListener = Callable[[torch.Tensor, "list[Contribution]", Operation, "Operation | None"], None]
 
 
 class Ledger:
@@ -55,6 +61,7 @@ class Ledger:
         self.last_steps: dict[int, Operation] = {}
         self.inspected: dict[int, int] = {}  # by a leaf's id: the clock at which the program last read its `.grad`
         self.behind_faults = 0  # leaves that a new fault has reached, and that no optimizer has stepped since
+        self.step_listeners: list[StepListener] = []
 
     def bit(self, leaf: torch.Tensor) -> int:
         """The mask of this leaf alone. A new leaf is entered."""
@@ -155,18 +162,18 @@ class Ledger:
     def _step_leaf(self, leaf: torch.Tensor, step: Operation, by_optimizer: bool) -> None:
         index = self.bit(leaf).bit_length() - 1
         contributions = self.pending.pop(index, [])
+        last_step = self.last_steps.get(index)
         if contributions or self._has_other_gradient(index, by_optimizer):
             self.last_steps[index] = step
         self.returned.discard(index)
 
-        self._check_for_repeat(contributions)
         for contribution in contributions:
-            contribution.first_step = contribution.first_step or step
+            if contribution.first_step is None:
+                contribution.first_step = step
+                contribution.optimizer = self.faults.recorder.owners.get(id(leaf))
             self.consume(contribution, 1 << index)
-        if by_optimizer:
-            self._check_for_leak(leaf, contributions, step)
-            self._check_for_inspection(contributions)
-            self._check_for_peers(contributions, step)
+        for listener in self.step_listeners:
+            listener(leaf, contributions, step, last_step)
 
     def _has_other_gradient(self, index: int, by_optimizer: bool) -> bool:
         """Whether a step has a gradient for a leaf to which no backward is pending."""
@@ -182,50 +189,12 @@ class Ledger:
                 contribution.objections.remove(objection)
                 raise_objection(self.name_of_first(doubted & leaves))
 
-    def _check_for_leak(self, leaf: torch.Tensor, contributions: list[Contribution], step: Operation) -> None:
-        foreign = [each.backward for each in contributions if each.first_step is not step]
-        if _is_part_of_a_faulty_sum(foreign, contributions):
-            source = f"the backward at {places.describe(foreign[0].frames)}"
-            reason = f"{source} belongs to another optimizer, yet its gradient leaks into"
-            self.faults.misaccount(f"{reason} `{self.name(leaf)}`", "restrict", foreign[0].frames)
-
-    def _check_for_inspection(self, contributions: list[Contribution]) -> None:
-        inspected = [each.backward for each in contributions if each.is_inspected]
-        if _is_part_of_a_faulty_sum(inspected, contributions):
-            source = f"the backward at {places.describe(inspected[0].frames)}"
-            reason = f"{source} may be meant only for its input's gradient, yet it trains the weights"
-            self.faults.doubt(reason, "restrict")
-
-    def _check_for_peers(self, contributions: list[Contribution], step: Operation) -> None:
-        """Where separate models have an optimizer each, and each loss reaches them all, it may be meant for one."""
-        if len(contributions) < 2 or not any(each.joins_models for each in contributions):
-            return
-        is_second_optimizer = all(each.first_step is not step for each in contributions)
-        reach_the_same = len({each.leaves for each in contributions}) == 1
-        if is_second_optimizer and reach_the_same:
-            source = f"the backward at {places.describe(contributions[-1].backward.frames)}"
-            self.faults.doubt(f"{source} trains the weights of two optimizers, and may be meant for one", "restrict")
-
-    def _check_for_repeat(self, contributions: list[Contribution]) -> None:
-        for contribution in contributions:
-            for earlier in contribution.repeats:
-                if earlier not in contributions:
-                    continue
-                first = places.describe(earlier.backward.frames)
-                second = places.describe(contribution.backward.frames)
-                reason = f"the loss of the backward at {first} would be counted again by that at {second}"
-                self.faults.misaccount(reason, "once", earlier.backward.frames)
-
     def finish(self, stopped: bool) -> None:
         """Gradients that no step consumed are what the program was after, unless it was stopped before the step."""
         self.faults.record["unused"] = self._unused_backwards()
         step_may_follow = stopped and bool(self.last_steps)
         for contribution in self.contributions:
-            if contribution.consumed:
-                continue
-            if contribution.faulty and contribution.idle_step:
-                self._report_idle_step(contribution.idle_step, contribution.backward)
-            if not step_may_follow:
+            if not contribution.consumed and not step_may_follow:
                 self.consume(contribution, contribution.leaves)
 
     def _unused_backwards(self) -> list[str]:
@@ -233,18 +202,6 @@ class Ledger:
         used = {each.backward.frames for each in self.contributions if each.first_step}
         unused = {each.backward.frames for each in self.contributions} - used
         return sorted(set(map(places.key, unused)) - set(map(places.key, used)))
-
-    def _report_idle_step(self, step: Operation, backward: Operation) -> None:
-        idle = f"the step at {places.describe(step.frames)} gets no gradient"
-        source = f"the backward at {places.describe(backward.frames)}"
-        self.faults.misaccount(f"{idle}, so {source} may have the wrong loss")
-
-
-def _is_part_of_a_faulty_sum(backwards: list[Operation], contributions: list[Contribution]) -> bool:
-    """Whether these are some, but not all, of what a leaf has summed. A sum that torch accepts is taken as meant."""
-    if not 0 < len(backwards) < len(contributions):
-        return False
-    return any(contribution.faulty for contribution in contributions)
 
 
 def _indices(mask: int) -> Iterator[int]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 from ..places import Frames, resolve
-from ..protocol import Fault, Objection, RecordedSite
+from ..protocol import Fault, Objection, RecordedSite, cure_named
 from ..recording.recorder import Recorder
 from ..vocabulary import Fact, Kind, Role, SiteRole
 
@@ -49,6 +49,16 @@ class FaultLog:
         for role, new in (sites or {}).items():
             extend(fault, role, new)
         return fault
+
+    def suggest(self, reading: str, *intervention: Any) -> None:
+        """Says that a fault has this reading too, and how another run can follow it."""
+        known = self.record["suggested"].setdefault(reading, [])
+        if cure_named(*intervention) not in known:
+            known.append(cure_named(*intervention))
+
+    def note_effect(self, *intervention: Any) -> None:
+        if cure_named(*intervention) not in self.record["effective"]:
+            self.record["effective"].append(cure_named(*intervention))
 
     def doubt(self, reason: str, rival: str, constant: str | None = None) -> None:
         """Says that another reading is plausible too."""

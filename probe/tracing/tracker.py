@@ -71,6 +71,7 @@ class Tracker(TorchFunctionMode):
         self.intercepts = self._overrides(Observer.intercept)
         self.before_operation = self._overrides(Observer.before_operation)
         self.on_operation = self._overrides(Observer.on_operation)
+        self.before_gradient_is_read = self._overrides(Observer.before_gradient_is_read)
         self.undo_checks = self._overrides(Observer.is_undoing_write)
         self.backward_wrappers = self._overrides(Observer.run_backward)
         self.run_operation: Callable[[Call], Any] = Call.run
@@ -151,6 +152,8 @@ class Tracker(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
+            for hook in self.before_gradient_is_read if name == "grad" else ():
+                hook()
             if name == "grad" and places.is_users(places.caller().f_code.co_filename):
                 self.recorder.record["reads_gradients"] = True
                 self.ledger.note_inspection(args[0])
