@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 
-.PHONY: demo quick test lint docs launchers corpus mutants misleading reports harmless bench gpu versions
+.PHONY: demo quick test lint docs launchers corpus mutants outcomes harmless bench gpu versions
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
 $(READY): pyproject.toml setup.py
@@ -26,7 +26,7 @@ quick: $(READY)
 	"$(BIN)/pytest" --numprocesses logical --maxprocesses 4 tests/unit
 
 test: $(READY)
-	"$(BIN)/pytest" --numprocesses logical --maxprocesses 4 -m "not launcher"
+	"$(BIN)/pytest" --numprocesses logical --maxprocesses 4 -m "not launcher and not outcomes"
 
 lint: $(READY)
 	"$(BIN)/ruff" check .
@@ -46,11 +46,8 @@ corpus: $(READY)
 mutants: $(READY)
 	"$(BIN)/python" bench/mutants.py
 
-misleading: $(READY)
-	status=0; for batch in bench/batches/*.txt; do "$(BIN)/python" bench/misleading.py "$$batch" || status=1; done; exit $$status
-
-reports: $(READY)
-	status=0; for batch in bench/reports/*.txt; do "$(BIN)/python" bench/misleading.py "$$batch" || status=1; done; exit $$status
+outcomes: $(READY)
+	"$(BIN)/pytest" --numprocesses logical --maxprocesses 4 -m outcomes
 
 harmless: $(READY)
 	"$(BIN)/python" bench/harmless.py

@@ -3,26 +3,7 @@
 import re
 
 import pytest
-from harness import PRELUDE, ROOT, judge_of, printed, repair
-
-REPORTED = re.compile(r"^=== (.+?): .+\n((?:(?!=== ).*\n)+)", re.MULTILINE)
-THREE_WAYS = re.compile(r"<<(.*?)\|(.*?)\|(.*?)>>", re.DOTALL)
-NOT_ACCEPTED = {
-    "last-parameter-group-never-appended": "its weights were meant to have a learning rate that no run can know",
-    "token-lookup-checkpointed-on-ids": "the patch takes a segment out of checkpointing",
-    "block-empties-its-input-list": "the recomputation raises an error of the program's own",
-    "identity-classifier-inside-the-criterion": "it is a choice",
-    "fusion-layer-in-no-group": "it is a choice",
-    "perceptual-features-detached-by-the-hook": "it is a choice",
-    "proximal-term-read-through-data": "it is a choice",
-}
-
-
-def reported():
-    for path in sorted(ROOT.glob("bench/reports/*.txt")):
-        for name, text in REPORTED.findall(path.read_text()):
-            sides = (PRELUDE + THREE_WAYS.sub(side, text) for side in (r"\1", r"\2", r"\3"))
-            yield pytest.param(*sides, name not in NOT_ACCEPTED, id=name)
+from harness import PRELUDE, judge_of, printed, repair
 
 
 def training(loss, before="", steps=5):
@@ -32,12 +13,6 @@ def training(loss, before="", steps=5):
 
 def report_of(result):
     return "\n".join([result.summary, *result.details, *(note for each in result.findings for note in each.notes)])
-
-
-@pytest.mark.parametrize(("written", "meant", "wrong", "is_accepted"), list(reported()))
-def test_the_meant_patch_is_accepted_and_the_tempting_one_is_not(written, meant, wrong, is_accepted, runner, tmp_path):
-    judge = judge_of(runner, tmp_path, written)
-    assert (judge(meant).status == "verified", judge(wrong).is_accepted) == (is_accepted, False)
 
 
 @pytest.mark.parametrize(
