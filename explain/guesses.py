@@ -5,24 +5,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..probe.torch_facts import CLIPPERS, GRAD_SWITCHES, REWRAPPING, TO_PYTHON
 from .messages import NOT_FINITE_CODES, Diagnosis
 from .statements import GROWING, Statement, distance, feeding
 
 BACKWARDS = {"backward", "manual_backward", "grad"}
 SINGULAR = {"sqrt", "rsqrt", "acos", "asin", "arccos", "arcsin", "atan2", "atanh", "pow", "std", "log", "log2", "log10"}
-GRAPH_EXITS = {
-    "item",
-    "detach",
-    "numpy",
-    "tolist",
-    "tensor",
-    "Tensor",
-    "FloatTensor",
-    "Variable",
-    "argmax",
-    "from_numpy",
-}
-GRAD_SWITCHES = {"no_grad", "inference_mode", "set_grad_enabled"}
+GRAPH_EXITS = {*TO_PYTHON, *REWRAPPING, "detach", "Tensor", "FloatTensor", "Variable", "argmax", "from_numpy"}
 COUNTER = re.compile("step|iter|count|epoch|^[ijn]$")
 CACHES = {"cache", "lru_cache", "cached_property"}
 CONSTANTS = {"zeros", "ones", "randn", "rand", "empty", "tensor", "range", "len", "arange", "randint"}
@@ -35,7 +24,7 @@ SUSPECT_CALLS = {
     "SG403": ({"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid"}, "expands a tensor"),
     "SG405": ({"inference_mode"}, "makes inference tensors"),
     "SG406": ({"zeros", "ones", "empty", "full", "eye"}, "makes a tensor that the transform does not follow"),
-    "SG753": ({"clip_grad_norm_", "clip_grad_value_"}, "clips the gradients"),
+    "SG753": (set(CLIPPERS), "clips the gradients"),
     "SG801": ({"DistributedDataParallel", "DDP"}, "wraps the model"),
     "SG821": ({"checkpoint", "checkpoint_sequential"}, "checkpoints a segment"),
     "SG822": ({"checkpoint", "checkpoint_sequential"}, "checkpoints a segment"),

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..analysis.syntax import Function, Loop, Syntax, called_name, last_name, statements_in, syntax_of
+from ..probe.torch_facts import writes_values
 from ..source.text import SourceFile, Sources
 
 GROWING = ("append", "extend", "insert", "setdefault")
-# These end in an underscore, and change no values that a graph has saved.
-HARMLESS = ("requires_grad_", "detach_", "share_memory_", "clip_grad_norm_", "clip_grad_value_")
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Statement:
         for part in self.parts:
             if isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store):
                 names.add(_base_name(part))
-            elif isinstance(part, ast.Call) and _is_in_place(called_name(part)):
+            elif isinstance(part, ast.Call) and writes_values(called_name(part)):
                 names.add(_base_name(part.func))
             elif isinstance(part, ast.keyword) and part.arg == "out":
                 names.add(_base_name(part.value))
@@ -131,10 +130,6 @@ def feeding(starts: Sequence[Statement], statements: Sequence[Statement]) -> Ite
 
 def distance(one: Statement, other: Statement) -> tuple[bool, bool, int]:
     return one.syntax is not other.syntax, one.scope is not other.scope, abs(one.line - other.line)
-
-
-def _is_in_place(method: str) -> bool:
-    return method.endswith("_") and not method.endswith("__") and method not in HARMLESS
 
 
 def _base_name(node: ast.AST) -> str:

@@ -10,11 +10,12 @@ import torch
 
 from . import torch_api
 from .log.graph import Graph
-from .log.history import SELF_UPDATING, History, Operation, is_in_place, tensors_in
+from .log.history import SELF_UPDATING, History, Operation, tensors_in
 from .log.ledger import Ledger
 from .patches import Patches
 from .protocol import Plan
 from .recording.recorder import Recorder, RunBackward
+from .torch_facts import is_in_place
 from .tracing.fault_log import FaultLog
 from .tracing.sleep import Sleep
 from .tracing.violation_log import ViolationLog

@@ -6,6 +6,7 @@ from functools import partial
 
 from ..analysis.findings import Finding
 from ..analysis.syntax import Syntax, called_name, dotted, is_true, keyword, names_read
+from ..probe.torch_facts import TO_PYTHON, writes_values
 
 # The statements of a branch, or one arm of a conditional expression.
 Arm = Sequence[ast.AST]
@@ -14,11 +15,9 @@ Matches = Iterator[tuple[ast.AST, str]]
 
 # Stands for the target of `inplace=True` on a layer, which is whatever the layer is given.
 LAYERS_INPUT = "<input>"
-# These end in an underscore, and change no value.
-NO_WRITES = ("requires_grad_", "detach_", "share_memory_")
 # What these return has neither the memory nor the graph that the fault is about.
 COPIES = ("clone", "deepcopy")
-CUTS = ("detach", "detach_", "item", "tolist", "float")
+CUTS = (*TO_PYTHON, "detach", "detach_", "float")
 
 
 def likeness(
@@ -111,16 +110,12 @@ def _written(node: ast.AST) -> ast.expr | None:
     match node:
         case ast.AugAssign(target=target) | ast.Assign(targets=[ast.Subscript() as target]):
             return target
-        case ast.Call(func=ast.Attribute(value=receiver, attr=name)) if _is_in_place(name):
+        case ast.Call(func=ast.Attribute(value=receiver, attr=name)) if writes_values(name):
             is_function = dotted(receiver) in ("torch", "F")
             return node.args[0] if is_function and node.args else receiver
         case ast.Call():
             return keyword(node, "out")
     return None
-
-
-def _is_in_place(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__") and name not in NO_WRITES
 
 
 def _holder(node: ast.AST | None) -> str:

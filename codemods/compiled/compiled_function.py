@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...analysis.syntax import called_name, names_bound, names_read, parameters_of, walk_scope
+from ...probe.torch_facts import GRADIENT_CALLS
 from ..editing.statements import NotApplicable, nodes_in
-
-OUTSIDE_CALLS = {"backward", "step", "unscale_", "clip_grad_norm_", "clip_grad_value_"}
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def _first_outside(body: list[ast.stmt], backwards: list[ast.AST]) -> int:
     """The index of the first statement that cannot stay compiled."""
     for index, statement in enumerate(body):
         for node in ast.walk(statement):
-            if node in backwards or called_name(node) in OUTSIDE_CALLS:
+            if node in backwards or called_name(node) in GRADIENT_CALLS:
                 return index
     raise NotApplicable("the function has no backward or step of its own")
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ...analysis.syntax import Syntax, called_name
+from ...probe.torch_facts import GRADIENT_CALLS
 from ...source.text import Edit
 from .expressions import insert_at, start_of
 
-TRAINING_CALLS = {"backward", "step", "zero_grad", "update", "unscale_", "clip_grad_norm_", "clip_grad_value_"}
+TRAINING_CALLS = GRADIENT_CALLS | {"zero_grad", "update"}
 
 
 class NotApplicable(Exception):

@@ -7,6 +7,7 @@ from itertools import chain, combinations
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, names_read
+from ...probe.torch_facts import TO_PYTHON
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
@@ -14,7 +15,7 @@ from ..editing.statements import NotApplicable, module_name, remove
 
 MOST_CUTS = 6  # every subset of them is offered
 REWRAPPING = {"tensor", "as_tensor", "Tensor", "FloatTensor", "from_numpy", "Variable"}
-LEAVING = {"detach", "cpu", "numpy", "item", "tolist", "clone"}
+LEAVING = (*TO_PYTHON, "detach", "cpu", "clone")
 SAME_IN_TORCH = {"sum", "mean", "prod", "exp", "log", "sqrt", "abs", "sin", "cos", "tanh", "square", "stack", "dot"}
 
 

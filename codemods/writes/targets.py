@@ -3,6 +3,7 @@
 import ast
 
 from ...analysis.syntax import Syntax
+from ...probe.torch_facts import is_in_place
 
 
 def written_variable(syntax: Syntax, node: ast.AST) -> str | None:
@@ -24,8 +25,7 @@ def written_variable(syntax: Syntax, node: ast.AST) -> str | None:
 def _written_part(syntax: Syntax, call: ast.Call) -> ast.expr:
     """`x.add_(y)` writes to its receiver, and `torch.relu_(x)` to its first argument."""
     function = call.func
-    is_in_place = isinstance(function, ast.Attribute) and function.attr.endswith("_")
-    if is_in_place and not syntax.qualified(function):
+    if isinstance(function, ast.Attribute) and is_in_place(function.attr) and not syntax.qualified(function):
         return function
     return call.args[0] if call.args else function
 

@@ -14,11 +14,11 @@ from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Fault, Place, RecordedSite
 from ...probe.recording import holders
+from ...probe.torch_facts import CUTS
 from ...probe.vocabulary import Fact, Role, SiteRole
 from .rule import DEEPCOPY, GRAD_MODE_OFF, NO_GRAPH, NUMPY
 from .switched_off import SwitchedOff
 
-CUTS = ("item", "tolist", "numpy", "__array__", "__float__", "data", "detach", "tensor", "as_tensor", "new_tensor")
 # The calls that refuse a tensor with a graph.
 SINKS = {"numpy": NUMPY, "__array__": NUMPY, "__deepcopy__": DEEPCOPY}
 # How far, relatively, a value is disturbed on its way into a sink.

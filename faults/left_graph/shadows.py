@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
-from ...probe.log.history import History, is_in_place, map_tensors, tensors_in
+from ...probe.log.history import History, map_tensors, tensors_in
 from ...probe.observer import Call
+from ...probe.torch_facts import is_in_place
 from .grad_mode import GradMode
 
 # These are about the tensor itself, and not about its values.

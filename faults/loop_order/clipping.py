@@ -13,10 +13,10 @@ import torch
 from ...probe import torch_api
 from ...probe.log.history import tensors_in
 from ...probe.patches import Patches
+from ...probe.torch_facts import CLIPPERS
 
-CLIPPING = ("clip_grad_norm_", "clip_grad_value_")
 # As torch has them, for the cures.
-ORIGINALS: dict[str, Callable[..., Any]] = {name: getattr(torch.nn.utils, name) for name in CLIPPING}
+ORIGINALS: dict[str, Callable[..., Any]] = {name: getattr(torch.nn.utils, name) for name in CLIPPERS}
 
 # Gets the function's name, the weights, the other arguments, and what to call for the clipping itself.
 AroundClip = Callable[[str, "list[torch.Tensor]", Any, Any, Callable[[], Any]], Any]
@@ -24,7 +24,7 @@ AroundClip = Callable[[str, "list[torch.Tensor]", Any, Any, Callable[[], Any]], 
 
 def watch_clipping(patches: Patches, around: AroundClip, is_live: bool) -> None:
     home = torch.nn.utils.clip_grad
-    for name in CLIPPING:
+    for name in CLIPPERS:
         is_exported = getattr(torch.nn.utils, name) is getattr(home, name)
         patches.wrap(home, name, functools.partial(_after_clipping if is_live else _around_clipping, name, around))
         if is_exported:

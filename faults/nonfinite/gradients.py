@@ -12,10 +12,11 @@ import torch
 
 from ...probe import torch_api
 from ...probe.log.graph import is_leaf
-from ...probe.log.history import is_in_place, mark_of, node_of
+from ...probe.log.history import mark_of, node_of
 from ...probe.observer import Call
 from ...probe.patches import Patches
 from ...probe.torch_api import Node
+from ...probe.torch_facts import is_in_place
 from .operations import BINARY, DOMAINS, WITH_EDGES, WITH_POLES, canonical
 from .origins import Origins, Suspect, is_finite
 from .rule import NOT_FINITE, SINGULAR, UNDEFINED

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ...probe.log.history import is_in_place
 from ...probe.observer import Call
 from ...probe.patches import Patches
+from ...probe.torch_facts import is_in_place
 from .operations import DOMAINS, SOFTMAXES, WITH_EDGES, canonical
 from .origins import Origins, Suspect, broadcasts, is_checked
 from .rule import UNDEFINED

@@ -13,9 +13,10 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probe import places
-from ...probe.log.history import is_in_place, map_tensors
+from ...probe.log.history import map_tensors
 from ...probe.observer import Call
 from ...probe.protocol import RecordedSite
+from ...probe.torch_facts import is_in_place
 from ...probe.tracing.violation_log import ViolationLog
 from ...probe.vocabulary import Fact, Role
 from .operations import LOGARITHMS, canonical

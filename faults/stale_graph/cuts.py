@@ -11,12 +11,13 @@ import torch
 
 from ...probe import places
 from ...probe.log.graph import Graph
-from ...probe.log.history import History, Mark, Operation, is_in_place, map_tensors, mark_behind, node_of
+from ...probe.log.history import History, Mark, Operation, map_tensors, mark_behind, node_of
 from ...probe.log.ledger import Contribution, Ledger
 from ...probe.log.staleness import Staleness, union
 from ...probe.places import Frames
 from ...probe.protocol import Plan
 from ...probe.torch_api import Node
+from ...probe.torch_facts import is_in_place
 from ...probe.tracing.fault_log import FaultLog
 from .stand_ins import StandIns
 from .totals import Edge, unemptied

@@ -17,8 +17,8 @@ from ...probe.log.history import Operation, map_tensors, mark_of, node_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.protocol import RecordedSite
 from ...probe.torch_api import Node
+from ...probe.torch_facts import CUTS
 from ...probe.vocabulary import Fact, SiteRole
-from ..left_graph.detect import CUTS
 from .rule import DISTURB, LOST_TERM, NO_GRAD
 
 SUMS = frozenset(("add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"))

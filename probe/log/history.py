@@ -24,8 +24,6 @@ MOST_EVENTS = 200_000  # in one list; past it, the older half is dropped
 COMPACT: dict[str, Any] = {"slots": True} if sys.version_info >= (3, 10) else {}
 # While the argument named is true, these update the running statistics that they save, and never read them back.
 SELF_UPDATING = {"batch_norm": "training", "instance_norm": "use_input_stats"}
-AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
-WRITING_OPERATORS = frozenset(("__setitem__", "__set__", "__idiv__", *(f"__i{name}__" for name in AUGMENTED)))
 _ticks = itertools.count(1)
 # Each marked node holds one reference to this, and nothing else does.
 _ALIVE = object()
@@ -125,11 +123,6 @@ class History:
                 self.last_run[operation.frames] = operation.clock
                 pending += [child for child, _ in top.next_functions]
         return mark_of(node)
-
-
-def is_in_place(name: str) -> bool:
-    """Whether the operation of this name changes its first argument."""
-    return name in WRITING_OPERATORS if name.startswith("__") else name.endswith("_")
 
 
 def nodes_alive() -> int:

@@ -17,8 +17,8 @@ from ..log.history import map_tensors, tick
 from ..observer import BackwardCall, Call, Observer, Trace
 from ..patches import Patches
 from ..protocol import Readout
+from ..torch_facts import READOUTS
 
-READOUTS = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__")
 MOST_READOUTS = 20_000  # on one line
 STRIDE_ASLEEP = 32  # while tracing sleeps, one in so many is sketched
 

@@ -13,9 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import places
 from ..observer import Call, Observer, Trace
+from ..torch_facts import REWRAPPING, TO_PYTHON
 
 DETACHING = ("detach", "data")
-LEAVING = ("item", "tolist", "numpy", "__array__", "__float__", "tensor", "as_tensor", "new_tensor")
+LEAVING = (*TO_PYTHON, *REWRAPPING)
 # The call path, and for `no_grad` the id of the weight that was used under it.
 Stop = tuple[places.Frames, int]
 NO_WEIGHT = 0

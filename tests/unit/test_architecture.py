@@ -13,7 +13,14 @@ from harness import ROOT
 from safegrad.faults.registry import FOLDERS
 
 # The plain data that both processes read.
-DECLARATIONS = {"probe.protocol", "probe.vocabulary", "faults.registry", "faults.rule", "faults.*.rule"}
+DECLARATIONS = {
+    "probe.protocol",
+    "probe.vocabulary",
+    "probe.torch_facts",
+    "faults.registry",
+    "faults.rule",
+    "faults.*.rule",
+}
 WATCHING = {
     "probe.source_files",
     "probe.recording",
