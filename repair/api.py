@@ -70,7 +70,7 @@ def _paths_and_settings(paths: PathName | Sequence[PathName], options: Options) 
         raise InputError("no path was given")
     settings = resolve(found[0], options)
     if settings.force_exclude and settings.exclude:
-        from ..source.exclusion import is_excluded
+        from ..source.walk import is_excluded
 
         found = [path for path in found if not is_excluded(path, *settings.exclusion)]
     return found, settings

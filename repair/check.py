@@ -6,8 +6,8 @@ from pathlib import Path
 from ..source.discovery import Exclusion, read_all
 from ..source.errors import Problems
 from ..source.parsing import syntax_errors
-from ..source.replacing import half_written
 from ..source.text import Sources
+from ..source.writing import half_written
 from ..verification.verdicts import plural
 from .causes import one_for_each_cause
 from .report import Report, Result, as_notes

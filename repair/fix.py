@@ -6,9 +6,8 @@ from pathlib import Path
 from ..source.changes import DiskState, refuse_changed
 from ..source.discovery import load
 from ..source.errors import Problems
-from ..source.replacing import half_written, recover
 from ..source.text import Sources, changed_files
-from ..source.writing import write_patch
+from ..source.writing import half_written, recover, write_patch
 from ..verification.examination import Examination
 from ..verification.verdicts import plural
 from .all_clear import is_idle

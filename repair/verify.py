@@ -10,9 +10,9 @@ from pathlib import Path
 from ..source.changes import DiskState, refuse_changed
 from ..source.discovery import load
 from ..source.errors import InputError, Problems
-from ..source.replacing import half_written
 from ..source.text import Sources, changed_files, shown
-from ..source.versions import other_files
+from ..source.walk import other_files
+from ..source.writing import half_written
 from ..verification.examination import Examination
 from ..verification.judge import Judge, TooShort
 from ..verification.readings.references import Reference

@@ -1,9 +1,15 @@
-"""Hides the lines of a cell that are IPython's own, in a way that can be taken back."""
+"""Turns a cell into plain Python, in a way that can be taken back.
 
+    !ls               becomes    pass  # safegrad: not run: !ls
+    %time train()     becomes    train()  # safegrad: timed statement [%time ]
+
+The magic of a timed line stands in a comment at its end, and so goes wherever a patch moves that line.
+"""
+
+import ast
 import io
 import re
 
-from . import timing
 from .text import parse
 
 COMMENT = "# safegrad: not run: "
@@ -19,6 +25,21 @@ RUN_AS_PYTHON = ("time", "timeit", "capture", "prun")  # cell magics whose body 
 # IPython lets a whole cell be indented.
 INDENTED = re.compile(r"(\s*\n)?[ \t]+[^\s#]")
 OPENER = "if True:"
+
+ASSIGNMENT = r"[\w.][\w., \t]*=[ \t]*"
+TIME = r"%time[ \t]+(?:--no-raise-error[ \t]+)?"
+TIMEIT = r"%timeit[ \t]+(?:-[nrpv][ \t]*\w+[ \t]+|-[cqot]+[ \t]+)*"
+# `t = %timeit -o f()` binds the timings and not the value, so all before `f()` is the magic.
+TIMED_LINE = re.compile(
+    rf"(?P<indent>[ \t]*)(?:(?P<target>{ASSIGNMENT})(?={TIME}))?"
+    rf"(?P<magic>{TIME}|(?:{ASSIGNMENT})?{TIMEIT})(?P<code>.*?)(?P<end>\r?\n)?",
+    re.DOTALL,
+)
+MARK = "# safegrad: timed"
+# The magic stood before the statement, or before the value that the statement assigns.
+MARKED = re.compile(rf" {{0,2}}{MARK} (?P<part>statement|value) \[(?P<magic>[^\]]*)\]")
+# The names that `%timeit` binds are its own, like those in the body of a class.
+OWN_SCOPE = "class _Timed: "
 
 
 def hidden(source: str) -> str:
@@ -48,7 +69,7 @@ def hidden(source: str) -> str:
 
 def restored(text: str) -> str:
     """The cell again, from the text below the added line."""
-    return timing.restored(text).replace(HIDDEN, "").replace(COMMENT, "")
+    return _with_magics(text).replace(HIDDEN, "").replace(COMMENT, "")
 
 
 def _holds_no_python(source: str) -> bool:
@@ -61,12 +82,12 @@ def _holds_no_python(source: str) -> bool:
 def _unwrap_timed(lines: list[str], index: int) -> bool:
     """Leaves only the code of a `%time` line. False for any other line."""
     end = index + 1
-    while timing.is_continued(lines[end - 1]) and end < len(lines):
+    while _is_continued(lines[end - 1]) and end < len(lines):
         end += 1
     written = "".join(lines[index:end])
-    code = timing.as_code(written, _is_in_function(lines, index))
+    code = _timed_code(written, _is_in_function(lines, index))
     above = lines[index - 1]
-    if code is None or timing.restored(above + code) != timing.restored(above) + written:
+    if code is None or _with_magics(above + code) != _with_magics(above) + written:
         return False
     lines[index:end] = io.StringIO(code, newline="").readlines()
     return True
@@ -88,7 +109,80 @@ def _hide(lines: list[str], index: int) -> None:
     """Hides a line, and those that a backslash joins to it."""
     code = lines[index].lstrip()
     lines[index] = lines[index].removesuffix(code) + HIDDEN + code
-    while timing.is_continued(lines[index]) and index + 1 < len(lines):
+    while _is_continued(lines[index]) and index + 1 < len(lines):
         index += 1
         # A comment alone, unlike a second `pass`, fits a block of any depth.
         lines[index] = COMMENT + lines[index]
+
+
+def _timed_code(line: str, is_in_function: bool) -> str | None:
+    """For a line with those that backslashes join to it. None unless it times Python code."""
+    match = TIMED_LINE.fullmatch(line)
+    if match is None:
+        return None
+    target = match["target"] or ""
+    code = target + match["code"]
+    try:
+        statements = parse(code).body
+    except SyntaxError:
+        return None
+    if not statements:
+        return None
+
+    # In a function, `%time` gets a copy of the variables.
+    has_own_scope = not target and (is_in_function or "%timeit" in match["magic"])
+    if has_own_scope and _are_assignments(statements):
+        code = OWN_SCOPE + code
+    part = "value" if target else "statement"
+    return f"{match['indent']}{code}  {MARK} {part} [{match['magic']}]{match['end'] or ''}"
+
+
+def _are_assignments(statements: list[ast.stmt]) -> bool:
+    """Whether they bind a name. A loop cannot follow `class` on its line, and is left as it is."""
+    for statement in statements:
+        if isinstance(statement, ast.Assign):
+            parts = (node for target in statement.targets for node in ast.walk(target))
+            if any(isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) for node in parts):
+                return True
+    return False
+
+
+def _with_magics(text: str) -> str:
+    if MARK not in text:
+        return text
+    lines: list[str] = []
+    for line in io.StringIO(text, newline="").readlines():
+        if MARKED.search(line):
+            while lines and _is_continued(lines[-1]) and "#" not in lines[-1]:
+                line = lines.pop() + line
+            line = _with_magic(line)
+        lines.append(line)
+    return "".join(lines)
+
+
+def _is_continued(line: str) -> bool:
+    return line.rstrip("\r\n").endswith("\\")
+
+
+def _with_magic(line: str) -> str:
+    mark = MARKED.search(line)
+    assert mark
+    unmarked = line[: mark.start()] + line[mark.end() :]
+    code = unmarked.lstrip(" \t")
+    indent = unmarked.removesuffix(code)
+    assignment = re.match(ASSIGNMENT, code) if mark["part"] == "value" else None
+    target = assignment[0] if assignment else ""
+    return indent + target + mark["magic"] + code.removeprefix(target).removeprefix(OWN_SCOPE)
+
+
+def shift(line: str, index: int) -> int:
+    """How much further to the right the user sees the character at an index of a line."""
+    mark = MARKED.search(line)
+    if mark is None:
+        return 0
+    code = line.lstrip(" \t")
+    assignment = re.match(ASSIGNMENT, code) if mark["part"] == "value" else None
+    if assignment and index < len(line) - len(code) + assignment.end():
+        return 0
+    added = OWN_SCOPE if code.startswith(OWN_SCOPE) else ""
+    return len(mark["magic"]) - len(added)

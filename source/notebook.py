@@ -1,4 +1,7 @@
-"""A Jupyter notebook as one program. Edits to it change only their own lines of the JSON."""
+"""A Jupyter notebook, or the cells of a running kernel, as one program.
+
+Edits to a notebook change only their own lines of the JSON.
+"""
 
 import ast
 import json
@@ -6,9 +9,9 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from . import ipython, jsontext, timing
+from . import ipython, jsontext
 from .errors import InputError
 from .text import SourceFile, parse, refuse_if_large, refuse_if_out_of_memory, shown
 
@@ -17,6 +20,9 @@ from .text import SourceFile, parse, refuse_if_large, refuse_if_out_of_memory, s
 HEADING = "# safegrad: cell {}\n"
 HEADINGS = re.compile(rf"^# safegrad: cell (\d+)\n(?:{ipython.OPENER})?\n", re.MULTILINE)
 IS_CODE = {"code": True, "markdown": False, "raw": False}
+
+# Runs and reports know each source by a path.
+KERNEL_FILE = "<kernel>.ipynb"
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class Notebook(SourceFile):
 
     def shown_character(self, line: int, column: int) -> int:
         index = self.character(line, column)
-        return index + timing.shift(self.lines[line - 1], index)
+        return index + ipython.shift(self.lines[line - 1], index)
 
     def as_written(self, text: str) -> str:
         return ipython.restored(text)
@@ -173,3 +179,28 @@ def _only_imports(source: str) -> bool:
 
 def _filled_lines(text: str) -> list[str]:
     return [line for line in text.split("\n") if line]
+
+
+@dataclass(frozen=True)
+class Cells(Notebook):
+    @classmethod
+    def of(cls, cells: dict[int, str]) -> Self:
+        path = Path.cwd() / KERNEL_FILE
+        return cls(path, program_of(path, cells), order=tuple(cells))
+
+    @cached_property
+    def extents(self) -> dict[int, range]:
+        """The lines of the text that belong to each cell, with the one that is added above its first."""
+        ends = [line for line, _ in self._headings[1:]]
+        ends.append(len(self.lines) + 1)
+        return {cell: range(line + 1, end) for (line, cell), end in zip(self._headings, ends, strict=True)}
+
+    @cached_property
+    def lines_run_earlier(self) -> frozenset[int]:
+        """Those of the plain statements at the top level of every cell but the last."""
+        last = self.extents[self.order[-1]]
+        plain = (node for node in self.tree.body if isinstance(node, ast.Assign | ast.AnnAssign | ast.Expr))
+        return frozenset(node.lineno for node in plain if node.lineno < last.start)
+
+    def encode(self) -> bytes:
+        return self.text.encode(self.encoding)

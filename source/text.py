@@ -1,21 +1,27 @@
 """A source file's text, places in it, and edits to it."""
 
 import ast
+import contextlib
 import io
+import re
+import resource
 import tokenize
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 
 from .errors import InputError
-from .memory import is_too_large_to_parse
 
 SUFFIXES = (".py", ".ipynb")
 # Python's parser takes seconds and hundreds of megabytes for this much.
 MOST_CODE_BYTES = 5_000_000
+
+BYTES_PER_TOKEN = 500  # at the parser's peak, as measured on long lists
+# Near enough to Python's tokens, and much quicker than `tokenize`.
+TOKEN = re.compile(r"""(?s:'{3}.*?'{3}|"{3}.*?"{3})|'[^'\n]*'|"[^"\n]*"|#.*|[\w.]+|\S""")
 
 
 @dataclass(frozen=True, order=True)
@@ -194,3 +200,25 @@ def changed_files(old: Sources, new: Sources) -> list[SourceFile]:
 def shown(path: Path) -> str:
     """The path as the user would type it."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def is_too_large_to_parse(text: str) -> bool:
+    """The parser takes long to fill the memory, and leaves Python too little to go on with."""
+    spare = _spare_bytes()
+    if spare is None:
+        return False
+    most_tokens = max(spare, 0) // BYTES_PER_TOKEN
+    if len(text) <= most_tokens:
+        return False
+    return any(islice(TOKEN.finditer(text), most_tokens, None))
+
+
+def _spare_bytes() -> int | None:
+    """None without a limit, such as that of `ulimit -v`."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    used = 0
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as stream:
+        used = int(stream.read().split()[0]) * resource.getpagesize()
+    return limit - used

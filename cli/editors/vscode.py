@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ...source.errors import InputError
-from ...source.permissions import is_read_only
-from ...source.replacing import replace_files
 from ...source.text import shown
+from ...source.writing import is_read_only, replace_files
 from . import jsonc
 
 VERSION = "2.0.0"

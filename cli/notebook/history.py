@@ -9,7 +9,7 @@ from typing import Any
 
 from ...source import ipython
 from ...source.text import parse
-from .host import host
+from . import host
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 from ...explain.incidents import explained
 from ...probe.protocol import Incident
 from ...repair.settings import Options, resolve
-from ...source.cells import Cells
 from ...source.discovery import load
+from ...source.notebook import Cells
 from ..output import incidents
 from ..output.terminal import Line
+from . import host
 from .history import Cell, CellHistory, execution_counts, names_of, same_code
-from .host import host
 from .printing import guarded, show
 
 MOST_CRASHES = 32  # that are remembered

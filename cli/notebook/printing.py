@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from ...probe.interruptions import is_interruption
-from ...source.cells import NAME
 from ...source.errors import InputError
+from ...source.notebook import KERNEL_FILE
 from ..output import terminal
 from ..output.terminal import BAD, Line
 
@@ -18,7 +18,9 @@ logger = logging.getLogger("safegrad")
 def show(lines: Iterable[Line | str], stream: TextIO | None = None) -> None:
     """A place is a cell and a line, with no file."""
     styled = (Line(line) if isinstance(line, str) else line for line in lines)
-    terminal.show((line._replace(text=line.text.replace(f"{NAME}:", "")) for line in styled), stream or sys.stdout)
+    terminal.show(
+        (line._replace(text=line.text.replace(f"{KERNEL_FILE}:", "")) for line in styled), stream or sys.stdout
+    )
 
 
 @contextlib.contextmanager

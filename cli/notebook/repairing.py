@@ -21,8 +21,8 @@ from ...repair.report import Result
 from ...repair.selection import static_findings
 from ...repair.settings import Settings, resolve
 from ...source import ipython
-from ...source.cells import Cells
 from ...source.errors import InputError
+from ...source.notebook import Cells
 from ...source.text import Sources
 from ...verification.running.kernel import CannotCopy, KernelRunner
 from ...verification.running.runs import Program
@@ -31,8 +31,8 @@ from ..flags import options_from
 from ..output import text
 from ..output.terminal import ASIDE, PASSING, UNSURE, Line
 from ..output.verbose import log_shown
+from . import host
 from .history import Cell, CellHistory, names_of
-from .host import host
 from .live import Live
 from .printing import show
 from .updating import Offers
@@ -128,7 +128,7 @@ def _kernel(shell: Any, source: str, earlier: list[Cell], live: Live) -> Any:
 
     names = names_of(source)
     history_file = os.path.realpath(shell.history_manager.hist_file)
-    return host("description").Kernel(
+    return host("holdings").Kernel(
         namespace=shell.user_global_ns,
         filenames={cell.number: cell.filename for cell in earlier},
         reads=names.reads if names else (),

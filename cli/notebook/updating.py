@@ -5,8 +5,8 @@ from typing import Any
 
 from ...source.errors import InputError
 from ..output.terminal import UNSURE, Line
+from . import host
 from .history import CellHistory
-from .host import host
 from .printing import show
 
 UPDATE = "safegrad_update"

@@ -3,7 +3,9 @@
 import ast
 import difflib
 import re
+import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import syntax_of
@@ -11,11 +13,11 @@ from ...analysis.wording import quote
 from ...faults.registry import RULES
 from ...faults.rule import PRELUDE, Rule
 from ...probe.vocabulary import Role
-from ...repair.causes import Cause, causes
+from ...repair.causes import Cause, causes, indentation, neighbour_of
 from ...repair.report import Report, Result
+from ...source.diffs import Hunk, span_before
 from ...source.notebook import Notebook
 from ...source.text import SourceFile, Sources, Span, changed_files, shown
-from .patches import change_rows, line_to_change
 from .terminal import BAD, GOOD, UNSURE, Line
 
 # The order in which evidence is listed.
@@ -50,6 +52,8 @@ STATUS_STYLES = {
 # By the first column of a hunk's line.
 DIFF_STYLES = {"@": "cyan", "-": "red", "+": "green"}
 MOST_EFFECTS_SHOWN = 4
+
+IMPORTS = ("import ", "from ")
 
 
 def position(span: Span, sources: Sources, end: bool = False) -> tuple[int | None, int, int]:
@@ -225,3 +229,72 @@ def prelude_text() -> str:
 def rules_page() -> str:
     introduction = "# Rules\n\n`safegrad rule CODE` prints the same text. `make docs` writes this page from it.\n"
     return "\n".join([introduction, prelude_text(), *map(rule_text, RULES)])
+
+
+def line_to_change(cause: Cause, result: Result, sources: Sources) -> Span:
+    """The finding's own place, unless the patch lies elsewhere."""
+    own = cause.findings[0].span
+    _, after = result.patch
+    edits = [change for change in cause.changes if not _adds_imports(change, after)]
+    changed = [_in_original(change, result, sources) for change in edits]
+    if not changed:
+        return own
+
+    evidence = [finding.span for finding in cause.findings]
+    for stack in cause.findings[0].stacks.values():
+        evidence += stack[:1]
+    for span in evidence:
+        if any(place.path == span.path and place.line <= span.line <= place.end_line for place in changed):
+            return span
+    first = changed[0]
+    return replace(first, column=indentation(sources[first.path].lines[first.line - 1]))
+
+
+def change_rows(cause: Cause, result: Result, sources: Sources) -> Iterator[tuple[str, str]]:
+    """Each row's label and text. The label is "at", "-", "+", or empty for a line that stays."""
+    blocks = _joined(cause.changes)
+    for block in blocks:
+        if len(blocks) > 1:
+            place = _in_original(block, result, sources)
+            yield "at", sources[place.path].place(place.line)
+        rows = _rows(block, *result.patch)
+        dedented = textwrap.dedent("\n".join(text for _, text in rows)).split("\n")
+        yield from zip((label for label, _ in rows), dedented, strict=True)
+
+
+def _rows(change: Hunk, before: Sources, after: Sources) -> list[tuple[str, str]]:
+    old = before[change.path].lines
+    new = after[change.path].lines
+    rows = [("-", old[line - 1].rstrip()) for line in change.old]
+    rows += [("+", new[line - 1].rstrip()) for line in change.new]
+    if change.old:
+        return rows
+    neighbour = neighbour_of(change, before, after)
+    context = ("", old[neighbour - 1].rstrip())
+    return [context, *rows] if neighbour < change.old.start else [*rows, context]
+
+
+def _joined(changes: tuple[Hunk, ...]) -> list[Hunk]:
+    """Adjacent changes as one."""
+    blocks: list[Hunk] = []
+    for change in changes:
+        if not blocks or (blocks[-1].path, blocks[-1].old.stop) != (change.path, change.old.start):
+            blocks.append(change)
+            continue
+        last = blocks.pop()
+        old = range(last.old.start, change.old.stop)
+        new = range(last.new.start, change.new.stop)
+        blocks.append(Hunk(change.path, old, new))
+    return blocks
+
+
+def _in_original(change: Hunk, result: Result, sources: Sources) -> Span:
+    """The patch for an earlier program may have moved its lines."""
+    before, after = result.patch
+    lines = change.old or [neighbour_of(change, before, after)]
+    return span_before(Span(change.path, lines[0], -1, lines[-1], -1), sources, before)
+
+
+def _adds_imports(change: Hunk, after: Sources) -> bool:
+    added = (after[change.path].lines[line - 1].strip() for line in change.new)
+    return not change.old and all(line.startswith(IMPORTS) for line in added if line)

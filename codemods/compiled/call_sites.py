@@ -17,8 +17,7 @@ from ..editing.statements import (
     replace_statements,
     source_of_each,
 )
-from .compiled_function import inputs_of
-from .compiled_training import CompiledTraining
+from .compiled_function import CompiledTraining, inputs_of
 
 
 @dataclass(frozen=True)

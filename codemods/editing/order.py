@@ -1,12 +1,12 @@
-"""Finds where two events of a run stand side by side in the source."""
+"""Finds where two events of a run, such as a backward and its step, stand side by side in the source."""
 
 import ast
 from collections.abc import Iterator, Sequence
 
-from ...analysis.syntax import Syntax
+from ...analysis.syntax import Syntax, called_name
 from ...source.text import Edit, Span
 from ..candidate import Project
-from .statements import insert_before, remove, source_of
+from .statements import insert_before, nodes_in, remove, source_of
 
 
 def statements_at(project: Project, stack: Sequence[Span]) -> Iterator[tuple[Syntax, ast.stmt]]:
@@ -56,3 +56,18 @@ def with_its_conditions(syntax: Syntax, statement: ast.stmt) -> ast.stmt:
 
 def move_before(syntax: Syntax, statement: ast.stmt, anchor: ast.stmt) -> tuple[Edit, Edit]:
     return remove(syntax, [statement]), insert_before(syntax, anchor, source_of(syntax, [statement]))
+
+
+def steps_after(syntax: Syntax, backward: ast.stmt) -> Iterator[ast.Call]:
+    """The calls of a `step` in the rest of the backward's block."""
+    for node in nodes_in(syntax.following(backward)):
+        if isinstance(node, ast.Call) and called_name(node) == "step":
+            yield node
+
+
+def optimizer_of(step: ast.Call) -> ast.expr | None:
+    """None for a `step()` that is a plain function."""
+    if not isinstance(step.func, ast.Attribute):
+        return None
+    # `scaler.step(optimizer)` names the optimizer as its argument.
+    return step.args[0] if step.args else step.func.value

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, dotted
 from ..candidate import Candidate, Project
-from ..editing.optimizers import optimizer_of, steps_after
+from ..editing.order import optimizer_of, steps_after
 from ..editing.statements import end_of_step, indent_unit, indented, replace_statements, source_of
 
 

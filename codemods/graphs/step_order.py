@@ -8,7 +8,7 @@ from ...analysis.syntax import Syntax, called_name, dotted, keyword, statements_
 from ...source.text import Edit, Span
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
-from ..editing.optimizers import optimizer_of, steps_after
+from ..editing.order import optimizer_of, steps_after
 from ..editing.statements import move_after
 from .share_graph import at_old_weights, keeping
 

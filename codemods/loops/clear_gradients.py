@@ -7,8 +7,7 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import Loop, Syntax, called_name
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom
-from ..editing.optimizers import optimizer_of
-from ..editing.order import enclosing, in_one_scope, move_before, siblings, statements_at
+from ..editing.order import enclosing, in_one_scope, move_before, optimizer_of, siblings, statements_at
 from ..editing.statements import end_of_step, insert_after, insert_before, move_after, remove
 
 BEFORE = "clear the gradients before the backward"

@@ -10,7 +10,7 @@ import sys
 import time
 
 from ..isolation.monitor import Monitor
-from ..isolation.seccomp import Listener
+from ..isolation.seccomp import CallListener
 from ..isolation.writable import Writable
 from ..protocol import Ending, Plan
 from . import markers, processes
@@ -35,7 +35,7 @@ class Supervisor:
         self.folder = plan["folder"]
         self.writable = Writable(plan)
         with channel:
-            listener = Listener.received(channel)
+            listener = CallListener.received(channel)
         self.monitor = listener and Monitor(listener, plan, _pids)
         self.selector = Selector()
         for source in filter(None, (sys.stdin, listener)):

@@ -158,13 +158,13 @@ class Maps:
     def _map_class(self) -> type:
         borrowed_map = self._borrowed_map
 
-        class StandsIn(abc.ABCMeta):
+        class PassesForMap(abc.ABCMeta):
             """Most maps are still of the real class."""
 
             def __instancecheck__(cls, instance: Any) -> bool:
                 return issubclass(type(instance), PlainMap if cls is Map else cls)
 
-        class Map(PlainMap, metaclass=StandsIn):
+        class Map(PlainMap, metaclass=PassesForMap):
             def __new__(cls, *args: Any, **kwargs: Any) -> Any:
                 if cls is not Map:
                     return super().__new__(cls, *args, **kwargs)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..protocol import Means, Plan, live_plan
-from . import landlock, namespaces, seatbelt, seccomp
+from . import sandboxes, seccomp
 from .writable import KERNEL_FOLDERS, SHARED_MEMORY
 
 PATIENCE = 30.0  # seconds, with a trial
@@ -38,13 +38,13 @@ def confine(plan: Plan, channel: socket.socket | None) -> None:
     means = plan["confinement"]
     caches = [SHARED_MEMORY, *_cache_folders(plan)]
     if "seatbelt" in means:
-        seatbelt.restrict([*plan["writable"], *KERNEL_FOLDERS], caches, plan["allows_network"])
+        sandboxes.restrict_by_seatbelt([*plan["writable"], *KERNEL_FOLDERS], caches, plan["allows_network"])
     if "mounts" in means:
-        namespaces.make_read_only(plan["writable"], caches)
+        sandboxes.make_read_only(plan["writable"], caches)
     if "loopback" in means and not plan["allows_network"]:
-        namespaces.leave_network(plan["scratch"])
+        sandboxes.leave_network(plan["scratch"])
     if "landlock" in means:
-        landlock.restrict([*plan["writable"], *KERNEL_FOLDERS, *caches])
+        sandboxes.restrict_by_landlock([*plan["writable"], *KERNEL_FOLDERS, *caches])
     if "monitor" in means and channel:
         seccomp.submit(channel)
 
@@ -88,7 +88,7 @@ def _monitor_works() -> bool:
 
 
 def _allow_a_call(channel: socket.socket) -> None:
-    listener = seccomp.Listener.received(channel)
+    listener = seccomp.CallListener.received(channel)
     if listener is None:
         return
     with contextlib.closing(listener):

@@ -12,7 +12,7 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -34,6 +34,8 @@ CAPABILITIES = (os.supports_dir_fd, os.supports_effective_ids, os.supports_fd, o
 _ORIGINALS = {"open_file": io.open, **{name: getattr(os, name) for name in NAMES if hasattr(os, name)}}
 # A signal can interrupt these while they wait for the monitor. Python repeats only an `open` by itself.
 _INTERRUPTIBLE = (*CHANGING, *CREATING, *REMOVING, *MOVING, "link", "symlink")
+
+PATH_TYPES = (str, bytes, os.PathLike)
 
 
 def _persistent(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,3 +122,19 @@ def _install_in_defaults(patches: Patches, function: FunctionType) -> None:
     if any(id(default) in _BY_FUNCTION for default in defaults):
         gated = tuple(_BY_FUNCTION.get(id(default), default) for default in defaults)
         patches.replace(function, "__defaults__", gated)
+
+
+def error(code: int, path: Any) -> OSError:
+    return OSError(code, os.strerror(code), os.fspath(path))
+
+
+@contextlib.contextmanager
+def naming(*paths: Any) -> Iterator[None]:
+    """An error names the paths as the program gave them."""
+    try:
+        yield
+    except OSError as raised:
+        for attribute, path in zip(("filename", "filename2"), paths):
+            if isinstance(path, PATH_TYPES) and raised.errno is not None:
+                setattr(raised, attribute, os.fspath(path))
+        raise

@@ -18,7 +18,7 @@ from ..protocol import Plan
 from . import addresses
 from .addresses import Address
 from .gates import real
-from .seccomp import Listener, Paused
+from .seccomp import CallListener, Paused
 from .system_calls import CALLS, OPEN_FLAGS, WRITE_FLAGS, Effect, PathArgument
 from .writable import Writable
 
@@ -42,7 +42,7 @@ OWN_NAMES = {
 
 
 class Monitor:
-    def __init__(self, listener: Listener, plan: Plan, processes: Callable[[], list[int]]) -> None:
+    def __init__(self, listener: CallListener, plan: Plan, processes: Callable[[], list[int]]) -> None:
         """`processes` lists those of the run."""
         self.listener = listener
         self.writable = Writable(plan)

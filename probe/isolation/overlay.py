@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 import io
 import linecache
+import marshal
 import os
 import runpy
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
+from types import CodeType
 from typing import Any
 
 from ..patches import Patches
 from ..protocol import Plan
-from .code_cache import cached_code
 
 Transform = Callable[[ast.Module, str], ast.Module]
 EXTRA_RECURSION = 10_000
@@ -158,3 +160,20 @@ def compiled_tree(tree: ast.Module, filename: str, transforms: list[Transform], 
         return compile(tree, filename, "exec", flags, dont_inherit=True)
     finally:
         sys.setrecursionlimit(limit)
+
+
+def cached_code(folder: str, inputs: Iterable[str], build: Callable[[], CodeType]) -> CodeType:
+    """`inputs` has every text that `build` depends on."""
+    digest = hashlib.sha256(ascii([sys.version, sys.flags.optimize, *inputs]).encode())
+    path = os.path.join(folder, digest.hexdigest())
+    if os.path.exists(path):
+        with open(path, "rb") as stream:
+            return marshal.loads(stream.read())
+
+    code = build()
+    # Another process may read it at any moment, so it gets its name only once it is whole.
+    part = f"{path}.{os.getpid()}.{id(code)}"
+    with open(part, "wb") as stream:
+        stream.write(marshal.dumps(code))
+    os.replace(part, path)
+    return code

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import io
 import os
+import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from ..patches import Patches
 from . import borrowing, gates
-from .errors import PATH_TYPES, naming
-from .gates import path_of, real
-from .listing import DirEntry, Listing
-from .scratch import Scratch
+from .gates import PATH_TYPES, naming, path_of, real
+from .scratch import Scratch, origin_of
 from .system_calls import WRITE_FLAGS
 
 EXCLUSIVE = os.O_CREAT | os.O_EXCL
@@ -169,13 +169,13 @@ def place_for_mode(scratch: Scratch, path: Any, mode: str) -> Any:
 def _redirected_file_class(scratch: Scratch) -> type:
     plain = io.FileIO
 
-    class StandsIn(abc.ABCMeta):
+    class PassesForFileIO(abc.ABCMeta):
         """The files that `open` gives are still of the real class."""
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return issubclass(type(instance), plain if cls is FileIO else cls)
 
-    class FileIO(plain, metaclass=StandsIn):
+    class FileIO(plain, metaclass=PassesForFileIO):
         def __init__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
             place = place_for_mode(scratch, file, mode) if isinstance(file, PATH_TYPES) else file
             super().__init__(place, mode, *args, **kwargs)
@@ -190,3 +190,65 @@ def _name_of(folder: Any) -> Any:
 
 def _joined(dir_fd: int | None, path: Any) -> Any:
     return path if dir_fd is None else os.path.join(path_of(dir_fd), os.fsdecode(path))
+
+
+class DirEntry:
+    def __init__(self, found: os.DirEntry[str], given: Any, folder: str) -> None:
+        """`given` is the folder as the program named it, and `folder` its absolute name."""
+        self._found = found
+        self._is_placeholder = found.is_symlink() and bool(origin_of(found.path))
+        self._absolute = os.path.join(folder, found.name)
+        self.name: Any = os.fsencode(found.name) if isinstance(given, bytes) else found.name
+        self.path = self.name if isinstance(given, int) else os.path.join(given, self.name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"<DirEntry {self.name!r}>"
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        if follow_symlinks and self.is_symlink():
+            return stat.S_ISDIR(self._mode_behind_link())
+        return self._found.is_dir(follow_symlinks=False)
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        if follow_symlinks and self.is_symlink():
+            return stat.S_ISREG(self._mode_behind_link())
+        return self._is_placeholder or self._found.is_file(follow_symlinks=False)
+
+    def _mode_behind_link(self) -> int:
+        try:
+            return self.stat().st_mode
+        except FileNotFoundError:
+            return 0
+
+    def is_symlink(self) -> bool:
+        return self._found.is_symlink() and not self._is_placeholder
+
+    def is_junction(self) -> bool:
+        return False
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        with naming(self.path):
+            return os.stat(self._absolute, follow_symlinks=follow_symlinks)
+
+
+class Listing(contextlib.AbstractContextManager):
+    def __init__(self, entries: list[DirEntry]) -> None:
+        self.entries = iter(entries)
+
+    def __iter__(self) -> Iterator[DirEntry]:
+        return self
+
+    def __next__(self) -> DirEntry:
+        return next(self.entries)
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.entries = iter(())

@@ -16,8 +16,7 @@ import threading
 from typing import Any, NamedTuple
 
 from ..protocol import EVERY_FILE, Plan
-from .errors import error
-from .gates import mode_of, real
+from .gates import error, mode_of, real
 from .writable import KERNEL_FOLDERS, SHARED_MEMORY, Writable, is_within
 
 MOST_LINKS = 40  # in one path, as on Linux
@@ -25,7 +24,7 @@ MOST_LINKS = 40  # in one path, as on Linux
 PLACEHOLDER = "/././././."
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """What the program finds at a path."""
 
     name: str  # absolute and without links, so that one file has one name
@@ -93,14 +92,14 @@ class Scratch:
             return path
         return path[len(self.upper) :] or os.sep
 
-    def find(self, path: Any, follow: bool = True) -> Entry:
+    def find(self, path: Any, follow: bool = True) -> FileEntry:
         """Walks a path as the kernel would. Its last part is resolved only with `follow`, or before a slash."""
         name = os.fsdecode(path)
         if not name:
             raise error(errno.ENOENT, name)
         whole = name if os.path.isabs(name) else os.path.join(real.getcwd(), name)
 
-        root = Entry(os.sep, os.sep if self.is_unused() else self.upper, stat.S_IFDIR)
+        root = FileEntry(os.sep, os.sep if self.is_unused() else self.upper, stat.S_IFDIR)
         trail = [root]
         pending = _last_part_first(self.as_seen(whole))
         links = 0
@@ -109,7 +108,7 @@ class Scratch:
             # Their links, such as /dev/stdout, lead to no path.
             if entry.name in KERNEL_FOLDERS and os.path.join(entry.name, pending[-1]) != SHARED_MEMORY:
                 rest = os.sep.join([entry.name, *reversed(pending)])
-                return Entry(rest, rest, mode_of(rest))
+                return FileEntry(rest, rest, mode_of(rest))
             is_new_folder = not entry.mode and not any(pending)
             if not entry.is_folder and not is_new_folder:
                 raise error(errno.ENOTDIR if entry.mode else errno.ENOENT, name)
@@ -129,16 +128,16 @@ class Scratch:
                     trail = [root]
         return trail[-1]
 
-    def _child(self, parent: Entry, part: str) -> Entry:
+    def _child(self, parent: FileEntry, part: str) -> FileEntry:
         name = os.path.join(parent.name, part)
         if parent.is_layered and (name in KERNEL_FOLDERS or not self.writable.has(name)):
             is_hidden = parent.is_hidden or self._has_tombstone(name)
             mode = mode_of(self.upper + name)
             if stat.S_ISLNK(mode) and (origin := origin_of(self.upper + name)):
-                return Entry(name, self.upper + name, mode_of(origin), is_hidden, origin)
+                return FileEntry(name, self.upper + name, mode_of(origin), is_hidden, origin)
             if mode or is_hidden:
-                return Entry(name, self.upper + name, mode, is_hidden)
-        return Entry(name, name, mode_of(name))
+                return FileEntry(name, self.upper + name, mode, is_hidden)
+        return FileEntry(name, name, mode_of(name))
 
     def _tombstone(self, name: str) -> str:
         return os.path.join(self.deleted, hashlib.sha256(os.fsencode(name)).hexdigest())
@@ -198,7 +197,7 @@ class Scratch:
             raise error(errno.EEXIST, path)
         return self._own(entry, keep=False)
 
-    def _own(self, entry: Entry, keep: bool, may_add: bool = True) -> str:
+    def _own(self, entry: FileEntry, keep: bool, may_add: bool = True) -> str:
         """The place at which the run may change an entry."""
         if entry.origin:
             self._copy_file(entry, keep)
@@ -231,7 +230,7 @@ class Scratch:
         if mode := mode_of(name):
             real.chmod(self.upper + name, stat.S_IMODE(mode) | stat.S_IRWXU)
 
-    def _copy_file(self, entry: Entry, keep: bool) -> None:
+    def _copy_file(self, entry: FileEntry, keep: bool) -> None:
         """Another process may open the copy at any moment, so it gets its name only once it is whole."""
         if self.notes.has("borrowed", entry.source):
             self.notes.add("updated", entry.source)
@@ -246,7 +245,7 @@ class Scratch:
             with contextlib.suppress(FileNotFoundError):
                 real.remove(part)
 
-    def entries_in(self, folder: Entry) -> list[os.DirEntry[str]]:
+    def entries_in(self, folder: FileEntry) -> list[os.DirEntry[str]]:
         found = {entry.name: entry for entry in _scan(folder.place)}
         if not folder.is_layered or folder.is_hidden or not mode_of(folder.name):
             return list(found.values())
@@ -266,7 +265,7 @@ class Scratch:
             remove = real.rmdir if is_folder else real.remove
             remove(entry.place)
 
-    def _check_replaceable(self, entry: Entry, by_folder: bool) -> None:
+    def _check_replaceable(self, entry: FileEntry, by_folder: bool) -> None:
         if entry.is_folder != by_folder:
             raise error(errno.ENOTDIR if by_folder else errno.EISDIR, entry.name)
         if by_folder and self.entries_in(entry):
@@ -294,7 +293,7 @@ class Scratch:
         self.hide(target.name)
         self.hide(source.name)
 
-    def _own_tree(self, entry: Entry, stays_in_layer: bool) -> str:
+    def _own_tree(self, entry: FileEntry, stays_in_layer: bool) -> str:
         if self.writable.has(entry.name):
             return entry.place
         if entry.is_folder:

@@ -16,8 +16,7 @@ import struct
 from typing import NamedTuple
 
 from .gates import real
-from .libc import call, give_up_privileges
-from .system_calls import MACHINES, OPEN_FLAGS, WRITE_FLAGS, Machine
+from .system_calls import MACHINES, OPEN_FLAGS, WRITE_FLAGS, Architecture, call, give_up_privileges
 
 # From linux/seccomp.h.
 SET_FILTER = 1
@@ -66,7 +65,7 @@ class Paused(NamedTuple):
             os.close(memory)
 
 
-def _machine() -> Machine:
+def _machine() -> Architecture:
     name = os.uname().machine
     if name not in MACHINES:
         raise OSError(errno.ENOSYS, f"the system calls of {name} are unknown")
@@ -74,7 +73,7 @@ def _machine() -> Machine:
 
 
 def submit(channel: socket.socket) -> None:
-    """From now on, the calls of this process and its children wait for the `Listener` at the channel's other end."""
+    """From now on, the calls of this process and its children wait for the listener at the channel's other end."""
     machine = _machine()
     instructions = _filter(machine)
     code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *each) for each in instructions))
@@ -88,7 +87,7 @@ def submit(channel: socket.socket) -> None:
     os.close(listener)
 
 
-def _filter(machine: Machine) -> list[Instruction]:
+def _filter(machine: Architecture) -> list[Instruction]:
     unknown = (RETURN, 0, 0, FAIL | errno.ENOSYS)
     # The calls of a 32-bit program have other numbers, and those in a ring are never seen. Libraries do without a ring.
     instructions = [(LOAD, 0, 0, ARCHITECTURE), (IF_EQUAL, 1, 0, machine.architecture), unknown]
@@ -115,7 +114,7 @@ def _load(argument: int) -> Instruction:
     return (LOAD, 0, 0, ARGUMENTS + 8 * argument)
 
 
-class Listener:
+class CallListener:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.names = _machine().names
@@ -123,7 +122,7 @@ class Listener:
         self.poll.register(descriptor, select.POLLIN)
 
     @classmethod
-    def received(cls, channel: socket.socket) -> Listener | None:
+    def received(cls, channel: socket.socket) -> CallListener | None:
         """None if the other end was closed without one."""
         _, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
         return cls(descriptors[0]) if descriptors else None

@@ -1,7 +1,8 @@
-"""Linux's system calls that change a file or reach an address, and where their arguments are."""
+"""Linux's system calls that change a file or reach an address, and a way to make those that Python does not offer."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,8 @@ WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
 # What a call does to a path. That of "open" depends on its flags.
 Effect = Literal["open", "create", "replace", "change", "remove"]
+
+SET_NO_NEW_PRIVILEGES = 38  # from linux/prctl.h
 
 
 class PathArgument(NamedTuple):
@@ -19,7 +22,7 @@ class PathArgument(NamedTuple):
     flags: int | None = None  # the index of the flags that may say otherwise
 
 
-class Call(NamedTuple):
+class SystemCall(NamedTuple):
     x86_64: int
     aarch64: int | None
     paths: tuple[PathArgument, ...] = ()  # none for a call on a socket
@@ -36,62 +39,78 @@ def _by_folder(flags: int | None = None) -> tuple[PathArgument, ...]:
 
 
 CALLS = {
-    "open": Call(2, None, (PathArgument("open", 0, follows=True),)),
-    "openat": Call(257, 56, (PathArgument("open", 1, 0, follows=True),)),
-    "openat2": Call(437, 437, (PathArgument("open", 1, 0, follows=True),)),
-    "creat": Call(85, None, (PathArgument("replace", 0, follows=True),)),
-    "mkdir": Call(83, None, (PathArgument("create", 0),)),
-    "mkdirat": Call(258, 34, (PathArgument("create", 1, 0),)),
-    "mknod": Call(133, None, (PathArgument("create", 0),)),
-    "mknodat": Call(259, 33, (PathArgument("create", 1, 0),)),
-    "symlink": Call(88, None, (PathArgument("create", 1),)),
-    "symlinkat": Call(266, 36, (PathArgument("create", 2, 1),)),
+    "open": SystemCall(2, None, (PathArgument("open", 0, follows=True),)),
+    "openat": SystemCall(257, 56, (PathArgument("open", 1, 0, follows=True),)),
+    "openat2": SystemCall(437, 437, (PathArgument("open", 1, 0, follows=True),)),
+    "creat": SystemCall(85, None, (PathArgument("replace", 0, follows=True),)),
+    "mkdir": SystemCall(83, None, (PathArgument("create", 0),)),
+    "mkdirat": SystemCall(258, 34, (PathArgument("create", 1, 0),)),
+    "mknod": SystemCall(133, None, (PathArgument("create", 0),)),
+    "mknodat": SystemCall(259, 33, (PathArgument("create", 1, 0),)),
+    "symlink": SystemCall(88, None, (PathArgument("create", 1),)),
+    "symlinkat": SystemCall(266, 36, (PathArgument("create", 2, 1),)),
     # A write through the new name would change the old file.
-    "link": Call(86, None, (PathArgument("change", 0), PathArgument("create", 1))),
-    "linkat": Call(265, 37, (PathArgument("change", 1, 0, flags=4), PathArgument("create", 3, 2))),
-    "rename": Call(82, None, (PathArgument("change", 0), PathArgument("replace", 1))),
-    "renameat": Call(264, 38, MOVING_AT),
-    "renameat2": Call(316, 276, MOVING_AT),
-    "unlink": Call(87, None, (PathArgument("remove", 0),)),
-    "unlinkat": Call(263, 35, (PathArgument("remove", 1, 0),)),
-    "rmdir": Call(84, None, BY_LINK),
-    "truncate": Call(76, 45, BY_PATH),
-    "chmod": Call(90, None, BY_PATH),
-    "fchmod": Call(91, 52, BY_DESCRIPTOR),
-    "fchmodat": Call(268, 53, _by_folder()),
-    "fchmodat2": Call(452, 452, _by_folder(flags=3)),
-    "chown": Call(92, None, BY_PATH),
-    "lchown": Call(94, None, BY_LINK),
-    "fchown": Call(93, 55, BY_DESCRIPTOR),
-    "fchownat": Call(260, 54, _by_folder(flags=4)),
-    "utime": Call(132, None, BY_PATH),
-    "utimes": Call(235, None, BY_PATH),
-    "futimesat": Call(261, None, _by_folder()),
-    "utimensat": Call(280, 88, _by_folder(flags=3)),
-    "setxattr": Call(188, 5, BY_PATH),
-    "lsetxattr": Call(189, 6, BY_LINK),
-    "fsetxattr": Call(190, 7, BY_DESCRIPTOR),
-    "setxattrat": Call(463, 463, _by_folder(flags=2)),
-    "removexattr": Call(197, 14, BY_PATH),
-    "lremovexattr": Call(198, 15, BY_LINK),
-    "fremovexattr": Call(199, 16, BY_DESCRIPTOR),
-    "removexattrat": Call(466, 466, _by_folder(flags=2)),
-    "connect": Call(42, 203),
-    "sendto": Call(44, 206),
-    "sendmsg": Call(46, 211),
-    "sendmmsg": Call(307, 269),
+    "link": SystemCall(86, None, (PathArgument("change", 0), PathArgument("create", 1))),
+    "linkat": SystemCall(265, 37, (PathArgument("change", 1, 0, flags=4), PathArgument("create", 3, 2))),
+    "rename": SystemCall(82, None, (PathArgument("change", 0), PathArgument("replace", 1))),
+    "renameat": SystemCall(264, 38, MOVING_AT),
+    "renameat2": SystemCall(316, 276, MOVING_AT),
+    "unlink": SystemCall(87, None, (PathArgument("remove", 0),)),
+    "unlinkat": SystemCall(263, 35, (PathArgument("remove", 1, 0),)),
+    "rmdir": SystemCall(84, None, BY_LINK),
+    "truncate": SystemCall(76, 45, BY_PATH),
+    "chmod": SystemCall(90, None, BY_PATH),
+    "fchmod": SystemCall(91, 52, BY_DESCRIPTOR),
+    "fchmodat": SystemCall(268, 53, _by_folder()),
+    "fchmodat2": SystemCall(452, 452, _by_folder(flags=3)),
+    "chown": SystemCall(92, None, BY_PATH),
+    "lchown": SystemCall(94, None, BY_LINK),
+    "fchown": SystemCall(93, 55, BY_DESCRIPTOR),
+    "fchownat": SystemCall(260, 54, _by_folder(flags=4)),
+    "utime": SystemCall(132, None, BY_PATH),
+    "utimes": SystemCall(235, None, BY_PATH),
+    "futimesat": SystemCall(261, None, _by_folder()),
+    "utimensat": SystemCall(280, 88, _by_folder(flags=3)),
+    "setxattr": SystemCall(188, 5, BY_PATH),
+    "lsetxattr": SystemCall(189, 6, BY_LINK),
+    "fsetxattr": SystemCall(190, 7, BY_DESCRIPTOR),
+    "setxattrat": SystemCall(463, 463, _by_folder(flags=2)),
+    "removexattr": SystemCall(197, 14, BY_PATH),
+    "lremovexattr": SystemCall(198, 15, BY_LINK),
+    "fremovexattr": SystemCall(199, 16, BY_DESCRIPTOR),
+    "removexattrat": SystemCall(466, 466, _by_folder(flags=2)),
+    "connect": SystemCall(42, 203),
+    "sendto": SystemCall(44, 206),
+    "sendmsg": SystemCall(46, 211),
+    "sendmmsg": SystemCall(307, 269),
 }
 # The index of the flags. `openat2` has them in a structure.
 OPEN_FLAGS = {"open": 1, "openat": 2}
 
 
-class Machine(NamedTuple):
+class Architecture(NamedTuple):
     architecture: int  # as in linux/audit.h
     seccomp: int
     names: dict[int, str]
 
 
 MACHINES = {
-    "x86_64": Machine(0xC000003E, 317, {call.x86_64: name for name, call in CALLS.items()}),
-    "aarch64": Machine(0xC00000B7, 277, {call.aarch64: name for name, call in CALLS.items() if call.aarch64}),
+    "x86_64": Architecture(0xC000003E, 317, {call.x86_64: name for name, call in CALLS.items()}),
+    "aarch64": Architecture(0xC00000B7, 277, {call.aarch64: name for name, call in CALLS.items() if call.aarch64}),
 }
+
+
+def call(name: str, *arguments: int | bytes | None) -> int:
+    """Raises `OSError` where the function gives -1."""
+    function = getattr(ctypes.CDLL(None, use_errno=True), name)
+    # A plain int would leave the upper half of its register undefined.
+    result = function(*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}")
+    return result
+
+
+def give_up_privileges() -> None:
+    """An unprivileged process may restrict itself only once it can gain no privileges."""
+    call("prctl", SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)

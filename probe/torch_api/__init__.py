@@ -2,7 +2,9 @@
 
 # ruff: noqa: F401
 from .autograd import (
+    DefaultHooks,
     Node,
+    OpenHooks,
     has_hooked_tensors,
     hides_saved_tensors,
     holds_saved_tensors,
@@ -15,6 +17,8 @@ from .autograd import (
     running_node,
     saved_by,
     saved_unchecked,
+    wrap_checkpoint_hooks,
+    wrap_own_hooks,
 )
 from .compiler import (
     before_compiled_code,
@@ -43,8 +47,8 @@ from .devices import (
     pin_cudnn,
 )
 from .dispatching import DISPATCH, dispatcher
+from .distributed import replace_reducer, trained_as, watch_gathering
 from .files import map_archive_paths
-from .hooks import DefaultHooks, OpenHooks, wrap_checkpoint_hooks, wrap_own_hooks
 from .modes import (
     aside,
     has_dispatch_mode,
@@ -62,9 +66,7 @@ from .modes import (
     unobserved,
     watch_jvp,
 )
-from .ranks import replace_reducer
 from .references import ByIdentity, Reference, allow_swaps, strongly, weakly
-from .sharding import trained_as, watch_gathering
 from .tensors import (
     ByStorage,
     address,

@@ -11,7 +11,7 @@ import pytest
 from harness import contents, write
 from surface import FAULTY, MENDED, cli
 
-from safegrad.source.replacing import JOURNAL, recover, replace_files
+from safegrad.source.writing import JOURNAL, recover, replace_files
 
 NAMES = ("a.py", "b.py", "models/c.py")
 OLD = dict.fromkeys(NAMES, FAULTY.encode())

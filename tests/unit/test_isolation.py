@@ -3,8 +3,8 @@
 import pytest
 from harness import write
 
-from safegrad.probe.isolation import addresses, seatbelt
-from safegrad.probe.isolation.programs import refused_part
+from safegrad.probe.isolation import addresses, sandboxes
+from safegrad.probe.isolation.unconfined import refused_part
 from safegrad.probe.isolation.writable import existing_entries
 from safegrad.probe.protocol import PLAN_VARIABLE
 from safegrad.verification.running import environment
@@ -87,7 +87,7 @@ def test_a_folder_stands_for_its_files_once_there_are_too_many(tmp_path):
 
 def test_seatbelts_profile_denies_what_a_cache_holds_after_allowing_the_cache(tmp_path):
     write(tmp_path, {'a"b': ""})
-    assert seatbelt.profile(["/scratch"], [str(tmp_path)], allows_network=True).splitlines()[2:] == [
+    assert sandboxes.seatbelt_profile(["/scratch"], [str(tmp_path)], allows_network=True).splitlines()[2:] == [
         "(deny file-write*)",
         '(allow file-write* (subpath "/scratch"))',
         f'(allow file-write* (subpath "{tmp_path}"))',

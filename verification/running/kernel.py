@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ...source.cells import Cells
 from ...source.errors import InputError
+from ...source.notebook import Cells
 from ...source.text import Sources
 from .environment import usual_kernels
 from .runner import Order, Runner

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import asyncio
 import inspect
+import random
 import sys
 from collections.abc import Iterator
 from types import CodeType
@@ -20,11 +21,8 @@ from ...session import Session
 from ...torch_api.leftovers import cut_off, run_eagerly
 from ..isolated_run import IsolatedRun
 from ..server import Request
-from . import definitions, descriptors
-from .description import Kernel
-from .holdings import Holdings
-from .origins import call_where_built
-from .randomness import RandomStreams
+from . import definitions, sharing
+from .holdings import Holdings, Kernel, call_where_built
 
 IMPORTED = (
     (torch.utils.checkpoint, "checkpoint"),
@@ -33,8 +31,22 @@ IMPORTED = (
 )
 
 
+class RandomStreams:
+    def __init__(self) -> None:
+        self.python = random.getstate()
+        self.torch = torch.get_rng_state()
+        numpy = sys.modules.get("numpy.random")
+        self.numpy = numpy.get_state(legacy=False) if numpy else None
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        torch.set_rng_state(self.torch)
+        if self.numpy is not None:
+            sys.modules["numpy.random"].set_state(self.numpy)
+
+
 class CellRuns:
-    def __init__(self, kernel: Kernel, streams: RandomStreams, files: list[descriptors.OpenFile]) -> None:
+    def __init__(self, kernel: Kernel, streams: RandomStreams, files: list[sharing.OpenFile]) -> None:
         self.kernel = kernel
         self.streams = streams
         self.files = files
@@ -43,7 +55,7 @@ class CellRuns:
 
     def launch(self, plan: Plan, request: Request) -> None:
         places.floor = sys._getframe()
-        descriptors.reopen(self.files, plan)
+        sharing.reopen(self.files, plan)
         if plan["aids"]:
             self._prepare_observation()
         run = IsolatedRun(plan)

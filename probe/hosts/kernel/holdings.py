@@ -1,10 +1,13 @@
-"""Finds the torch objects that a cell can reach. A kernel also keeps many that the cell has nothing to do with."""
+"""Finds the torch objects of a kernel that a cell can reach, and the lines that built its optimizers."""
 
 from __future__ import annotations
 
+import ast
 import gc
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,11 +15,22 @@ import torch
 
 from ...torch_api.leftovers import leads_to_spent_node, take_workers
 from .definitions import nested_code
-from .description import Kernel
 
 MOST_OBJECTS = 1_000_000  # searched from one variable
 TRAINED = (torch.nn.Module, torch.optim.Optimizer)
 SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+
+STAND_IN = "__safegrad_built__"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    namespace: dict[str, Any]
+    filenames: Mapping[int, str]  # what IPython calls the code of each earlier cell
+    reads: Collection[str]  # the variables that the cell takes from earlier ones
+    flags: int  # for `compile`: the `__future__` imports so far
+    own_files: Collection[str]  # those that IPython keeps open, and that no run needs
+    leave: Callable[[], None]  # cuts a fork off from the front end, and from whatever watches the kernel
 
 
 class Holdings:
@@ -69,3 +83,31 @@ class Holdings:
             for code in nested_code(function.__code__):
                 used += [self.namespace.get(name) for name in code.co_names]
         return used
+
+
+def call_where_built(
+    adopt: Callable[[Any], None], namespace: dict[str, Any], statements: Iterable[tuple[str, ast.stmt]]
+) -> None:
+    """Calls `adopt` with each optimizer that a variable holds, from code that stands where it was assigned.
+
+    `statements` are those of the earlier cells, the latest first, each with the name of its file.
+    """
+    optimizers = {name: value for name, value in namespace.items() if issubclass(type(value), torch.optim.Optimizer)}
+    # IPython's names for results are never assigned.
+    waiting = {name for name in optimizers if not name.startswith("_")}
+    for filename, statement in statements if waiting else ():
+        if not isinstance(statement, ast.Assign):
+            continue
+        names = waiting & {target.id for target in statement.targets if isinstance(target, ast.Name)}
+        for name in names:
+            _call_from(filename, statement.value, partial(adopt, optimizers[name]))
+        waiting -= names
+        if not waiting:
+            return
+
+
+def _call_from(filename: str, node: ast.expr, function: Callable[[], None]) -> None:
+    """The probe takes each place from the running frames."""
+    name = ast.copy_location(ast.Name(STAND_IN, ast.Load()), node)
+    call = ast.copy_location(ast.Call(name, [], []), node)
+    eval(compile(ast.Expression(call), filename, "eval"), {STAND_IN: function})

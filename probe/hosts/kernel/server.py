@@ -20,10 +20,9 @@ from ...isolation import gates
 from ...patches import Patches
 from ...recording.recorder import is_rank
 from ..server import answer_requests, ask_in_a_fork
-from . import descriptors, memory
-from .cell_run import CellRuns
-from .description import Kernel
-from .randomness import RandomStreams
+from . import sharing
+from .cell_run import CellRuns, RandomStreams
+from .holdings import Kernel
 
 ACCELERATORS = ("cuda", "xpu")
 NO_BACKWARD = "autograd has started its threads for a GPU, and torch runs no backward in a fork after that"
@@ -73,8 +72,8 @@ def _serve(
         # The kernel's garbage is the kernel's to finalize.
         gc.disable()
         _leave_process_duties()
-        files = descriptors.disconnect(answers.fileno(), kernel.own_files)
-        memory.unshare()
+        files = sharing.disconnect(answers.fileno(), kernel.own_files)
+        sharing.unshare_memory()
         _keep_to_one_thread()
         kernel.leave()
         _use_plain_streams()

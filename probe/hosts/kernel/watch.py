@@ -14,8 +14,7 @@ from ...protocol import LIVE_VARIABLE, PLAN_VARIABLE, Incident
 from ..live.stint import Stint
 from ..live.watch import LiveWatch
 from .definitions import as_run
-from .holdings import TRAINED
-from .origins import call_where_built
+from .holdings import TRAINED, call_where_built
 
 
 def is_watched() -> bool:

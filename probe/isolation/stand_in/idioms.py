@@ -16,8 +16,7 @@ from ... import torch_api
 from ...imports import after_import
 from ...patches import Patches
 from ...threads import Threads
-from .names import CURRENT, gpu_named, on_cpu
-from .placement import HOST, Placement
+from .placement import CURRENT, HOST, Placement, gpu_named, on_cpu
 
 NAME = "CPU in place of CUDA"
 CAPABILITY = (8, 0)
@@ -120,23 +119,23 @@ def _make_tensors(patches: Patches, placement: Placement) -> None:
         patches.replace(torch.cuda, name, CudaType(name, (), {"__module__": "torch.cuda"}))
 
 
-class Event:
+class CudaEvent:
     def __init__(self, *_: Any, **__: Any) -> None:
         self.seconds = 0.0
 
     def record(self, stream: Any = None) -> None:
         self.seconds = time.perf_counter()
 
-    def elapsed_time(self, end: Event) -> float:
+    def elapsed_time(self, end: CudaEvent) -> float:
         return (end.seconds - self.seconds) * 1000
 
     query = _answering(True)
     wait = synchronize = _answering(None)
 
 
-class Stream:
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
+class CudaStream:
+    def record_event(self, event: CudaEvent | None = None) -> CudaEvent:
+        event = event or CudaEvent()
         event.record()
         return event
 
@@ -146,9 +145,9 @@ class Stream:
 
 def _run_in_order(patches: Patches) -> None:
     """The CPU has done each operation when it returns, so there is nothing to wait for."""
-    patches.replace(torch.cuda, "Event", Event)
+    patches.replace(torch.cuda, "Event", CudaEvent)
     for name in ("Stream", "stream", "current_stream", "default_stream"):
-        patches.replace(torch.cuda, name, Stream)
+        patches.replace(torch.cuda, name, CudaStream)
 
 
 def _take_device_types(patches: Patches) -> None:

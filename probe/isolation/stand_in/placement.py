@@ -1,6 +1,8 @@
 """Knows which tensors would be on which GPU, so that a move copies exactly when it would there.
 
 A copy too many hides a write to a saved tensor. One too few makes a reused staging buffer look like such a write.
+
+A GPU is spelled as a CPU with an index: `cuda:1` becomes `cpu:1`, which torch takes for the CPU.
 """
 
 from __future__ import annotations
@@ -16,11 +18,33 @@ from torch.overrides import TorchFunctionMode
 from ... import places, torch_api
 from ...blame import OURS
 from ...log.history import tensors_in
-from .names import CURRENT, gpu_named, on_cpu
+
+# The index that stands for a bare `cuda`, which is whichever GPU is the current one.
+CURRENT = 127
 
 HOST = -1  # in place of a GPU's index
 MOVES = frozenset(("to", "cpu", "type", "type_as", "as_tensor"))
 MODULE_FILE = os.path.join("nn", "modules", "module.py")
+
+
+def gpu_named(device: Any) -> int | None:
+    """The index of the GPU that a device argument names. None for any other device, or any other value."""
+    if type(device) is int:
+        return device
+    if isinstance(device, torch.device):
+        kind, index = device.type, device.index
+    elif isinstance(device, str):
+        kind, _, digits = device.partition(":")
+        index = int(digits) if digits.isdigit() else None
+    else:
+        return None
+    if kind == "cuda":
+        return CURRENT if index is None else index
+    return index if kind == "cpu" else None
+
+
+def on_cpu(device: Any) -> Any:
+    return device if gpu_named(device) is None else "cpu"
 
 
 class Placement(TorchFunctionMode):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from .names import CURRENT
+from .placement import CURRENT
 
 CUDA = re.compile(r"cuda(?::(\d+))?")
 # These take "cuda" as a word, and not as a place for a tensor.

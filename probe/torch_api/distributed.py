@@ -1,4 +1,4 @@
-"""FSDP2, whose graphs lead to gathered copies of the weights that the optimizer holds."""
+"""DistributedDataParallel's reducer, and FSDP2, whose graphs lead to gathered copies of the optimizer's weights."""
 
 from __future__ import annotations
 
@@ -17,6 +17,30 @@ from .training import call_after
 MODULES = ("torch.distributed.fsdp._fully_shard._fsdp_param", "torch.distributed._composable.fsdp._fsdp_param")
 # FSDP's own object for each gathered weight, by that weight's id.
 _keepers: dict[int, Callable[[], Any]] = {}
+
+
+class _IdleReducer:
+    """The real one's hooks do nothing in a backward that it was not prepared for."""
+
+    def __init__(self, reducer: Any) -> None:
+        self.reducer = reducer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.reducer, name)
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        pass
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+
+def replace_reducer(wrapper: Any) -> None:
+    """The wrapper goes on broadcasting its buffers, and leaves each rank its own gradients."""
+    wrapper.reducer = _IdleReducer(wrapper.reducer)
+    # Either would make the forward pass add a node that calls the reducer.
+    wrapper.static_graph = False
+    wrapper.find_unused_parameters = False
 
 
 def watch_gathering(patches: Patches) -> None:

@@ -1,19 +1,37 @@
-"""Gives a run a view of its own: one in which the file systems are read-only, and the only network is a new loopback.
+"""Has the operating system itself refuse a run's writes outside some folders. `confinement` chooses among these means.
 
-It serves a Linux that is too old for the monitor. It needs root, or a system that lets users make namespaces.
+- Landlock needs Linux 5.19.
+- Namespaces make the file systems read-only, and leave a new loopback as the only network. They serve a Linux that is
+  too old for the monitor, and need root, or a system that lets users make them.
+- Seatbelt is the sandbox of macOS. It also refuses connections to other machines.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import errno
 import fcntl
 import os
 import re
 import socket
 import struct
 
-from .libc import call
+from .system_calls import call, give_up_privileges
 from .writable import existing_entries, is_kernels, is_within_any
+
+# System calls, for which libc has no functions.
+CREATE_RULESET = 444
+ADD_RULE = 445
+RESTRICT_SELF = 446
+
+# From linux/landlock.h.
+PATH_BENEATH = 1
+ASK_VERSION = 1
+WRITE_FILE = 1 << 1
+CHANGE_ENTRIES = 0b111111111 << 4  # removing or making any kind of entry
+MOVE = 1 << 13  # since version 2
+TRUNCATE = 1 << 14  # since version 3
 
 # From linux/sched.h.
 NEW_MOUNTS = 0x00020000
@@ -31,6 +49,28 @@ OPTIONS = {"nosuid": 1 << 1, "nodev": 1 << 2, "noexec": 1 << 3, "nosymfollow": 1
 SET_INTERFACE_FLAGS = 0x8914
 UP = 1
 MOST_MOUNTS = 2000  # for the files that the caches hold
+
+MOST_RULES = 200  # for the files that the caches hold: a profile has a small limit on its size
+
+
+def restrict_by_landlock(writable: list[str]) -> None:
+    """From now on, this process and its children write only below these folders."""
+    version = call("syscall", CREATE_RULESET, None, 0, ASK_VERSION)
+    if version < 2:
+        raise OSError(errno.ENOSYS, "Landlock 1 refuses every move between folders, even in scratch space")
+    rights = WRITE_FILE | CHANGE_ENTRIES | MOVE
+    if version >= 3:
+        rights |= TRUNCATE
+
+    ruleset = call("syscall", CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
+    for folder in filter(os.path.isdir, writable):
+        handle = os.open(folder, os.O_PATH)
+        call("syscall", ADD_RULE, ruleset, PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
+        os.close(handle)
+
+    give_up_privileges()
+    call("syscall", RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
 
 
 def make_read_only(writable: list[str], caches: list[str]) -> None:
@@ -107,3 +147,26 @@ def _mounts() -> dict[str, list[str]]:
 def _unescaped(path: bytes) -> str:
     """The kernel writes a space in octal."""
     return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda digits: bytes([int(digits[1], 8)]), path))
+
+
+def restrict_by_seatbelt(writable: list[str], caches: list[str], allows_network: bool) -> None:
+    """From now on, for this process and its children."""
+    message = ctypes.c_char_p()
+    text = seatbelt_profile(writable, caches, allows_network)
+    if ctypes.CDLL(None).sandbox_init(os.fsencode(text), ctypes.c_uint64(0), ctypes.byref(message)):
+        raise OSError(f"sandbox_init: {os.fsdecode(message.value or b'')}")
+
+
+def seatbelt_profile(writable: list[str], caches: list[str], allows_network: bool) -> str:
+    """Of two rules that match, the later one holds."""
+    rules = ["(version 1)", "(allow default)", "(deny file-write*)"]
+    rules += [f"(allow file-write* {_below(folder)})" for folder in (*writable, *caches)]
+    rules += [f"(deny file-write* {_below(path)})" for path in existing_entries(caches, writable, MOST_RULES)]
+    if not allows_network:
+        rules += ['(deny network-outbound (remote ip "*:*"))', '(allow network-outbound (remote ip "localhost:*"))']
+    return "\n".join(rules)
+
+
+def _below(path: str) -> str:
+    escaped = path.replace("\\", "\\\\").replace('"', '\\"')
+    return f'(subpath "{escaped}")'
