@@ -107,7 +107,7 @@ def _names(expression: str) -> list[str]:
 
 
 def _in_reach(holder: Holder, statements: list[Statement], project: Project) -> list[Statement]:
-    """Any statement may name an attribute. A variable belongs to the scope of its frame, or to the module."""
+    """The statements that can name the holder: all for an attribute, and those of its own scope for a variable."""
     if len(_names(holder.expression)) > 1:
         return statements
     for syntax, node in project.find([holder.span]):
@@ -140,7 +140,7 @@ def _handovers(holder: Holder, statements: list[Statement], project: Project) ->
 
 
 def _loop_body(syntax: Syntax, node: ast.AST, statements: list[Statement]) -> list[Statement]:
-    """Of the innermost loop around a node, in the order of the source."""
+    """The statements of the innermost loop around a node, in the order of the source."""
     loop = next((each for each in syntax.ancestors(node) if isinstance(each, Loop)), None)
     return sorted((each for each in statements if loop in each.loops), key=lambda each: each.line)
 
@@ -154,7 +154,10 @@ def _is_reset(statement: Statement) -> bool:
 
 
 def _is_growth(statement: Statement) -> bool:
-    """A list that is never emptied is no state. Detached, it would still grow."""
+    """Whether it is like `history.append(h)`.
+
+    That is no carried state: with `h` detached, the list would still grow.
+    """
     return isinstance(statement.node, ast.Expr) and not statement.calls.isdisjoint(GROWING)
 
 
@@ -188,7 +191,7 @@ def _last_before_or_at(uses: list[Span], span: Span) -> Span:
 
 
 def compiled_findings(incident: Incident, sources: Sources) -> list[Finding]:
-    """The functions that the error passed through inside the compiled code are searched, outermost first."""
+    """Finds a `jvp`, `backward` or `step` in the compiled functions of the traceback, outermost first."""
     inside = list(Project(sources).find(map(span_of, incident["compiled_stack"])))
     functions = [(syntax, scope) for syntax, node in inside if isinstance(scope := syntax.scope(node), Function)]
     for syntax, function in reversed(functions):

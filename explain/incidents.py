@@ -39,7 +39,7 @@ class Explanation:
 
 
 def explained(incident: Incident, sources: Sources, settings: Settings) -> Explanation | None:
-    """None if the user ignores it."""
+    """The findings behind an incident, and an edit to suggest. None if the user's settings ignore them."""
     failure = incident["failure"]
     found = [with_sites(finding, sources) for finding in findings_for(sources, incident["faults"], None)]
     is_guess = False
@@ -63,7 +63,7 @@ def explained(incident: Incident, sources: Sources, settings: Settings) -> Expla
 
 
 def _untraced(incident: Incident, failure: Failure, sources: Sources) -> list[Finding]:
-    """The firmest evidence comes first."""
+    """The findings for a crash in a step that was not traced, from the firmest evidence that there is."""
     post_mortem = incident["post_mortem"]
     if post_mortem and (carried := carried_state(post_mortem, failure, sources)):
         return [with_sites(finding, sources) for finding in carried]
@@ -100,14 +100,17 @@ def _from_source(failure: Failure, is_compiled: bool, sources: Sources) -> list[
 
 
 def _is_raised_at_the_fault(failure: Failure) -> bool:
-    """A backward may raise the error of a write too, as one that adds to an expanded gradient does."""
+    """Whether the line that raised is itself the fault, as `weight += 1` on a leaf is.
+
+    `loss.backward()` can raise the same errors, as when it adds to an expanded gradient, and is then not the cause.
+    """
     if failure["kind"] == OTHER or SYMPTOMS[failure["kind"]].located_by[0] not in ("written", "used"):
         return False
     return not any(".backward(" in linecache.getline(path, line) for path, line, *_ in failure["stack"][:1])
 
 
 def _from_exception(failure: Failure, sources: Sources) -> list[Finding]:
-    """Many errors are raised by the very operation that is at fault."""
+    """A finding made from the traceback alone, for when nothing else explains the crash."""
     kind = COMPILED_ONLY if failure["kind"] == OTHER else failure["kind"]
     stacks: dict[Role, Stack] = {"raised": failure["stack"]}
     if _is_raised_at_the_fault(failure):

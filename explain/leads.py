@@ -77,7 +77,10 @@ def _spans(finding: Finding) -> Iterator[Span]:
 
 
 def _agrees(finding: Finding, frames: Sequence[Placed]) -> bool:
-    """A finding that names no backward, such as a Function's, can be behind any of them."""
+    """Whether a finding names one of the traceback's lines.
+
+    One that names no backward, write or use, such as a fault in a Function's `backward`, fits any traceback.
+    """
     lines = [Span(frame.file.path, frame.line, -1, frame.line, -1) for frame in frames if frame.line]
     if not lines or not (finding.stack("read") or finding.stack("written") or finding.stack("used")):
         return True
@@ -137,7 +140,7 @@ def from_guesses(scene: Scene, known: Iterable[Lead], most: int) -> list[Lead]:
 
 
 def distinct(leads: Iterable[Lead]) -> tuple[Lead, ...]:
-    """A line keeps one reason from the log, and one from elsewhere."""
+    """Drops repeated lines. Each keeps one reason from the log, and one from the source or a guess."""
     kept: dict[tuple[str, bool], Lead] = {}
     for lead in leads:
         kept.setdefault((lead.place, lead.basis == "log"), lead)

@@ -56,7 +56,7 @@ def _operands(syntax: Syntax, node: ast.AST, positions: list[int]) -> tuple[Site
 
 
 def _held_reads(finding: Finding, project: Project) -> Iterator[Site]:
-    """The names, on the way to the use of an old value, that held it at its own backward."""
+    """The expressions that read an old value, such as `state` in `rnn(x, state)`, each with its containers."""
     for syntax, node in project.find(finding.stack("used")):
         for read in ast.walk(node):
             owners = owners_of(read, list(finding.holders)) if isinstance(read, ast.expr) else {}
@@ -69,13 +69,16 @@ def _held_reads(finding: Finding, project: Project) -> Iterator[Site]:
 
 
 def _is_read_by_field(syntax: Syntax, read: ast.AST) -> bool:
-    """As a named tuple is."""
+    """Whether it is read like a named tuple, as `state` is in `state.h`."""
     member = syntax.parents[read]
     return isinstance(member, ast.Attribute) and getattr(syntax.parents[member], "func", None) is not member
 
 
 def _layout(subscripts: list[str]) -> Any:
-    """From the first character of each. A sequence of tensors is taken for a tuple, and one of those for a list."""
+    """The containers around a tensor, from the first character of each subscript that leads to it.
+
+    `state[0]` is taken for a tuple, `state[0][1]` for a list of tuples, and `state["h"]` for a dict.
+    """
     if not subscripts:
         return "tensor"
     first, *inner = subscripts

@@ -26,7 +26,7 @@ class Suggestion:
 
 
 def suggestion(findings: Sequence[Finding], sources: Sources, is_guess: bool) -> Suggestion | None:
-    """For the first finding, and for those others that need an edit of the same kind."""
+    """The likeliest edit for the first finding, together with the same edit for any other finding that needs it."""
     found = _likeliest_edits(findings[0], sources, is_guess)
     if not found:
         return None
@@ -47,7 +47,7 @@ def suggestion(findings: Sequence[Finding], sources: Sources, is_guess: bool) ->
 
 
 def _elsewhere(first: Sources, others: list[tuple[Candidate, Sources]], sources: Sources) -> Iterator[str]:
-    """Without a second run, nothing tells which is right. So those that change other lines are named too."""
+    """The titles of the edits that change other lines. Without a second run, nothing tells which is right."""
     seen = {_place_of_edit(sources, first)}
     for candidate, patched in others:
         place = _place_of_edit(sources, patched)
@@ -57,13 +57,16 @@ def _elsewhere(first: Sources, others: list[tuple[Candidate, Sources]], sources:
 
 
 def _place_of_edit(sources: Sources, patched: Sources) -> str:
-    """Of its last part, since imports come first."""
+    """The place of an edit's last change. Its first may be only an import."""
     *_, last = hunks(sources, patched)
     return sources[last.path].place(last.old.start if last.old else neighbour_of(last, sources, patched))
 
 
 def _likeliest_edits(finding: Finding, sources: Sources, is_guess: bool) -> list[tuple[Candidate, Sources]]:
-    """`fix` lets the reading choose among the treatments of an old graph. Here, what the run has shown has to."""
+    """The edits for a finding, the likeliest first.
+
+    `fix` would run them to choose between `h.detach()` and computing `h` again. Here only the finding's facts can tell.
+    """
     if not _shows_enough(finding, is_guess):
         return []
     facts = finding.facts
@@ -73,7 +76,7 @@ def _likeliest_edits(finding: Finding, sources: Sources, is_guess: bool) -> list
 
 
 def _shows_enough(finding: Finding, is_guess: bool) -> bool:
-    """No edit is better than one that runs and trains nothing."""
+    """Whether enough is known to suggest an edit. A blind guess could make the program run and train nothing."""
     if finding.kind == OVERWRITTEN:
         return bool(finding.expressions("reads") or finding.expressions("results"))
     # Out of place, the update of a weight is lost.

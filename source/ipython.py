@@ -116,7 +116,10 @@ def _hide(lines: list[str], index: int) -> None:
 
 
 def _timed_code(line: str, is_in_function: bool) -> str | None:
-    """For a line with those that backslashes join to it. None unless it times Python code."""
+    """`%time f()` as `f()`, with the magic in a comment. None for a line that times no Python code.
+
+    `line` includes the lines that backslashes join to it.
+    """
     match = TIMED_LINE.fullmatch(line)
     if match is None:
         return None
@@ -138,7 +141,7 @@ def _timed_code(line: str, is_in_function: bool) -> str | None:
 
 
 def _are_assignments(statements: list[ast.stmt]) -> bool:
-    """Whether they bind a name. A loop cannot follow `class` on its line, and is left as it is."""
+    """Whether one of them binds a name, as `x = f()` does. A loop does not count: it cannot follow `class ...:`."""
     for statement in statements:
         if isinstance(statement, ast.Assign):
             parts = (node for target in statement.targets for node in ast.walk(target))

@@ -121,7 +121,10 @@ class Notebook(SourceFile):
         return jsontext.member(self.stored, self._cell_extents[cell - 1].start, "source")
 
     def parses(self) -> bool:
-        """An edit across cells can give a program that no notebook holds, and none can store."""
+        """Whether it parses cell by cell too.
+
+        An edit across two cells can give a program that no notebook could store.
+        """
         try:
             reloaded = program_of(self.path, self.cells)
         except InputError:
@@ -197,7 +200,7 @@ class Cells(Notebook):
 
     @cached_property
     def lines_run_earlier(self) -> frozenset[int]:
-        """Those of the plain statements at the top level of every cell but the last."""
+        """The lines of top-level assignments and calls in every cell but the last. A run does not repeat them."""
         last = self.extents[self.order[-1]]
         plain = (node for node in self.tree.body if isinstance(node, ast.Assign | ast.AnnAssign | ast.Expr))
         return frozenset(node.lineno for node in plain if node.lineno < last.start)

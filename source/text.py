@@ -203,7 +203,7 @@ def shown(path: Path) -> str:
 
 
 def is_too_large_to_parse(text: str) -> bool:
-    """The parser takes long to fill the memory, and leaves Python too little to go on with."""
+    """Whether parsing would exceed the limit on memory. Trying it would be slow, and leave Python unable to go on."""
     spare = _spare_bytes()
     if spare is None:
         return False

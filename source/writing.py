@@ -64,7 +64,7 @@ class _Change:
     new: str
 
     def stored(self, version: Version) -> Path:
-        """In the same folder, since a rename cannot cross file systems."""
+        """Where a version is kept: beside the file, since a rename cannot cross file systems."""
         name = _digest(os.fsencode(self.path.name))[:16]
         return self.path.with_name(f"{PREFIX}-{name}.{version}")
 
@@ -119,7 +119,10 @@ def _create(path: Path, data: bytes) -> None:
 
 
 def _put(change: _Change, version: Version) -> None:
-    """By a rename, so that no reader sees half a file. In place, where a rename would lose the owner or an ACL."""
+    """Moves a stored version into place by a rename, so that no reader sees half a file.
+
+    Where a rename would lose the owner or an ACL, it writes in place instead.
+    """
     stored = change.stored(version)
     # A hard link's twin may be a backup, or lie in an installer's cache.
     has_twin = change.path.stat().st_nlink > 1
@@ -203,7 +206,7 @@ def recover(files: Iterable[Path]) -> list[str]:
 
 
 def half_written(files: Iterable[Path]) -> list[str]:
-    """The same for a command that writes nothing, and so can only tell."""
+    """A message for each change that was cut off in these files' folders. Unlike `recover`, it changes nothing."""
     patches = {tuple(_under_way(folder)) for folder in {file.parent for file in files}}
     advice = "`safegrad fix` completes it or takes it back"
     return sorted(f"a patch to {_names(changes)} was cut off; {advice}" for changes in patches if changes)
@@ -247,7 +250,7 @@ def _under_way(folder: Path) -> list[_Change]:
 
 
 def _read_journal(folder: Path) -> list[_Change]:
-    """Nothing, if there is none or if it was itself cut off."""
+    """The changes that a folder's journal lists. Empty if it has no journal, or only part of one."""
     try:
         entries = json.loads((folder / JOURNAL).read_bytes())
         return [_Change(Path(os.path.normpath(folder / name)), str(old), str(new)) for name, old, new in entries]
@@ -271,7 +274,7 @@ def is_read_only(path: Path) -> bool:
 
 
 def copy_permissions(original: Path, copy: Path) -> bool:
-    """False if the copy could not be given them all, as only root may give a file away."""
+    """Copies the owner, mode and extended attributes. False if it cannot, as when only root could set that owner."""
     status = original.stat()
     try:
         os.chown(copy, status.st_uid, status.st_gid)
@@ -288,7 +291,7 @@ def copy_permissions(original: Path, copy: Path) -> bool:
 
 
 def _copy_attributes(original: Path, copy: Path) -> None:
-    """An ACL is one of them. A new file may have inherited its folder's, which the original lacks."""
+    """Copies extended attributes, such as an ACL, and removes any that the new file has inherited from its folder."""
     wanted = _attributes(original)
     present = _attributes(copy)
     for name in present.keys() - wanted.keys():

@@ -24,7 +24,7 @@ class CellNames:
 
 @lru_cache(maxsize=4096)
 def names_of(source: str) -> CellNames | None:
-    """None for a cell that does not parse."""
+    """The variables that a cell reads, binds and imports. None if it does not parse."""
     try:
         tree = parse(ipython.hidden(source))
     except SyntaxError:
@@ -47,7 +47,7 @@ def _read_in(statement: ast.stmt) -> Iterator[str]:
 
 
 def _bound_in(root: ast.AST) -> Iterator[str]:
-    """In the scope that holds it."""
+    """The names that a statement binds in its own scope, and not those inside its functions or comprehensions."""
     nodes = [root]
     for node in nodes:
         match node:
@@ -69,7 +69,7 @@ class Cell:
 
 
 def execution_counts(shell: Any) -> dict[str, int]:
-    """By the name of each cell's code."""
+    """Each cell's execution count, by the file name that IPython gave its code."""
     counts = {}
     for filename in list(linecache.cache):
         if label := shell.compile.format_code_name(filename):
@@ -78,7 +78,7 @@ def execution_counts(shell: Any) -> dict[str, int]:
 
 
 class CellHistory:
-    """It is read from IPython's own records, and so reaches back to before the extension was loaded."""
+    """The cells run so far. They come from IPython's records, and so include those before `%load_ext safegrad`."""
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
@@ -133,7 +133,7 @@ class CellHistory:
 
 
 def same_code(one: str, other: str) -> bool:
-    """But for comments on lines of their own, and blank lines."""
+    """Whether two cells are equal, apart from blank lines and lines that hold only a comment."""
     return _code_lines(one) == _code_lines(other)
 
 

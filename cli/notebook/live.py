@@ -60,7 +60,7 @@ class Live:
         self.watch = None
 
     def last_crash_of(self, source: str) -> list[Line]:
-        """Its explanation, if a cell with this code has crashed."""
+        """The explanation of the latest crash of a cell with this code, if there was one."""
         return next((lines for crashed, lines in reversed(self.crashes) if same_code(crashed, source)), [])
 
     def _before_cell(self, info: Any) -> None:
@@ -104,7 +104,7 @@ class Live:
                 show([*lines, ADVICE], sys.stderr)
 
     def _lines(self, incident: Incident) -> list[Line]:
-        """Empty if the user ignores the finding."""
+        """The explanation of an incident. Empty if the user's settings ignore its rule."""
         used = self._cells_of(incident)
         cells = Cells.of({cell.number: cell.source for cell in used})
         files, _ = load([Path(file) for file in self.watch.project_files() if os.path.isfile(file)])

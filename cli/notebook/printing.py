@@ -16,7 +16,7 @@ logger = logging.getLogger("safegrad")
 
 
 def show(lines: Iterable[Line | str], stream: TextIO | None = None) -> None:
-    """A place is a cell and a line, with no file."""
+    """Prints lines, with each place as `cell 2:3`, without the made-up name of the kernel's file."""
     styled = (Line(line) if isinstance(line, str) else line for line in lines)
     terminal.show(
         (line._replace(text=line.text.replace(f"{KERNEL_FILE}:", "")) for line in styled), stream or sys.stdout

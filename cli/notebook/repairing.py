@@ -187,7 +187,10 @@ def _diagnosis(sources: Sources, settings: Settings, last_crash: list[Line]) -> 
 
 
 def _mute(shell: Any) -> None:
-    """Only for a fork. Loggers and progress bars hold the streams themselves, so it is those that are changed."""
+    """Keeps a fork of the kernel from printing in the front end.
+
+    Loggers and progress bars hold on to the stream objects, so it changes those and not `sys.stdout`.
+    """
     if not hasattr(shell, "kernel"):
         # A terminal's streams are descriptors, which the fork has replaced.
         return

@@ -167,7 +167,7 @@ def verdict_texts(result: Result, sources: Sources) -> list[str]:
 
 
 def with_cells(line: str, sources: Sources) -> str:
-    """Runs know a notebook only as one program, and name its lines so."""
+    """Rewrites `train.ipynb:17` as `train.ipynb:cell 2:3`. A run numbers a notebook's lines as one program."""
 
     def in_cell(match: re.Match[str]) -> str:
         up_to_colon = line[: match.start(1) - 1]
@@ -289,7 +289,7 @@ def _joined(changes: tuple[Hunk, ...]) -> list[Hunk]:
 
 
 def _in_original(change: Hunk, result: Result, sources: Sources) -> Span:
-    """The patch for an earlier program may have moved its lines."""
+    """Where a change lies in the files as they were, before a patch for an earlier program moved their lines."""
     before, after = result.patch
     lines = change.old or [neighbour_of(change, before, after)]
     return span_before(Span(change.path, lines[0], -1, lines[-1], -1), sources, before)

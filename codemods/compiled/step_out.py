@@ -74,7 +74,7 @@ def _starts_at(function: ast.FunctionDef, line: int) -> bool:
 
 
 def _allow_graph_break(finding: Finding, syntax: Syntax, compiler: ast.expr) -> Iterator[Candidate]:
-    """Only for a function in which nothing would remain."""
+    """Drops `fullgraph=True`. Only for a function with no forward pass, such as one that only calls `opt.step()`."""
     if finding.expressions("modules"):
         return
     if isinstance(compiler, ast.Call) and keyword(compiler, "fullgraph"):

@@ -42,7 +42,7 @@ def command_of(log: Log, placed: Sequence[Placed], files: Sources, reach: Source
 
 
 def _parsing(files: Sources, reach: Sources) -> Sources:
-    """The script that imports the files in reach is not among them."""
+    """The files in reach, and those that may import them, since the training script may be one of the latter."""
     stems = {path.stem for path in reach}
     importing = [file for file in files.values() if any(stem in file.text for stem in stems)]
     return {**reach, **{file.path: file for file in importing[:100] if file.parses()}}

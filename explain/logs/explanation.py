@@ -100,7 +100,7 @@ def _is_wrapper(raised: Raised) -> bool:
 
 
 def _without_wrappers(exceptions: list[Raised]) -> tuple[Raised, ...]:
-    """Unless there is nothing else."""
+    """Drops the exceptions that only say that another process failed, unless there are no others."""
     real = [raised for raised in exceptions if not _is_wrapper(raised)]
     framed = [raised for raised in real if raised.frames]
     return tuple(framed or real or exceptions)
@@ -185,7 +185,7 @@ def _as_rule(diagnosis: Diagnosis, code: str) -> Diagnosis:
 
 
 def _changes(frames: Sequence[Placed]) -> Iterator[str]:
-    """One note for each file."""
+    """A note for each file that has changed since the log was written."""
     noted = set()
     for placed in frames:
         if placed.file.path in noted or (placed.line and not placed.has_moved):

@@ -45,7 +45,7 @@ def shown(address: Address) -> str:
 
 
 def number_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """None for a name."""
+    """The IP address that a host's text spells. None if it is a name, such as `example.org`."""
     try:
         number = ipaddress.ip_address(host)
     except ValueError:

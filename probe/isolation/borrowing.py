@@ -159,7 +159,7 @@ class Maps:
         borrowed_map = self._borrowed_map
 
         class PassesForMap(abc.ABCMeta):
-            """Most maps are still of the real class."""
+            """Makes `isinstance(m, mmap.mmap)` hold for ordinary maps too, which most still are."""
 
             def __instancecheck__(cls, instance: Any) -> bool:
                 return issubclass(type(instance), PlainMap if cls is Map else cls)

@@ -21,7 +21,7 @@ PATIENCE = 30.0  # seconds, with a trial
 
 
 def available(scratch: str) -> list[Means]:
-    """Each is tried, since a container or an administrator may forbid what the kernel has."""
+    """The means that work here. Each is tried, since a container or an administrator may forbid it."""
     if sys.platform == "darwin":
         return first_that_works(scratch, ["seatbelt"])
     if sys.platform != "linux":
@@ -50,7 +50,10 @@ def confine(plan: Plan, channel: socket.socket | None) -> None:
 
 
 def _cache_folders(plan: Plan) -> list[str]:
-    """The kernel can allow only a folder that exists. The monitor can guard the rest of the folder above it."""
+    """The folders to allow for the caches. The kernel can allow only a folder that exists.
+
+    For a missing one, the folder above it is allowed if the monitor can guard the rest of that. Otherwise it is made.
+    """
     if "monitor" in plan["confinement"]:
         return [cache if os.path.isdir(cache) else os.path.dirname(cache) for cache in plan["caches"]]
     for cache in plan["caches"]:
@@ -69,7 +72,10 @@ def first_that_works(scratch: str, *choices: list[Means]) -> list[Means]:
 
 
 def _monitor_works() -> bool:
-    """Linux 5.0 to 5.4 can pause a call but not let it go ahead, and some systems hide a child's memory."""
+    """Tries the monitor on one call.
+
+    Linux 5.0 to 5.4 can pause a call but not let it go ahead, and some systems hide a child's memory.
+    """
 
     def make_a_call() -> None:
         seccomp.submit(far_end)

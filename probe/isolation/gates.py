@@ -53,7 +53,7 @@ vars(real).update({name: _persistent(_ORIGINALS[name]) for name in _INTERRUPTIBL
 
 
 class Gate:
-    """No function, since a class that holds a built-in one does not expect a method."""
+    """Stands in for a built-in function. A Python function would not do: as a class's attribute, it gets `self`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)

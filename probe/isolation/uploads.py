@@ -41,7 +41,7 @@ class Uploads:
         self.trained_at = time.time()
 
     def note_hub(self, error: BaseException) -> None:
-        """An offline client tries no connection that could be noted."""
+        """Notes an error of the offline Hugging Face client as a refused connection, though it has tried none."""
         if any(map(_is_hubs, _chain(error))):
             self.notes.add("connection", HUB)
 
@@ -70,7 +70,7 @@ class Uploads:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """Libraries wrap a socket's error in their own."""
+    """An exception and its causes. Libraries wrap a socket's error in their own."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -83,7 +83,10 @@ def _is_hubs(error: BaseException) -> bool:
 
 
 def _may_be_refusal(error: BaseException) -> bool:
-    """A C library passes on only the text of the error, and another program only its exit code."""
+    """Whether an error may come from a refused connection.
+
+    A C library passes on only the text of such an error, and another program only its exit code.
+    """
     is_known = isinstance(error, (ConnectionRefusedError, socket.gaierror, subprocess.CalledProcessError))
     return is_known or _is_hubs(error) or "connection refused" in str(error).lower()
 

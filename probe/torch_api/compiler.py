@@ -18,7 +18,7 @@ DYNAMO = "torch._dynamo"
 
 
 def load_compiler() -> None:
-    """Real training never does: it takes a second and 70 MB, and makes Dynamo read its settings early."""
+    """Imports Dynamo. Not for real training: it takes a second and 70 MB, and Dynamo reads its settings early."""
     importlib.import_module(DYNAMO)
 
 
@@ -27,7 +27,7 @@ def when_compiler_loads(patches: Patches, callback: Callable[[], None]) -> None:
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Of no effect before the compiler is loaded."""
+    """The function, marked so that Dynamo does not trace it. Before Dynamo is loaded, this has no effect."""
     disable = getattr(sys.modules.get(DYNAMO), "disable", None)
     return disable(function) if disable else function
 

@@ -20,7 +20,7 @@ _keepers: dict[int, Callable[[], Any]] = {}
 
 
 class _IdleReducer:
-    """The real one's hooks do nothing in a backward that it was not prepared for."""
+    """Never prepares the real reducer for a backward, so that its hooks average no gradients."""
 
     def __init__(self, reducer: Any) -> None:
         self.reducer = reducer

@@ -50,7 +50,7 @@ def take_workers(loader: torch.utils.data.DataLoader[Any]) -> Any:
 
 
 def run_eagerly() -> None:
-    """Also what has been compiled already."""
+    """Turns compilation off, also for code that has been compiled already."""
     if hasattr(getattr(torch, "compiler", None), "set_stance"):  # since torch 2.6
         torch.compiler.set_stance("force_eager")
     else:

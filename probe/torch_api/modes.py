@@ -63,7 +63,7 @@ def top_mode() -> Any:
 
 
 def remove_mode(mode: Any) -> None:
-    """From wherever it is on this thread's stack, if it is there."""
+    """Takes a mode off this thread's stack, wherever it is on it."""
     above = []
     while is_entered(mode):
         above.append(torch.overrides._pop_mode())

@@ -26,7 +26,7 @@ def module_depth() -> int:
 
 
 def step_depth() -> int:
-    """How many optimizer steps are. One that raises calls no hook, so no count could tell."""
+    """How many optimizer steps are under way. It reads the stack, since a step that raises calls no closing hook."""
     return _depth_of(_STEP)
 
 

@@ -92,9 +92,9 @@ class CellRuns:
         session.recorder.state.schedulers.extend(self.holdings.schedulers)
 
     def _prepare_observation(self) -> None:
-        """No aid can bring back a graph that was spent before the run began.
+        """Detaches the tensors whose graphs an earlier cell has freed, since no run can bring those back.
 
-        The plain runs keep such a graph, so a patch still has to work from the kernel's true state.
+        Plain runs keep them as they are, so a patch still has to work from the kernel's true state.
         """
         for tensors in self.holdings.spent.values():
             for tensor in tensors:
@@ -102,7 +102,7 @@ class CellRuns:
         run_eagerly()
 
     def _swap_code(self, version: _Version, number: int) -> None:
-        """A function that keeps its code reports nothing, so no patch to it can be verified."""
+        """Gives an earlier cell's functions this version's code, so that they run the patch and are traced."""
         filename = self.kernel.filenames[number]
         if filename in self.functions:
             definitions.swap_code(self.functions[filename], filename, version.compiled(version.statements(number)))
@@ -126,14 +126,14 @@ class _Version:
         show_source(self.path, text)
 
     def statements(self, number: int) -> list[ast.stmt]:
-        """Parsed afresh, since a transform changes them."""
+        """A cell's statements. They are parsed afresh each time, since a transform changes them."""
         extent = self.cells[number]
         above = "\n" * (extent.start - 1)
         own = "\n".join(self.lines[extent.start - 1 : extent.stop - 1])
         return ast.parse(above + own, self.path).body
 
     def earlier_statements(self) -> Iterator[tuple[str, ast.stmt]]:
-        """The latest first."""
+        """The statements of every cell but the last, the latest first."""
         for number in reversed(list(self.cells)[:-1]):
             yield from ((self.path, statement) for statement in reversed(self.statements(number)))
 

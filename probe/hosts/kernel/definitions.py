@@ -22,7 +22,7 @@ CodeTable = dict[str, dict[int, list[CodeType]]]
 
 
 def live_functions(filenames: Collection[str]) -> dict[str, list[FunctionType]]:
-    """By the name of their cell's code. Methods and closures are among them."""
+    """The functions that still exist, methods and closures too, by the file name of their cell's code."""
     found = defaultdict(list)
     for thing in gc.get_objects():
         if type(thing) is FunctionType and thing.__code__.co_filename in filenames:
@@ -54,7 +54,7 @@ def swap_code(functions: Iterable[FunctionType], filename: str, version: CodeTyp
 
 
 def _counterpart(code: CodeType, old: CodeTable, new: CodeTable) -> CodeType | None:
-    """Namesakes, such as lambdas or a property's two methods, go by their order."""
+    """The same function in the new version. Those with one name, such as lambdas, are paired by their order."""
     before = old[_name(code)]
     after = new[_name(code)]
     if len(before) != len(after) or len(before.get(code.co_firstlineno, ())) != 1:

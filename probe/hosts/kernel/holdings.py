@@ -107,7 +107,7 @@ def call_where_built(
 
 
 def _call_from(filename: str, node: ast.expr, function: Callable[[], None]) -> None:
-    """The probe takes each place from the running frames."""
+    """Calls a function from a frame that stands at this node, since the probe takes each place from the frames."""
     name = ast.copy_location(ast.Name(STAND_IN, ast.Load()), node)
     call = ast.copy_location(ast.Call(name, [], []), node)
     eval(compile(ast.Expression(call), filename, "eval"), {STAND_IN: function})

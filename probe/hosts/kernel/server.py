@@ -67,7 +67,7 @@ def start(kernel: Kernel, variables: dict[str, str], scratch: str) -> tuple[int,
 def _serve(
     kernel: Kernel, streams: RandomStreams, variables: dict[str, str], scratch: str, answers: TextIO
 ) -> NoReturn:
-    """An exception that got out of here would start a second kernel."""
+    """Runs in the fork, and never returns: an exception that got out of here would start a second kernel."""
     try:
         # The kernel's garbage is the kernel's to finalize.
         gc.disable()
@@ -108,7 +108,7 @@ def _leave_process_duties() -> None:
 
 
 def _put_hub_offline() -> None:
-    """Its client has read the variable as it was imported."""
+    """The Hugging Face client read `HF_HUB_OFFLINE` when the kernel imported it, so its copy is set too."""
     constants = sys.modules.get("huggingface_hub.constants")
     if constants and os.environ.get("HF_HUB_OFFLINE") == "1":
         Patches().replace(constants, "HF_HUB_OFFLINE", True)

@@ -65,7 +65,7 @@ def _is_harmless(descriptor: int, mode: int) -> bool:
 
 
 def reopen(files: list[OpenFile], plan: Plan) -> None:
-    """What is written to them from now on goes to scratch space."""
+    """Opens the kernel's files again for one run. What is written to them from now on goes to scratch space."""
     for descriptor, flags, position in files:
         place = _link(descriptor)
         access = flags & os.O_ACCMODE
@@ -82,7 +82,10 @@ def reopen(files: list[OpenFile], plan: Plan) -> None:
 
 
 def _borrows(descriptor: int, plan: Plan) -> bool:
-    """A database or a memory map may be only read. If a write fails, the run is repeated with a copy."""
+    """Whether a file that is open for update can be opened read-only, with no copy.
+
+    A database or a memory map often is only read. If a write fails, the run is repeated with a copy.
+    """
     path = os.readlink(_link(descriptor))
     if is_updated(path, plan["updated"]) or not os.fstat(descriptor).st_size:
         return False
@@ -95,7 +98,7 @@ def _borrows(descriptor: int, plan: Plan) -> bool:
 
 
 def _link(descriptor: int) -> str:
-    """It also leads to a file that has been deleted."""
+    """The path by which to open a descriptor's file again. It works even if the file has been deleted."""
     return f"/proc/self/fd/{descriptor}"
 
 

@@ -39,7 +39,7 @@ class KernelWatch(LiveWatch):
             places.floor = None
 
     def project_files(self) -> list[str]:
-        """Those that the cells have imported."""
+        """The project's files that the cells have imported."""
         return places.loaded_project_files()
 
 
@@ -60,7 +60,7 @@ def _statements(filenames: list[str]) -> Iterator[tuple[str, ast.stmt]]:
 
 @functools.lru_cache(maxsize=1024)
 def _statements_of(filename: str) -> list[ast.stmt]:
-    """A cell's name follows from its text."""
+    """A cell's statements. They can be cached, since IPython names a cell's code after its text."""
     try:
         return as_run(filename).body
     except (SyntaxError, ValueError):
