@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import torch_api
+from .log.events import Log
 from .log.graph import Graph
 from .log.history import SELF_UPDATING, History, Operation, tensors_in
 from .log.ledger import Ledger
@@ -83,6 +84,7 @@ class Trace:
     violations: ViolationLog
     ledger: Ledger
     sleep: Sleep
+    log: Log = field(default_factory=Log)
     observers: list[Observer] = field(default_factory=list)
 
     @property

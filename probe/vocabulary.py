@@ -87,6 +87,7 @@ Fact = Literal[
     "holders",  # the expressions that name it
     "feeders",  # state behind it that is computed from its own past
     "reading",  # of a write to a leaf: "update", "copy" or "scratch"
+    "readings",  # the others that it has, each with its intervention, or None if no run can follow it
     "starves",  # detaching the value would leave an optimizer's weight untrained
     "compiler",  # "compile", "fullgraph", "aot_function" or "aot_module"
     "definition",  # where the compiled function begins

@@ -80,7 +80,7 @@ class Examination:
         found = survey(self.base, self.oracles, self.wishes)
         if not found.violations:
             return replace(self, survey=found)
-        references = (found.reference or Reference("original", self.base), *found.alternatives)
+        references = (found.reference or Reference("original", self.base), *found.others, *found.alternatives)
         return Examination(self.original, self.base, references, survey=found, wishes=self.wishes)
 
     @property
@@ -150,7 +150,7 @@ def _examine(original: Experiment, oracles: Families, reach: int, announce: Anno
             return Examination(original, base, references, difference.text, oracles)
 
     found = survey(base, oracles, wishes)
-    references = (found.reference or Reference("original", base), *found.alternatives)
+    references = (found.reference or Reference("original", base), *found.others, *found.alternatives)
     examination = Examination(original, base, references, survey=found)
     announce(examination)
     return examination

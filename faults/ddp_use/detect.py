@@ -16,13 +16,14 @@ from ...probe.log.graph import Graph, is_leaf, leaf_of
 from ...probe.log.history import mark_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.tracing.violation_log import When
+from ...probe.tracing.violation_log import PROVEN, Judgement, When
 from ...probe.vocabulary import Fact, Kind, Role
 from .rule import AVERAGE, BYPASSED, READY_TWICE, THAWED, UNUSED
 
 COLLECTIVES = frozenset(("all_reduce", "all_reduce_coalesced", "broadcast", "reduce"))
 JOINS = frozenset(("cat", "concat", "stack", "flatten_dense_tensors"))
 MOST_NAMES = 3
+MAY_AVERAGE_LATER = Judgement("open", "the program may average the weights by hand at a later step, as local SGD does")
 
 Suspicion = tuple[Kind, dict[Role, places.Frames], list[str], When]
 
@@ -157,8 +158,9 @@ class Wrappers(Observer):
                 self._report(UNUSED, wrapper, {}, wrapper.unused)
 
     def _report_consumed(self, wrapper: Wrapper) -> None:
+        goes_on = self.faults.record["stopped"] or self.trace.is_live
         for kind, stacks, names, when in wrapper.consumed.values():
-            self._report(kind, wrapper, stacks, names, when)
+            self._report(kind, wrapper, stacks, names, when, MAY_AVERAGE_LATER if goes_on else PROVEN)
 
     def _report(
         self,
@@ -167,15 +169,15 @@ class Wrappers(Observer):
         stacks: dict[Role, places.Frames],
         names: list[str],
         when: When | None = None,
+        judgement: Judgement = PROVEN,
     ) -> None:
         facts: dict[Fact, Any] = {}
         if names:
             more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
             facts["detail"] = "they are " + ", ".join(f"`{name}`" for name in names[:MOST_NAMES]) + more
         cure = (AVERAGE, places.name_of_line(wrapper.frames))
-        self.violations.add(
-            kind, cure, {"wrapped": wrapper.frames, **stacks}, facts=facts, when=when, place=id(wrapper)
-        )
+        stacks = {"wrapped": wrapper.frames, **stacks}
+        self.violations.add(kind, cure, stacks, None, facts, judgement, when, place=id(wrapper))
 
 
 def _names(wrapper: Wrapper, weights: set[int]) -> list[str]:

@@ -1,40 +1,58 @@
-"""The reference is the run with the accounting put right."""
+"""The clearing moves, or the step moves, or the step is another optimizer's. Where those train differently, ask."""
 
-import ast
 from dataclasses import replace
 
-from ...analysis.syntax import Loop
-from ...codemods.candidate import Project
 from ...probe.protocol import Violation
+from ...verification.comparing.compare import compare
 from ...verification.readings.family import Readings
-from ...verification.readings.references import Doubt
+from ...verification.readings.references import Doubt, Flaw
 from ...verification.readings.remedies import Remedy, remedy_by_cures
 from ...verification.running.experiments import Experiment
-from ..diagnosis import span_of
-from .rule import UNCLEARED
+from .rule import ACCUMULATE, OTHER_OPTIMIZER, STEP_EACH
 
-MAY_ACCUMULATE = "the loop clears its gradients on some turns, so the step may be meant to wait for those turns too"
+# What speaks for each of the other readings, and what against it.
+DOUBTS = {
+    STEP_EACH: (
+        "each backward has a `zero_grad` of its own, so it may be meant to have a step of its own too",
+        "those backward passes may be meant to add up to one step",
+    ),
+    ACCUMULATE: (
+        "the loop clears its gradients on some turns, so the step may be meant to wait for those turns too",
+        "each of those steps may be meant, and only a `zero_grad` be missing",
+    ),
+    OTHER_OPTIMIZER: (
+        "those gradients also reach an optimizer that never steps, and this step may be meant for that one",
+        "the step may be the right optimizer's, and only the clearing be wrong",
+    ),
+}
 
 
 class LoopOrderReadings(Readings):
     def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:
-        remedy = remedy_by_cures(before, suspects)
-        project = Project(before.sources)
-        if any(suspect["kind"] == UNCLEARED and _clears_on_some_turns(suspect, project) for suspect in suspects):
-            return replace(remedy, doubts=(*remedy.doubts, Doubt(MAY_ACCUMULATE)))
-        return remedy
+        usual = remedy_by_cures(before, suspects)
+        doubts = list(usual.doubts)
+        others = []
+        for name, (for_it, against_it) in DOUBTS.items():
+            if not any(name in suspect["facts"]["readings"] for suspect in suspects):
+                continue
+            cures = [suspect["facts"]["readings"].get(name, suspect["cure"]) for suspect in suspects]
+            if None in cures:
+                # No run can follow it, so nothing rules it out.
+                doubts.append(Doubt(for_it))
+                continue
+            other = _followed(before, usual, name, cures)
+            if other.flaw or compare(usual.experiment.run, other.experiment.run).difference:
+                doubts.append(Doubt(for_it))
+                others.append(replace(other, doubts=(Doubt(against_it),)))
+        return replace(usual, doubts=tuple(doubts), others=tuple(others))
 
 
-def _clears_on_some_turns(violation: Violation, project: Project) -> bool:
-    """Whether the `zero_grad` that ran last stands under a condition, in the loop that steps."""
-    steps = [span_of(place) for place in violation["stacks"]["step"]]
-    for syntax, node in project.find(map(span_of, violation["stacks"].get("cleared", []))):
-        for ancestor in syntax.ancestors(node):
-            if isinstance(ancestor, Loop):
-                break
-            if isinstance(ancestor, ast.If) and not any(map(syntax.span(ancestor).contains, steps)):
-                return True
-    return False
+def _followed(before: Experiment, usual: Remedy, name: str, cures: list[str]) -> Remedy:
+    experiment = before.varied(cures=before.setup.cures.union(cures))
+    flaw = None
+    if not experiment.run.succeeded:
+        flaw = Flaw("evidence", f"with it, the program {experiment.run.problem}")
+    return Remedy(usual.violations, experiment, flaw=flaw, reading=name)
 
 
 READINGS = LoopOrderReadings()

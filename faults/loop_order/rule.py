@@ -9,6 +9,11 @@ EARLY_STEP = Kind("early-step")
 IDLE_CLIP = Kind("idle-clip")
 SCALED_CLIP = Kind("scaled-clip")
 
+# The readings in which the step is at fault, as `--prefer` names them.
+STEP_EACH = "step-each"
+ACCUMULATE = "accumulate"
+OTHER_OPTIMIZER = "other-optimizer"
+
 _ZERO = "opt.zero_grad()"
 _BACKWARD = "net(x).square().sum().backward()"
 _CLIP = "torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)"
@@ -24,7 +29,8 @@ SG751 = Rule(
     name="gradient consumed by several steps",
     explanation=(
         "Nothing clears the gradients between two steps, so each step takes the sum of all before it. The fix calls "
-        "`zero_grad`. Gradients that the program clears, scales or replaces by hand are left alone."
+        "`zero_grad`. If the loop does clear on some turns, the step may be meant to wait for those, and safegrad "
+        "asks. Gradients that the program clears, scales or replaces by hand are left alone."
     ),
     before=_loop(_BACKWARD, _STEP),
     after=_loop(_ZERO, _BACKWARD, _STEP),
@@ -33,7 +39,7 @@ SG751 = Rule(
             UNCLEARED,
             headline="{} consumes the last step's gradients again, since nothing clears them",
             located_by=("step",),
-            codemods=("loops.clear_gradients",),
+            codemods=("loops.clear_gradients", "loops.move_step"),
             reading="clear",
         ),
     ),
@@ -44,7 +50,8 @@ SG752 = Rule(
     name="gradient consumed by no step",
     explanation=(
         "`zero_grad` stands between a backward and its step, or runs on each micro-batch of an accumulation, or the "
-        "step comes before its backward. The fix moves the call. Gradients that another optimizer consumes, as in a "
+        "step comes before its backward. The fix moves the call. Where several backward passes are cleared one by "
+        "one, each may be meant to have a step, and safegrad asks. Gradients that another optimizer consumes, as in a "
         "GAN, or that the program reads before it clears them, do not count."
     ),
     before=_loop(_BACKWARD, _ZERO, _STEP),
@@ -54,14 +61,14 @@ SG752 = Rule(
             DISCARDED,
             headline="{} clears gradients before any step has consumed them",
             located_by=("cleared",),
-            codemods=("loops.clear_gradients",),
+            codemods=("loops.clear_gradients", "loops.move_step"),
             reading="consume",
         ),
         Symptom(
             EARLY_STEP,
             headline="{} comes before its backward, and has no gradient",
             located_by=("step",),
-            codemods=("loops.step_after_backward",),
+            codemods=("loops.move_step",),
             reading="consume",
         ),
     ),
@@ -105,5 +112,8 @@ FAMILY = Family(
         "clear": "clear the gradients after each step",
         "consume": "let the step consume each backward's gradients",
         "clip": "clip the true gradients, just before the step",
+        STEP_EACH: "take a step after each backward",
+        ACCUMULATE: "step only when the gradients are about to be cleared",
+        OTHER_OPTIMIZER: "give that step to the optimizer that never steps",
     },
 )

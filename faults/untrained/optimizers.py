@@ -115,7 +115,7 @@ class Optimizers(Observer):
         if number is None or optimizer is None or number not in self.built:
             return
         group, is_plain = _meant_group(optimizer, latecomer)
-        judgement = self._judgement(strays, root, number, is_slip=bool(latecomer) or _has_empty_group(optimizer))
+        judgement = self._judgement(strays, root, number, latecomer)
         if judgement is None:
             return
         if not is_plain:
@@ -154,10 +154,21 @@ class Optimizers(Observer):
         has_gradient = any(weight["grad"] for step in steps for weight in step["parameters"])
         return not has_gradient and self.strays.reached.isdisjoint(map(id, parameters_of(optimizer)))
 
-    def _judgement(self, strays: list[Stray], root: nn.Module | None, number: int, is_slip: bool) -> Judgement | None:
-        """None for what is surely a decision."""
-        if is_slip:
+    def _judgement(
+        self, strays: list[Stray], root: nn.Module | None, number: int, latecomer: Latecomer | None
+    ) -> Judgement | None:
+        """None for what is surely a decision.
+
+        A layer may join a model late so as to stay out of the optimizer, as a teacher does. But no program means to
+        give its optimizer a layer that it replaces before the first use:
+
+            opt = SGD(net.parameters())
+            net.head = nn.Linear(8, 3)
+        """
+        if latecomer and latecomer.predecessor is not None and latecomer.predecessor not in self.strays.reached:
             return PROVEN
+        if latecomer or _has_empty_group(self.recorder.optimizer(number)):
+            return Judgement("open", MAY_STAY)
         if self._is_idle(number):
             return Judgement(
                 "open", "the optimizer never gets a gradient, and may be meant for other weights than these"

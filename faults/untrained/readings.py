@@ -3,18 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from ...probe.protocol import RecordedSite, Violation, cure_named
+from ...probe.protocol import Violation, cure_named
 from ...verification.readings.family import Readings
 from ...verification.readings.references import Doubt
 from ...verification.readings.remedies import ANY_ORDER, Remedy, remedy_by_cures
 from ...verification.running.experiments import Experiment, anticipating
 from ...verification.running.runs import Horizon
-from ..diagnosis import span_of
 from .rule import DISTURB, LOST_TERM, NO_GRAD
 
 MOST_CUTS = 8  # each costs a short run
-STOPS = ("detach", "data")
-MAY_BE_MEANT = "`detach`, `.data` and `no_grad` are how a program says that a value is a constant, so that may be meant"
+MAY_BE_MEANT = "the term may be meant as a constant, which only completes the loss that is reported"
 
 
 class UntrainedReadings(Readings):
@@ -41,17 +39,12 @@ def _traced(before: Experiment, suspect: Violation) -> Violation:
         unrecorded = sites["unrecorded"] if is_unrecorded else []
         return {**suspect, "sites": {"unrecorded": unrecorded}, "certainty": "open", "doubt": MAY_BE_MEANT}
 
-    later = [site for site in sites["cuts"] if site["layout"].startswith("then ")]
-    leaves_torch = any(site["layout"] not in STOPS or _is_inside(site, later) for site in feeding)
-    rewraps = [site for site in later if "tensor" in site["layout"]]
+    rewraps = [site for site in sites["cuts"] if site["layout"].startswith("then ") and "tensor" in site["layout"]]
     traced: Violation = {**suspect, "sites": {"cuts": feeding + rewraps}}
-    if leaves_torch or suspect["facts"]["rewrapped"]:
+    # Only `torch.tensor(term, requires_grad=True)` says that the term is meant to have a gradient.
+    if suspect["facts"]["rewrapped"]:
         return traced
     return {**traced, "certainty": "open", "doubt": MAY_BE_MEANT}
-
-
-def _is_inside(site: RecordedSite, others: list[RecordedSite]) -> bool:
-    return any(span_of(other["place"]).contains(span_of(site["place"])) for other in others)
 
 
 def _disturbed(before: Experiment, suspect: Violation, cut: Any) -> Experiment:

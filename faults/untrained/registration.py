@@ -21,6 +21,7 @@ from .strays import Stray, Strays
 
 PLAIN = (list, tuple, dict)
 MOST_NESTED = 3
+MAY_BE_HIDDEN = Judgement("open", "they may be kept out of `parameters()` on purpose, as fixed random weights are")
 ALONE = Judgement("noted", "a list of one module is a common way to keep it from the optimizer")
 MAY_BE_AN_INPUT = Judgement("noted", "the program takes derivatives by such tensors, so this may be an input too")
 IN_EVAL_MODE = Judgement("noted", "those modules are in eval mode, so they may be meant to stay as they are")
@@ -31,6 +32,7 @@ class Registration(Observer):
         super().__init__(trace)
         self.strays = trace.observer(Strays)
         self.assignments: dict[tuple[str, str], places.Frames] = {}  # the first, by class and attribute
+        self.filled_later: set[tuple[str, str]] = set()  # the containers that were empty then
         self.cured = {(owner, name): container for owner, name, container in self.violations.cures(REGISTER)}
         self.claimed: set[int] = set()  # the strays that are explained here
 
@@ -58,6 +60,8 @@ class Registration(Observer):
     def _assigned(self, key: tuple[str, str], value: Any) -> Any:
         if key not in self.assignments:
             self.assignments[key] = places.here()
+            if type(value) in PLAIN and not value:
+                self.filled_later.add(key)
         if key in self.cured and places.here()[:1] == self.assignments[key][:1]:
             return _registered(value, self.cured[key])
         return value
@@ -84,15 +88,19 @@ class Registration(Observer):
         if not has_none and not (strays and self.trace.recorder.step_counts):
             return
         modules = list(self.trace.recorder.state.modules().values())
+        declared = {id(weight) for module in modules for weight in torch_api.own_parameters(module).values()}
         for root in roots_of(modules):
             registered = {id(weight): weight for weight in torch_api.weights_in(root)}
             trainable = {key for key, weight in registered.items() if weight.requires_grad}
             # If the optimizer was not given this model's `parameters()`, what they list does not matter.
             if trainable <= self.strays.owners.keys() and not (has_none and registered):
                 for _, module in torch_api.modules_in(root):
-                    self._check(module, set(registered), strays, has_none)
+                    self._check(module, set(registered), declared, strays, has_none)
 
-    def _check(self, module: nn.Module, registered: set[int], strays: dict[int, Stray], has_none: bool) -> None:
+    def _check(
+        self, module: nn.Module, registered: set[int], declared: set[int], strays: dict[int, Stray], has_none: bool
+    ) -> None:
+        """`registered` has the ids of its own model's weights, and `declared` those of all models'."""
         for name, value in torch_api.plain_attributes(module).items():
             key = (type(module).__qualname__, name)
             members = list(_members(value, MOST_NESTED))
@@ -107,7 +115,9 @@ class Registration(Observer):
             is_nested = isinstance(value, PLAIN) and any(isinstance(item, PLAIN) for item in _items(value))
             facts: dict[Fact, Any] = {"container": container, "nested": is_nested}
             when = hidden[0].when if hidden else When(1, 1)
-            judgement = PROVEN if has_none else _judgement(module, members)
+            judgement = _judgement(module, members, key in self.filled_later)
+            if has_none or _is_converted(value, weights, declared):
+                judgement = PROVEN
             if self.strays.has_inputs() and not any(isinstance(weight, nn.Parameter) for weight in weights):
                 judgement = MAY_BE_AN_INPUT
             stacks: dict[Role, places.Frames] = {"assigned": self.assignments[key]}
@@ -161,11 +171,18 @@ def _are_weights(members: list[Any], hidden: list[Stray], assignment: places.Fra
     return is_in_constructor and is_simple and is_lasting
 
 
-def _judgement(owner: nn.Module, members: list[Any]) -> Judgement:
+def _is_converted(value: Any, weights: list[torch.Tensor], declared: set[int]) -> bool:
+    """`self.w = nn.Parameter(w).to(device)` calls it a parameter, and leaves no way to reach that parameter."""
+    is_computed = isinstance(value, torch.Tensor) and not value.is_leaf
+    return is_computed and all(isinstance(weight, nn.Parameter) and id(weight) not in declared for weight in weights)
+
+
+def _judgement(owner: nn.Module, members: list[Any], is_filled_later: bool) -> Judgement:
+    """Forgotten layers look just like random priors that are meant to stay: `self.priors = [mlp(), mlp()]`."""
     modules = [member for member in members if isinstance(member, nn.Module)]
     if modules and torch_api.is_training(owner) and not any(map(torch_api.is_training, modules)):
         return IN_EVAL_MODE
-    return ALONE if len(modules) == len(members) == 1 else PROVEN
+    return ALONE if len(modules) == len(members) == 1 and not is_filled_later else MAY_BE_HIDDEN
 
 
 def _container(value: Any, members: list[Any]) -> str:

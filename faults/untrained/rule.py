@@ -49,8 +49,10 @@ SG701 = Rule(
     name="weight that its module does not register",
     explanation=(
         "The loss depends on a weight that `parameters()` does not list: it sits in a plain list or dict, it is a "
-        "plain tensor, or it was converted after `nn.Parameter` had wrapped it. The fix registers it. A module that "
-        "is frozen, updated by hand, in eval mode or alone in its list is taken to be hidden on purpose."
+        "plain tensor, or it was converted after `nn.Parameter` had wrapped it. The fix registers it. Fixed random "
+        "weights are hidden in just that way, so safegrad asks, unless a parameter was converted or the optimizer "
+        "got none. A module that is frozen, updated by hand, in eval mode or alone in its list is taken to be "
+        "hidden on purpose."
     ),
     before=_MODEL.format(_LAYERS),
     after=_MODEL.format(f"torch.nn.ModuleList({_LAYERS})"),
@@ -82,10 +84,10 @@ SG702 = Rule(
     code="SG702",
     name="weight that no optimizer holds",
     explanation=(
-        "A weight gets gradients that no step consumes. If its layer joined the model after the optimizer was built, "
-        "the fix builds the optimizer later. If the optimizer was given only a part of the model, that may be meant: "
-        "safegrad asks where it looks like a slip, and otherwise leaves a note. `--prefer train` takes the patch, and "
-        "`requires_grad_(False)` says that the weight is meant to stay."
+        "A weight gets gradients that no step consumes. If its layer replaced an unused one after the optimizer was "
+        "built, the fix builds the optimizer later. Otherwise that may be meant: safegrad asks where it looks like a "
+        "slip, and else leaves a note. `--prefer train` takes the patch, and `requires_grad_(False)` says that the "
+        "weight is meant to stay."
     ),
     before=_REPLACING.format(_BUILD, _REPLACE),
     after=_REPLACING.format(_REPLACE, _BUILD),
@@ -113,7 +115,8 @@ SG703 = Rule(
     explanation=(
         "A term that is added to the loss depends on the weights, and has lost its graph in `.item()`, "
         "`torch.tensor` or numpy. It shows in the printed loss, and trains nothing. The fix keeps it in the graph, "
-        "and must equal finite differences. Where only `detach` or `no_grad` cuts the term off, you choose."
+        "and must equal finite differences. A right program may add a constant for the sake of the printed loss, so "
+        "safegrad asks, unless the term was told to require grad."
     ),
     before=_PENALISED.format(".item()"),
     after=_PENALISED.format(""),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from ..places import Frames
 from ..protocol import Place, RecordedSite
 from ..torch_api import Node
 from ..vocabulary import Kind
+from .events import tick
 from .graph import is_leaf
 
 MOST_EVENTS = 200_000  # in one list; past it, the older half is dropped
@@ -24,14 +24,8 @@ MOST_EVENTS = 200_000  # in one list; past it, the older half is dropped
 COMPACT: dict[str, Any] = {"slots": True} if sys.version_info >= (3, 10) else {}
 # While the argument named is true, these update the running statistics that they save, and never read them back.
 SELF_UPDATING = {"batch_norm": "training", "instance_norm": "use_input_stats"}
-_ticks = itertools.count(1)
 # Each marked node holds one reference to this, and nothing else does.
 _ALIVE = object()
-
-
-def tick() -> int:
-    """Advances the clock that orders all reads, operations, backward passes and steps."""
-    return next(_ticks)
 
 
 @dataclass(eq=False, **COMPACT)

@@ -16,7 +16,8 @@ from .. import places, torch_api
 from ..protocol import Reach, Step
 from ..recording.state import gradient_of
 from ..tracing.fault_log import FaultLog
-from .history import Mark, Operation, tick
+from .events import Clear, Event, Read, Write
+from .history import Mark, Operation
 
 MOST_PENDING = 256  # contributions to one leaf
 UNKNOWN = -1
@@ -59,7 +60,7 @@ class Ledger:
         self.contributions: list[Contribution] = []
         self.returned: set[int] = set()  # leaves whose gradients `autograd.grad` has returned since their last step
         self.last_steps: dict[int, Operation] = {}
-        self.inspected: dict[int, int] = {}  # by a leaf's id: the clock at which the program last read its `.grad`
+        self.inspected: set[int] = set()  # the ids of the leaves whose `.grad` the program has read
         self.behind_faults = 0  # leaves that a new fault has reached, and that no optimizer has stepped since
         self.step_listeners: list[StepListener] = []
 
@@ -69,6 +70,14 @@ class Ledger:
             self.indices[id(leaf)] = self.by_address[torch_api.address(leaf)] = len(self.leaves)
             self.leaves.append(self.hold(leaf))
         return 1 << self.indices[id(leaf)]
+
+    def mask(self, leaves: Iterable[torch.Tensor]) -> int:
+        """Of those that are entered."""
+        mask = 0
+        for index in map(self._index, leaves):
+            if index != UNKNOWN:
+                mask |= 1 << index
+        return mask
 
     def _index(self, leaf: torch.Tensor) -> int:
         """UNKNOWN for one that is not entered. In real training, its id may have been another's."""
@@ -96,7 +105,7 @@ class Ledger:
 
     def add(self, contribution: Contribution) -> None:
         self.contributions.append(contribution)
-        for index in _indices(contribution.leaves):
+        for index in indices_in(contribution.leaves):
             pending = self.pending.setdefault(index, [])
             pending.append(contribution)
             # A leaf that nothing steps or clears, such as a teacher's, would collect every backward of a long run.
@@ -105,28 +114,27 @@ class Ledger:
     def hand_over(self, contribution: Contribution) -> None:
         """What the program does with the results of `autograd.grad` is not followed, so they count as consumed."""
         self.consume(contribution, contribution.leaves)
-        self.returned.update(_indices(contribution.leaves))
+        self.returned.update(indices_in(contribution.leaves))
 
     def waiting(self) -> set[Contribution]:
         return set(chain.from_iterable(self.pending.values()))
 
-    def discard(self, leaves: Iterable[torch.Tensor]) -> None:
-        for leaf in leaves:
-            self.pending.pop(self._index(leaf), None)
+    def follow(self, event: Event) -> None:
+        """Keeps up with the log. A gradient that a hook or a wrapper has replaced unseen is taken to be passed on."""
+        is_dropped = isinstance(event, Write) and event.effect != "changes" and not event.is_inferred
+        if is_dropped or isinstance(event, Clear):
+            for index in indices_in(event.weights):
+                self.pending.pop(index, None)
+        elif isinstance(event, Read):
+            for index in indices_in(event.weights):
+                self._note_inspection(index)
 
-    def discard_gradient(self, grad: torch.Tensor) -> None:
-        leaves = [self.leaves[index]() for index in self.pending]
-        self.discard(leaf for leaf in leaves if leaf is not None and gradient_of(leaf) is grad)
-
-    def note_inspection(self, leaf: torch.Tensor) -> None:
-        """The program has read this leaf's `.grad`. Only an input's says what the last backward was for."""
-        if self.has_had_gradient(leaf):
-            self.inspected[id(leaf)] = tick()
-        if isinstance(leaf, torch.nn.Parameter):
-            return
-        pending = self.pending.get(self._index(leaf))
-        if pending:
-            pending[-1].is_inspected = True
+    def _note_inspection(self, index: int) -> None:
+        """Only the reading of an input's `.grad` says what the last backward was for."""
+        leaf = self.leaves[index]()
+        self.inspected.add(id(leaf))
+        if index in self.pending and not isinstance(leaf, torch.nn.Parameter):
+            self.pending[index][-1].is_inspected = True
 
     def awaiting_update(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The leaf with gradients in hand that shares this tensor's storage: a write to it is a step by hand."""
@@ -150,7 +158,7 @@ class Ledger:
             self.behind_faults &= ~with_gradient
 
     def name_of_first(self, leaves: int) -> str:
-        leaf = self.leaves[next(_indices(leaves))]()
+        leaf = self.leaves[next(indices_in(leaves))]()
         return "a tensor that is gone" if leaf is None else self.name(leaf)
 
     def step(self, leaves: list[torch.Tensor], step: Operation, by_optimizer: bool) -> None:
@@ -204,7 +212,7 @@ class Ledger:
         return sorted(set(map(places.key, unused)) - set(map(places.key, used)))
 
 
-def _indices(mask: int) -> Iterator[int]:
+def indices_in(mask: int) -> Iterator[int]:
     """The positions of the bits that are set, lowest first."""
     while mask:
         lowest = mask & -mask

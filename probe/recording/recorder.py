@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -136,6 +136,10 @@ class Recorder:
     def optimizer(self, number: int) -> Any:
         """None once it is gone."""
         return next((each for each, its_number in self.optimizers.items() if its_number == number), None)
+
+    def owners_of(self, weights: Iterable[torch.Tensor]) -> frozenset[int]:
+        numbers = map(self.owners.get, map(id, weights))
+        return frozenset(number for number in numbers if number is not None)
 
     def _forget_dead_optimizers(self) -> None:
         """Their weights may be gone too, and other tensors have the ids."""

@@ -25,6 +25,7 @@ from .aliases import Aliases
 from .builders import Builders
 from .dormant import Dormant
 from .fault_log import FaultLog
+from .loop import LoopEvents
 from .precision import Precision, Widening
 from .readouts import GradientReadouts, Readouts
 from .sleep import Sleep
@@ -33,7 +34,7 @@ from .taps import Taps
 from .violation_log import ViolationLog
 
 # The observers that belong to no family. The first may change a call's arguments, so they run before the families'.
-FIRST_OBSERVERS = (Widening, Dormant, Builders)
+FIRST_OBSERVERS = (Widening, Dormant, Builders, LoopEvents)
 LAST_OBSERVERS = (Aliases, Taps, Readouts, GradientReadouts, Stops, Precision)
 
 # These tell a tensor's shape or type, and compute nothing.
@@ -65,6 +66,8 @@ class Tracker(TorchFunctionMode):
         for kind in (*FIRST_OBSERVERS, *families, *LAST_OBSERVERS):
             if kind.takes_part(trace):
                 self.observers.append(kind(trace))
+        self.loop = trace.observer(LoopEvents)
+        trace.log.followers.append(self.ledger.follow)
 
         # These hooks run for every operation, so only the observers that override them are called.
         self.on_call = self._overrides(Observer.on_call)
@@ -90,11 +93,11 @@ class Tracker(TorchFunctionMode):
         self.sleep.install(patches, self._install_awake, self._install_asleep)
 
     def _install_awake(self, patches: Patches) -> None:
-        for observer in self.observers:
-            observer.install_awake(patches)
         # `zero_grad` touches nothing where a cut left no gradient, so it cannot be seen among the operations.
         self._watch_zero_grad(patches, torch.optim.Optimizer, parameters_of)
         self._watch_zero_grad(patches, torch.nn.Module, torch_api.weights_in)
+        for observer in self.observers:
+            observer.install_awake(patches)
         patches.enter(self)
 
     def _install_in_thread(self, patches: Patches) -> None:
@@ -111,7 +114,6 @@ class Tracker(TorchFunctionMode):
             self.sleep.note_training()
             parameters = list(held_by(owner))
             with self.threads:
-                self.ledger.discard(parameters)
                 for observer in self.observers:
                     observer.on_zero_grad(parameters)
             zero_grad(owner, *args, **kwargs)
@@ -156,7 +158,7 @@ class Tracker(TorchFunctionMode):
                 hook()
             if name == "grad" and places.is_users(places.caller().f_code.co_filename):
                 self.recorder.record["reads_gradients"] = True
-                self.ledger.note_inspection(args[0])
+                self.loop.on_gradient_read(args[0])
             if name not in COMPUTED:
                 return func(*args, **kwargs)
         if name in QUERIES or (self.is_stepping and not torch.is_grad_enabled()):
@@ -233,8 +235,8 @@ class Tracker(TorchFunctionMode):
             operation = Operation("step", operation.frames, operation.clock)
             self.ledger.step([leaf], operation, by_optimizer=False)
             self.sleep.note_training()
-        elif operation.name in ("zero_", "fill_"):
-            self.ledger.discard_gradient(tensor)
+        else:
+            self.loop.on_write(tensor, operation)
         append(self.history.storage(tensor).writes, operation)
 
     def _mark_results(self, call: Call) -> None:
@@ -254,7 +256,7 @@ class Tracker(TorchFunctionMode):
         if self.is_stepping:
             return
         if attribute == "grad":
-            self.ledger.discard([tensor])
+            self.loop.on_gradient_assigned(tensor)
             self.sleep.note_training()
         elif attribute == "data" and self.ledger.has_had_gradient(tensor):
             self.ledger.step([tensor], Operation("step", places.here()), by_optimizer=False)

@@ -6,15 +6,11 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from ..log.events import When
 from ..places import Frames, resolve
 from ..protocol import Certainty, Plan, RecordedSite, Violation, cure_named
 from ..recording.recorder import Recorder
 from ..vocabulary import Fact, Kind, Role, SiteRole
-
-
-class When(NamedTuple):
-    step: int
-    iteration: int
 
 
 class Judgement(NamedTuple):

@@ -8,16 +8,20 @@ from safegrad.cli.output.text import rules_page
 from safegrad.faults.registry import RULES, SUSPICION, SYMPTOMS
 from safegrad.faults.rule import PRELUDE
 
+# A right program could look like these examples, so the user has to name the reading.
+CHOSEN = {"SG701": "train", "SG703": "finite-difference"}
+
 
 @pytest.mark.parametrize("rule", [rule for rule in RULES if rule.code != SUSPICION], ids=lambda rule: rule.code)
 def test_the_examples(rule, runner, tmp_path):
-    result, _ = repair(runner, tmp_path, PRELUDE + rule.before)
+    chosen = CHOSEN.get(rule.code)
+    result, _ = repair(runner, tmp_path, PRELUDE + rule.before, chosen=chosen)
     assert {finding.code for finding in result.findings} == {rule.code}
     has_codemod = not rule.symptoms or any(symptom.codemods for symptom in rule.symptoms)
     assert result.is_settled == has_codemod, (result.summary, result.details)
-    verdict = judge_of(runner, tmp_path, PRELUDE + rule.before)(PRELUDE + rule.after)
+    verdict = judge_of(runner, tmp_path, PRELUDE + rule.before, chosen)(PRELUDE + rule.after)
     # Any cure for divergence trains differently.
-    assert verdict.status == ("unverified" if rule.code == "SG604" else "verified"), verdict
+    assert verdict.status == ("unverified" if rule.code == "SG604" else "choice" if chosen else "verified"), verdict
 
 
 def test_the_example_of_a_suspicion(tmp_path):

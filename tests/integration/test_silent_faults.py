@@ -5,6 +5,12 @@ import re
 import pytest
 from harness import PRELUDE, judge_of, printed, repair
 
+SCALED_LIMIT = """\
+    scaler.scale(loss).backward()
+    nn.utils.clip_grad_norm_(net.parameters(), 0.1 * 65536)
+    scaler.step(opt)
+    scaler.update()"""
+
 
 def training(loss, before="", steps=5):
     head = f"net = mlp(3, 3)\nopt = sgd(net)\n{before}\nfor x in torch.randn({steps}, 6, 3):\n"
@@ -82,12 +88,18 @@ def test_a_possible_decision_waits_for_the_user(written, meant, reading, is_aske
     assert printed(patched, capsys) == pytest.approx(printed(text.replace(*meant), capsys), rel=1e-5)
 
 
-def test_a_step_on_every_turn_that_clears_on_some_is_a_question(runner, tmp_path):
-    text = training("net(x).square().mean()").replace(
-        "    opt.zero_grad()", "    if x.sum() > 0:\n        opt.zero_grad()"
-    )
+@pytest.mark.parametrize(
+    ("old", "new", "reading"),
+    [
+        # No run can follow the other reading, since these turns have no rhythm.
+        ("    opt.zero_grad()", "    if x.sum() > 0:\n        opt.zero_grad()", "clear"),
+        ("    loss.backward()\n    opt.step()", SCALED_LIMIT, "clip"),
+    ],
+)
+def test_a_loop_that_may_be_meant_otherwise_is_a_question(old, new, reading, runner, tmp_path):
+    text = training("net(x).square().mean()", 'scaler = torch.amp.GradScaler("cpu")').replace(old, new)
     result, patched = repair(runner, tmp_path, text)
-    assert (patched, "--prefer clear" in report_of(result)) == (text, True)
+    assert (patched, f"--prefer {reading}" in report_of(result)) == (text, True)
 
 
 def test_an_ignored_fault_stays_while_another_is_repaired(runner, tmp_path):

@@ -25,9 +25,13 @@ class Remedy:
     is_confirmed: bool = True
     # Whether its reference cannot, or need not, hold the cures for other violations.
     stands_alone: bool = False
+    reading: str | None = None  # if it is not the one that the violations' symptoms name
+    others: tuple["Remedy", ...] = ()  # for the same violations, under readings that train differently
 
     @property
     def readings(self) -> list[str]:
+        if self.reading:
+            return [self.reading]
         return list(dict.fromkeys(SYMPTOMS[violation["kind"]].reading for violation in self.violations))
 
     @property

@@ -32,6 +32,7 @@ class Wishes:
 class Survey:
     violations: tuple[Violation, ...] = ()  # those that a patch has to remove
     reference: Reference | None = None  # which cures them
+    others: tuple[Reference, ...] = ()  # which cure them too, and train differently: the user has to choose
     noted: tuple[Violation, ...] = ()  # the user hears of these, and they stay
     # The readings that cure one of those too. Only `verify` runs them.
     alternatives: tuple[Reference, ...] = ()
@@ -60,7 +61,7 @@ def survey(base: Experiment, oracles: Families, wishes: Wishes) -> Survey:
         if not suspects:
             break
         oracle = oracles()[FAMILY_OF_KIND[suspects[0]["kind"]]]
-        remedy = oracle.remedy(current, suspects)
+        remedy = _as_chosen(oracle.remedy(current, suspects), wishes)
         seen.update(violation["cure"] for violation in (*suspects, *remedy.violations))
 
         if _can_be_taken(remedy, wishes) and not (taken and remedy.stands_alone):
@@ -98,6 +99,10 @@ def _next_suspects(run: Run, seen: set[str], wishes: Wishes) -> list[Violation]:
     return [violation for violation in due if group(violation) == first]
 
 
+def _as_chosen(remedy: Remedy, wishes: Wishes) -> Remedy:
+    return next((other for other in remedy.others if _can_be_taken(other, wishes)), remedy)
+
+
 def _can_be_taken(remedy: Remedy, wishes: Wishes) -> bool:
     return remedy.is_sound or (remedy.is_confirmed and not remedy.flaw and wishes.has_chosen(remedy.readings))
 
@@ -121,7 +126,9 @@ def _concluded(last: Experiment, taken: list[Remedy], set_aside: list[Remedy], w
         remedy = Remedy(tuple(alike), with_cures(last, alike), doubts_of(alike), scope=ANY_ORDER)
         alternatives.append(_reference([*taken, remedy]))
     reference = _checked(_reference(taken)) if taken else None
-    return Survey(violations, reference, tuple(noted), tuple(alternatives), passed_over)
+    # A remedy that has others is taken after another only on the user's word, which leaves nothing to ask.
+    others = tuple(_checked(_reference([other])) for other in taken[0].others) if len(taken) == 1 else ()
+    return Survey(violations, reference, others, tuple(noted), tuple(alternatives), passed_over)
 
 
 def _worth_a_note(remedy: Remedy) -> list[Violation]:

@@ -1,0 +1,83 @@
+"""Moves a step to the gradients that it is meant to consume, or gives it to the optimizer that they are meant for."""
+
+import ast
+from collections.abc import Iterator
+
+from ...analysis.findings import Finding
+from ...analysis.syntax import Syntax, called_name
+from ...faults.loop_order.rule import ACCUMULATE, EARLY_STEP, OTHER_OPTIMIZER, STEP_EACH
+from ..candidate import Candidate, Project
+from ..editing.expressions import atom, replace
+from ..editing.order import enclosing, in_one_scope, move_before, optimizer_of, siblings
+from ..editing.statements import move_after
+
+AFTER_BACKWARD = "step after the backward"
+AFTER_EACH = "step after each backward"
+BEFORE_CLEARING = "step only when the gradients are about to be cleared"
+MOST_OPTIMIZERS = 3
+
+
+def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
+    readings = finding.facts.get("readings", {})
+    if finding.kind == EARLY_STEP:
+        yield from _after_its_backward(finding, project)
+    if STEP_EACH in readings:
+        yield from _into_the_loop(finding, project)
+    if ACCUMULATE in readings:
+        yield from _to_the_clearing(finding, project)
+    if OTHER_OPTIMIZER in readings:
+        yield from _for_another_optimizer(finding, project)
+
+
+def _after_its_backward(finding: Finding, project: Project) -> Iterator[Candidate]:
+    for syntax, step, backward in in_one_scope(project, finding.stack("step"), finding.stack("backward")):
+        if backward in syntax.following(step):
+            yield Candidate(AFTER_BACKWARD, move_after(syntax, step, backward), 10)
+            yield Candidate(AFTER_BACKWARD, move_before(syntax, backward, step), 12)
+
+
+def _into_the_loop(finding: Finding, project: Project) -> Iterator[Candidate]:
+    """The step stands after the loop of its backward, or in it under a condition."""
+    for syntax, step, backward in in_one_scope(project, finding.stack("step"), finding.stack("backward")):
+        clips = [
+            later for later in syntax.following(backward) if _clips(later) and later not in enclosing(syntax, step)
+        ]
+        yield Candidate(AFTER_EACH, move_after(syntax, step, clips[-1] if clips else backward), 11)
+
+
+def _clips(statement: ast.stmt) -> bool:
+    return any((called_name(node) or "").startswith("clip_grad") for node in ast.walk(statement))
+
+
+def _to_the_clearing(finding: Finding, project: Project) -> Iterator[Candidate]:
+    """The clearing stands under a condition after the step, or outside the step's loop."""
+    for syntax, step, clearing in in_one_scope(project, finding.stack("step"), finding.stack("cleared")):
+        pair = siblings(syntax, step, clearing)
+        if pair and pair[1] in syntax.following(pair[0]):
+            yield Candidate(BEFORE_CLEARING, move_before(syntax, step, clearing), 13)
+        elif pair and pair[0] is not step:
+            yield Candidate(BEFORE_CLEARING, move_after(syntax, step, pair[0]), 13)
+
+
+def _for_another_optimizer(finding: Finding, project: Project) -> Iterator[Candidate]:
+    for syntax, step in project.calls(finding.stack("step")[:1], "step"):
+        written = optimizer_of(step)
+        if written is None:
+            continue
+        for other in _never_stepped(syntax)[:MOST_OPTIMIZERS]:
+            yield Candidate(f"step `{other}` instead", (replace(syntax, written, atom(other)),), 13)
+
+
+def _never_stepped(syntax: Syntax) -> list[str]:
+    """What the file clears, or assigns to a name like an optimizer's, and never steps."""
+    cleared, assigned, stepped = [], [], set()
+    for node in ast.walk(syntax.tree):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            if node.func.attr == "zero_grad":
+                cleared.append(syntax.text(node.func.value))
+            elif node.func.attr == "step" and (optimizer := optimizer_of(node)):
+                stepped.add(syntax.text(optimizer))
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            assigned.append(syntax.text(node))
+    names = [*cleared, *(name for name in assigned if "opt" in name.lower())]
+    return [name for name in dict.fromkeys(names) if name not in stepped]

@@ -1,0 +1,202 @@
+"""Runs a training loop's calls in the order of one reading, whatever order the program makes them in.
+
+Each intervention names an optimizer by its number.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ...probe import places, torch_api
+from ...probe.log.events import Event, Step
+from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.patches import Patches
+from ...probe.recording.state import parameters_of
+from ...probe.torch_facts import CLIPPERS
+from ...probe.tracing.calling_off import around_steps
+from ...probe.tracing.loop import LoopEvents, listed, wrap_clipping
+from .rule import ACCUMULATE, DISCARDED, EARLY_STEP, IDLE_CLIP, OTHER_OPTIMIZER, SCALED_CLIP, STEP_EACH, UNCLEARED
+from .turns import Turns
+
+INTERVENTIONS = (UNCLEARED, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, STEP_EACH, ACCUMULATE, OTHER_OPTIMIZER)
+# As torch has them.
+ORIGINALS: dict[str, Callable[..., Any]] = {name: getattr(torch.nn.utils, name) for name in CLIPPERS}
+
+
+def lines_of(frames: places.Frames) -> list[int]:
+    """Names a call in the unpatched program. Its text would not, for `opt.step()` may stand twice in one function."""
+    return [line for _, _, line in frames]
+
+
+class Reordering(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.recorder = trace.recorder
+        self.loop = trace.observer(LoopEvents)
+        self.turns = Turns()
+        trace.log.followers.append(self._follow)
+        planned = trace.violations.cures
+
+        # The clearing moves.
+        self.too_early = {(number, line) for number, line in planned(DISCARDED)}
+        self.cleared_here = {number for number, *_ in (*planned(UNCLEARED), *self.too_early)}
+        self.own_backwards: dict[int, places.Frames] = {}  # of those optimizers, once they have stepped
+
+        # The step moves, or is another optimizer's.
+        self.early = {number for [number] in planned(EARLY_STEP)}
+        self.after_each = [(number, lines) for number, lines in planned(STEP_EACH)]
+        self.rhythms = {number: (period, remainder) for number, period, remainder in planned(ACCUMULATE)}
+        self.redirected = planned(OTHER_OPTIMIZER)
+        self.postponed: list[Callable[[], None]] = []  # steps that wait for a backward
+        self.calls: Counter[int] = Counter()  # of `step`, by the program
+        self.is_in_step = False
+
+        # The clipping moves.
+        self.idle_clips = planned(IDLE_CLIP)
+        self.scaled_clips = {(number, line) for number, line in planned(SCALED_CLIP)}
+        self.norms: dict[str, Any] = {}  # what a clipping that came too early has returned, by its line
+        self.unscaled_early: set[int] = set()  # the ids of optimizers
+
+    @classmethod
+    def takes_part(cls, trace: Trace) -> bool:
+        return any(map(trace.violations.cures, INTERVENTIONS))
+
+    def install(self, patches: Patches) -> None:
+        around_steps(patches, self._step)
+        wrap_clipping(patches, self._clip)
+        patches.wrap(torch_api.GRAD_SCALER, "unscale_", self._unscale)
+
+    def install_awake(self, patches: Patches) -> None:
+        if self.too_early:
+            patches.wrap(torch.optim.Optimizer, "zero_grad", functools.partial(self._zero_grad, parameters_of))
+            patches.wrap(torch.nn.Module, "zero_grad", functools.partial(self._zero_grad, torch_api.weights_in))
+
+    def _follow(self, event: Event) -> None:
+        if isinstance(event, Step) and event.optimizer in self.cleared_here:
+            for backward in self.turns.open[event.optimizer].held[-1:]:
+                self.own_backwards[event.optimizer] = backward.place
+        self.turns.add(event)
+
+    # Clearing
+
+    def _zero_grad(
+        self, held_by: Callable[[Any], Iterable[torch.Tensor]], zero_grad: Any, owner: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
+        """Calls off one that would throw away what no step has had."""
+        line = places.name_of_line(places.here())
+        for number in self.recorder.owners_of(held_by(owner)):
+            if (number, line) in self.too_early and not self.turns.consumed.issuperset(self.turns.open[number].held):
+                return
+        zero_grad(owner, *args, **kwargs)
+
+    def before_backward(self, backward: BackwardCall) -> None:
+        """Clears before a turn's first backward. What another optimizer's backward has left since the step goes too."""
+        if not backward.accumulates:
+            return
+        for number in self.recorder.owners_of(backward.graph.leaves) & self.own_backwards.keys():
+            held = self.turns.open[number].held
+            if all(each in self.turns.consumed and each.place != self.own_backwards[number] for each in held):
+                weights = parameters_of(self.recorder.optimizer(number))
+                self.loop.on_zero_grad(weights)
+                with torch_api.unobserved():
+                    for weight in weights:
+                        weight.grad = None
+
+    # Steps
+
+    def _step(self, optimizer: Any, run: Callable[[], Any]) -> Any:
+        number = self.recorder.optimizers.get(optimizer)
+        if self.is_in_step or number is None:
+            return run()
+        self.calls[number] += 1
+        if self._is_called_off(number):
+            return None
+        if number in self.early:
+            rates = [group["lr"] for group in optimizer.param_groups]
+            self.postponed.append(functools.partial(self._step_late, optimizer, rates, run))
+            return None
+        for written, lines, meant in self.redirected:
+            if written == number and lines == lines_of(places.here()):
+                optimizer = self.recorder.optimizer(meant)
+                run = optimizer.step
+        return self._take_step(optimizer, run)
+
+    def _is_called_off(self, number: int) -> bool:
+        if number in self.rhythms:
+            period, remainder = self.rhythms[number]
+            return self.calls[number] % period != remainder
+        # Its gradients have had their step already.
+        return any(moved == number for moved, _ in self.after_each) and not self.turns.open[number].held
+
+    def _take_step(self, optimizer: Any, step: Callable[[], Any]) -> Any:
+        self._clip_in_time(optimizer)
+        self.is_in_step = True
+        try:
+            return step()
+        finally:
+            self.is_in_step = False
+
+    def _step_late(self, optimizer: Any, rates: list[Any], step: Callable[[], Any]) -> None:
+        """At the rates of the moment at which it was asked for. A scheduler may have moved on."""
+        present = [group["lr"] for group in optimizer.param_groups]
+        _set_rates(optimizer, rates)
+        self._take_step(optimizer, step)
+        _set_rates(optimizer, present)
+
+    def intercept(self, call: Call) -> Callable[[Call], Any] | None:
+        if call.operation.name == "backward" and (self.postponed or self.after_each):
+            return self._backward_and_step
+        return None
+
+    def _backward_and_step(self, backward: Call) -> None:
+        backward.run()
+        steps, self.postponed = self.postponed, []
+        for step in steps:
+            step()
+        self._step_if_due()
+
+    def _step_if_due(self) -> None:
+        for number, lines in self.after_each:
+            if lines == lines_of(places.here()) and self.turns.open[number].held:
+                optimizer = self.recorder.optimizer(number)
+                self._take_step(optimizer, optimizer.step)
+
+    # Clipping
+
+    def _clip(self, name: str, clip: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = listed(parameters)
+        line = places.name_of_line(places.here())
+        for number in self.recorder.owners_of(weights):
+            optimizer = self.recorder.optimizer(number)
+            if (number, line) in self.scaled_clips and self.loop.are_scaled(optimizer):
+                self.unscaled_early.discard(id(optimizer))
+                self.loop.scaler().unscale_(optimizer)
+                self.unscaled_early.add(id(optimizer))
+        self.norms[line] = norm = clip(weights, *args, **kwargs)
+        self._step_if_due()
+        return norm
+
+    def _unscale(self, unscale: Any, scaler: Any, optimizer: Any) -> None:
+        """torch refuses to unscale twice."""
+        if id(optimizer) not in self.unscaled_early or self.loop.are_scaled(optimizer):
+            unscale(scaler, optimizer)
+
+    def _clip_in_time(self, optimizer: Any) -> None:
+        weights = parameters_of(optimizer)
+        for number, line, function, positions, arguments, keywords in self.idle_clips:
+            if number != self.recorder.optimizers[optimizer]:
+                continue
+            with self.loop.torch_writing():
+                norm = ORIGINALS[function]([weights[position] for position in positions], *arguments, **keywords)
+            if isinstance(returned := self.norms.pop(line, None), torch.Tensor):
+                returned.copy_(norm)
+
+
+def _set_rates(optimizer: Any, rates: list[Any]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates):
+        group["lr"] = rate

@@ -1,0 +1,300 @@
+"""Writes the training loop's events into the log, under `fix` and under `run` alike."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import places, torch_api
+from ..log.events import Backward, Clear, Clip, Event, Read, Step, Unscale, When, Write
+from ..log.history import Operation, extent, tensors_in
+from ..log.ledger import indices_in
+from ..observer import BackwardCall, Observer, Trace
+from ..patches import Around, Patches
+from ..recording.state import gradient_of, parameters_of
+from ..torch_facts import CLIPPERS
+
+ZEROING = ("zero_", "fill_")
+
+
+class Left(NamedTuple):
+    """The gradient that a backward has left on a leaf."""
+
+    gradient: torch_api.Reference
+    address: int
+
+
+class LoopEvents(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.recorder = trace.recorder
+        self.log = trace.log
+        self.left: dict[int, Left] = {}  # by the leaf's bit
+        self.sharing: dict[int, int] = {}  # by address: the leaves whose gradients lay there after their backward
+        self.filled = 0  # the leaves that a backward has reached since they were cleared
+        self.unconsumed = 0  # those of them that no step has had since
+        self.open_steps = 0
+        self.is_torch_writing = False  # to gradients, for a call that has an event of its own
+
+        self.scaler: Callable[[], Any] = lambda: None  # that of the last loss
+        self.knows_scale = False  # whether the program has asked for it since
+
+    def install(self, patches: Patches) -> None:
+        wrap_clipping(patches, self._clip)
+        scaling: dict[str, Around] = {
+            "scale": self._scale,
+            "get_scale": self._get_scale,
+            "unscale_": self._unscale,
+            "step": self._step_scaled,
+        }
+        for name, around in scaling.items():
+            patches.wrap(torch_api.GRAD_SCALER, name, around)
+
+    def install_asleep(self, patches: Patches) -> None:
+        # Only before the window does a loop that trains fall asleep.
+        if self.trace.sleep.is_before_window:
+            self.log.interrupt()
+
+    def _add(self, event: Event) -> None:
+        if not self.trace.sleep.is_asleep:
+            self.log.add(event)
+
+    def _weights_of(self, number: int) -> list[torch.Tensor]:
+        optimizer = self.recorder.optimizer(number)
+        return [] if optimizer is None else parameters_of(optimizer)
+
+    # Backward passes, clearing and steps
+
+    def before_backward(self, backward: BackwardCall) -> None:
+        if backward.accumulates:
+            with torch_api.unobserved():
+                self._note_unseen_writes(backward.graph.leaves)
+
+    def after_backward(self, backward: BackwardCall) -> None:
+        if not backward.accumulates:
+            return
+        leaves = self.recorder.nested_leaves or ()
+        weights = 0
+        for leaf in leaves:
+            bit = self.ledger.bit(leaf)
+            weights |= bit
+            self._note_gradient(bit, gradient_of(leaf))
+        self.filled |= weights
+        self.unconsumed |= weights
+        self._add(Backward(places.here(), weights, self.recorder.owners_of(leaves)))
+
+    def _note_gradient(self, bit: int, gradient: torch.Tensor | None) -> None:
+        old = self.left.pop(bit, None)
+        if old and (others := self.sharing.pop(old.address, 0) & ~bit):
+            self.sharing[old.address] = others
+        if gradient is not None:
+            address = torch_api.address(gradient)
+            self.left[bit] = Left(torch_api.weakly(gradient), address)
+            self.sharing[address] = self.sharing.get(address, 0) | bit
+
+    def on_zero_grad(self, parameters: list[torch.Tensor]) -> None:
+        owners = self.recorder.owners_of(parameters)
+        cleared = set(map(id, parameters))
+        in_part = frozenset(number for number in owners if not cleared.issuperset(map(id, self._weights_of(number))))
+        weights = self.ledger.mask(parameters)
+        self.filled &= ~weights
+        self.unconsumed &= ~weights
+        self._add(Clear(places.here(), weights, owners, in_part=in_part))
+
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
+        self.open_steps += 1
+        self._note_unseen_writes(parameters)
+        self._note_step(parameters, has_closure=False)
+
+    def after_step(self, parameters: list[torch.Tensor]) -> None:
+        if self.open_steps:
+            self.open_steps -= 1
+        else:
+            self._note_step(parameters, has_closure=True)
+
+    def _note_step(self, parameters: list[torch.Tensor], has_closure: bool) -> None:
+        with_gradient = [weight for weight in parameters if gradient_of(weight) is not None]
+        weights = self.ledger.mask(with_gradient)
+        # Values are read only for the rare step that follows no backward, since that waits for the device.
+        has_own = not has_closure and not weights & self.unconsumed and not all(map(_is_zero, with_gradient))
+        self.unconsumed &= ~weights
+        owners = self.recorder.owners_of(parameters[:1])
+        for number in owners:
+            # A step with a closure is counted already.
+            when = When(self.recorder.step_counts[number] + (not has_closure), self.recorder.counter.iterations)
+            step = Step(places.here(), weights, owners, optimizer=number, when=when)
+            step.has_closure = has_closure
+            step.has_own_gradient = has_own
+            self._add(step)
+
+    # What the program does to gradients by hand
+
+    def on_gradient_read(self, leaf: torch.Tensor) -> None:
+        if bit := self.ledger.mask([leaf]):
+            self._add(Read((), bit))
+
+    def on_gradient_assigned(self, leaf: torch.Tensor) -> None:
+        if bit := self.ledger.mask([leaf]):
+            self._add(Write((), bit, effect="replaces"))
+
+    def on_write(self, tensor: torch.Tensor, operation: Operation) -> None:
+        address = torch_api.address(tensor)
+        weights = self.sharing.get(address, 0) & self.filled
+        if not weights or not address or self.is_torch_writing:
+            return
+        # A gradient that is gone may have left its memory to another tensor.
+        if self.left[weights & -weights].gradient() is None:
+            return
+        if operation.name not in ZEROING:
+            self._add(Write((), weights))
+            return
+        # The gradients of several weights may be views of one buffer. A row of a gradient is not the gradient.
+        bits = (1 << index for index in indices_in(weights))
+        whole = sum(bit for bit in bits if _is_within(self.left[bit].gradient(), tensor))
+        if whole:
+            self._add(Write((), whole, effect="zeroes"))
+        if whole != weights:
+            self._add(Write((), weights & ~whole))
+
+    def _note_unseen_writes(self, leaves: Iterable[torch.Tensor]) -> None:
+        """No mode sees `p.grad = None` in a hook or inside a step. It shows in the gradient being another one."""
+        replaced = 0
+        for leaf in leaves:
+            bit = self.ledger.mask([leaf]) & self.filled
+            if bit and not _is_as_left(gradient_of(leaf), self.left.get(bit)):
+                replaced |= bit
+        if replaced:
+            self._add(Write((), replaced, effect="replaces", is_inferred=True))
+
+    @contextlib.contextmanager
+    def torch_writing(self) -> Iterator[None]:
+        was_writing, self.is_torch_writing = self.is_torch_writing, True
+        try:
+            yield
+        finally:
+            self.is_torch_writing = was_writing
+
+    # Clipping
+
+    def _clip(self, name: str, clip: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch_api.is_compiling():
+            return clip(parameters, *args, **kwargs)
+        if self.trace.is_live:
+            parameters, weights = _noted_as_read(parameters)
+        else:
+            parameters = weights = listed(parameters)
+
+        # `clip_grad_value_` raises if there is no gradient at all, and the rest of the loop would go unseen.
+        is_refused = name == "clip_grad_value_" and not self.trace.is_live and _lack_gradients(weights)
+        with self.torch_writing():
+            result = None if is_refused else clip(parameters, *args, **kwargs)
+        with torch_api.unobserved():
+            self._note_clip(name, weights, args, kwargs)
+        return result
+
+    def _note_clip(self, name: str, weights: list[torch.Tensor], args: Any, kwargs: Any) -> None:
+        if not all(isinstance(setting, (int, float, str, type(None))) for setting in (*args, *kwargs.values())):
+            return
+        owners = self.recorder.owners_of(weights)
+        clip = Clip(places.here(), self.ledger.mask(weights), owners, function=name, arguments=args, keywords=kwargs)
+        if clip.limit == math.inf:
+            # That only measures the norm.
+            return
+        given = set(map(id, weights))
+        clip.positions = {
+            number: [position for position, weight in enumerate(self._weights_of(number)) if id(weight) in given]
+            for number in owners
+        }
+        clip.when = self.violations.now()
+        clip.is_scaled = not self.knows_scale and any(self.are_scaled(self.recorder.optimizer(each)) for each in owners)
+        if clip.is_scaled and not self.trace.is_live:
+            clip.scale = self.scaler().get_scale()
+            self.knows_scale = False
+        self._add(clip)
+
+    # GradScaler
+
+    def are_scaled(self, optimizer: Any) -> bool:
+        scaler = self.scaler()
+        return scaler is not None and optimizer is not None and torch_api.is_still_scaled(scaler, optimizer)
+
+    def _scale(self, scale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.scaler = torch_api.weakly(scaler)
+        self.knows_scale = False
+        return scale(scaler, *args, **kwargs)
+
+    def _get_scale(self, get_scale: Any, scaler: Any) -> float:
+        self.knows_scale = True
+        return get_scale(scaler)
+
+    def _unscale(self, unscale: Any, scaler: Any, optimizer: Any) -> None:
+        self._note_unscaling(optimizer)
+        with self.torch_writing():
+            unscale(scaler, optimizer)
+
+    def _step_scaled(self, step: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        # A fused optimizer unscales in its own kernel.
+        self._note_unscaling(optimizer)
+        return step(scaler, optimizer, *args, **kwargs)
+
+    def _note_unscaling(self, optimizer: Any) -> None:
+        number = self.recorder.optimizers.get(optimizer)
+        if number is not None and self.are_scaled(optimizer):
+            self._add(Unscale(places.here(), self.ledger.mask(parameters_of(optimizer)), frozenset((number,))))
+
+
+def wrap_clipping(patches: Patches, around: Around) -> None:
+    """`around` gets the name of the function that clips, the function, and its arguments."""
+    home = torch.nn.utils.clip_grad
+    for name in CLIPPERS:
+        is_exported = getattr(torch.nn.utils, name) is getattr(home, name)
+        patches.wrap(home, name, functools.partial(around, name))
+        if is_exported:
+            patches.replace(torch.nn.utils, name, getattr(home, name))
+
+
+def listed(parameters: Any) -> list[torch.Tensor]:
+    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+
+
+def _noted_as_read(parameters: Any) -> tuple[Any, list[torch.Tensor]]:
+    """A generator can be read only once, and in real training that has to be by torch. The list fills as it does."""
+    weights = tensors_in(parameters, depth=1)
+    if weights or issubclass(type(parameters), (list, tuple)):
+        return parameters, weights
+    noting = (weights.append(weight) or weight for weight in parameters)
+    # torch warns of an empty generator, and of no other empty iterable.
+    return (noting if type(parameters) is GeneratorType else itertools.chain(noting)), weights
+
+
+def _lack_gradients(weights: list[torch.Tensor]) -> bool:
+    with torch_api.unobserved():
+        return all(gradient_of(weight) is None for weight in weights)
+
+
+def _is_as_left(gradient: torch.Tensor | None, left: Left | None) -> bool:
+    if gradient is None or left is None:
+        return gradient is None and left is None
+    # `p.grad.data = ...` keeps the tensor, and gives it other memory.
+    return left.gradient() is gradient and left.address == torch_api.address(gradient)
+
+
+def _is_within(gradient: torch.Tensor | None, written: torch.Tensor) -> bool:
+    if gradient is None or gradient is written:
+        return gradient is written
+    start, size = extent(written)
+    own_start, own_size = extent(gradient)
+    return start <= own_start and own_start + own_size <= start + size
+
+
+def _is_zero(weight: torch.Tensor) -> bool:
+    gradient: Any = gradient_of(weight)
+    # Asking a DTensor would be a collective, which the other ranks may not be making.
+    return torch_api.is_plain(gradient) and not bool(gradient.any())
