@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from ..probe.protocol import Fault
 from ..probe.vocabulary import Aid, Kind, Role, SiteRole
 
 # Every example runs after these lines.
@@ -76,5 +77,7 @@ class Rule:
 @dataclass(frozen=True)
 class Family:
     rules: tuple[Rule, ...]
+    # For faults that spread, so that real training gets one warning of them: picks it, if there is one yet.
+    first_cause: Callable[[list[Fault]], list[Fault]] | None = None
     # What each reading of its oracle means, by the name that `--prefer` takes.
     readings: Mapping[str, str] = field(default_factory=dict)

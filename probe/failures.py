@@ -33,6 +33,8 @@ NO_CUDA_ERRORS = (
     "have NCCL built in",
     "NCCL is only supported with GPUs",
 )
+# In torch's message about an overwritten tensor.
+SHAPE_AND_VERSIONS = re.compile(r"\[\S+ (?P<shape>\[[\d, ]*\])\].* version (?P<now>\d+); .* version (?P<saved>\d+)")
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|_STATUS_ALLOC_FAILED")
 # Longer than any first line of torch's own. What passes it is data, such as a list of keys.
 LONGEST_PASSAGE = 1500

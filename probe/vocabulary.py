@@ -21,6 +21,14 @@ else:
 # Two failures that belong to no family.
 NO_CUDA = Kind("no-cuda")
 OTHER = Kind("other")
+# Errors of torch's that a fault of another family can cause too. Each has its rule in one family.
+OVERWRITTEN = Kind("overwritten")
+SPENT = Kind("spent")
+EXPANDED = Kind("expanded")
+FUNCTION_VIEW = Kind("function-view")
+NO_GRAPH = Kind("no-graph")
+# What the glance at every step of real training reports, with no observer.
+NOT_FINITE = Kind("not-finite")
 
 # What happened at a stack.
 Role = Literal[

@@ -1,7 +1,6 @@
 """The rules for checkpointed segments."""
 
-from ...probe.vocabulary import Kind
-from ..left_graph.rule import NO_GRAPH
+from ...probe.vocabulary import NO_GRAPH, Kind
 from ..rule import Family, Rule, Symptom
 
 CUT_SEGMENT = Kind("cut-segment")

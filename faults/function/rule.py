@@ -1,7 +1,6 @@
 """The rules for custom Functions."""
 
-from ...probe.vocabulary import Kind
-from ..illegal_write.rule import EXPANDED, FUNCTION_VIEW
+from ...probe.vocabulary import EXPANDED, FUNCTION_VIEW, Kind
 from ..rule import Family, Rule, Symptom
 
 WRONG_COUNT = Kind("wrong-count")

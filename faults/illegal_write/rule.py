@@ -1,13 +1,11 @@
 """The rules for writes that autograd refuses."""
 
-from ...probe.vocabulary import Kind
+from ...probe.vocabulary import EXPANDED, FUNCTION_VIEW, Kind
 from ..rule import Family, Rule, Symptom
 
 LEAF = Kind("leaf")
 VIEW = Kind("view")
-FUNCTION_VIEW = Kind("function-view")
 UNTRACKED_VIEW = Kind("untracked-view")
-EXPANDED = Kind("expanded")
 OUT = Kind("out")
 INFERENCE = Kind("inference")
 CAPTURED = Kind("captured")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ...probe import places
-from ...probe.log.graph import Graph, is_leaf
+from ...probe.log.graph import Graph, is_leaf, walk
 from ...probe.log.history import Mark, mark_of, node_of
 from ...probe.recording import holders
 from ...probe.torch_api import Node, Reference, weakly
@@ -114,7 +114,7 @@ def _are_passes(nodes: list[Node]) -> bool:
     """Layers of one pass share nodes, the heads of one share no weight, and its views share their backward."""
     if len(nodes) < FEWEST_PASSES:
         return False
-    first, last = _behind(nodes[0]), _behind(nodes[-1])
+    first, last = set(walk(nodes[:1])), set(walk(nodes[-1:]))
     shared = first & last
     visits = [{mark.visit for mark in map(mark_of, part - shared) if mark and mark.visit} for part in (first, last)]
     if visits[0] or visits[1]:
@@ -122,14 +122,5 @@ def _are_passes(nodes: list[Node]) -> bool:
     return bool(shared) and all(map(is_leaf, shared))
 
 
-def _behind(top: Node) -> set[Node]:
-    seen, pending = {top}, [top]
-    while pending:
-        children = {child for child, _ in pending.pop().next_functions if child is not None} - seen
-        seen |= children
-        pending += children
-    return seen
-
-
 def _is_spent(node: Node) -> bool:
-    return any(mark.freed for mark in map(mark_of, _behind(node)) if mark)
+    return any(mark.freed for mark in map(mark_of, walk([node])) if mark)

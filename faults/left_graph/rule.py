@@ -1,9 +1,8 @@
 """The rules for values that leave the graph."""
 
-from ...probe.vocabulary import Kind
+from ...probe.vocabulary import NO_GRAPH, Kind
 from ..rule import Family, Rule, Symptom
 
-NO_GRAPH = Kind("no-graph")
 GRAD_MODE_OFF = Kind("grad-mode-off")
 NUMPY = Kind("numpy")
 DEEPCOPY = Kind("deepcopy")

@@ -16,10 +16,9 @@ from ...probe.protocol import Tensor
 from ...probe.tracing.violation_log import When
 from ...probe.vocabulary import Fact
 from . import gradients
+from .interventions import Values, Widening
 from .origins import Origins, Suspect
 from .rule import DIVERGED, MEND_GRADIENTS, MEND_VALUES, NOT_FINITE, OTHER_FILLER, WIDEN
-from .values import Values
-from .widening import Widening
 
 RUNAWAY = 100  # the factor by which weights grow only when training diverges
 FEWEST_SKIPS = 3

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
-from ...probe.log.graph import is_leaf
+from ...probe.log.graph import is_leaf, walk
 from ...probe.log.history import mark_of, node_of
 from ...probe.observer import Call
 from ...probe.patches import Patches
@@ -47,15 +47,8 @@ def hook_nodes(call: Call, suspect: Suspect, origins: Origins, patches: Patches)
             return
         # The hook lives as long as the node, and would keep what checkpointing or the backward frees.
         suspect = replace(suspect, operand=None)
-    pending = [node_of(result) for result in call.results]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen or is_leaf(node) or mark_of(node):
-            continue
-        seen.add(node)
+    for node in walk(map(node_of, call.results), lambda node: not is_leaf(node) and not mark_of(node)):
         children = [child for child, _ in node.next_functions]
-        pending += children
         node.register_hook(patches.hook(functools.partial(_mended, suspect, origins, children)))
 
 

@@ -1,12 +1,12 @@
 """The rules for gradients that are not finite."""
 
-from ...probe.vocabulary import Kind
+from ...probe.protocol import Fault
+from ...probe.vocabulary import NOT_FINITE, Kind
 from ..rule import Family, Rule, Symptom
 
 SINGULAR = Kind("singular")
 UNDEFINED = Kind("undefined")
 OVERFLOW = Kind("overflow")
-NOT_FINITE = Kind("not-finite")
 DIVERGED = Kind("diverged")
 
 # The cures. The others build on the first.
@@ -98,7 +98,18 @@ SG604 = Rule(
     ),
 )
 
+
+def first_cause(faults: list[Fault]) -> list[Fault]:
+    """Once weights are NaN, every operation is. One is to blame only if a step has consumed its gradient."""
+    consumed = [fault for fault in faults if "read" in fault["stacks"]]
+    if not consumed or consumed[0]["kind"] == DIVERGED:
+        return consumed[:1]
+    blamed = [fault for fault in faults if fault not in consumed and fault["iteration"] >= consumed[0]["iteration"]]
+    return blamed[:1] or consumed[:1]
+
+
 FAMILY = Family(
+    first_cause=first_cause,
     rules=(SG601, SG602, SG603, SG604),
     readings={"finite": "keep every finite value, and send no gradient through the elements that have none"},
 )

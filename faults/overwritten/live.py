@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ...probe import places, torch_api
+from ...probe.failures import SHAPE_AND_VERSIONS
 from ...probe.log.graph import is_leaf
 from ...probe.log.history import SELF_UPDATING, Operation, extent, mark_of, node_of, tensors_in
 from ...probe.observer import BackwardCall, Call, Trace
@@ -29,7 +29,6 @@ from .reporting import VERSION_ERROR, Overwrites, Victim
 INSENSITIVE = ("relu", "relu_", "leaky_relu", "threshold", "abs", "clamp", "max", "min", "maximum", "minimum", "apply")
 INFERENCE_ERROR = "Inference tensors cannot be saved for backward"
 # In torch's message: the shape of the saved tensor, and the version at which it was saved.
-SHAPE_AND_VERSION = re.compile(r"\[\S+ (\[[\d, ]*\])\].* expected version (\d+)")
 
 
 class Noted(NamedTuple):
@@ -166,8 +165,8 @@ class LiveOverwrites(Overwrites):
 
     def _refused(self, message: str) -> Noted | None:
         """Which of the running node's tensors torch's message is about."""
-        match = SHAPE_AND_VERSION.search(message)
-        wanted = match and match.groups()
+        match = SHAPE_AND_VERSIONS.search(message)
+        wanted = match and match.group("shape", "saved")
         fitting = [each for each in self.suspects if (str(list(each.shape)), str(each.version)) == wanted]
         return max(fitting, key=lambda each: bool(self.writes_to(each.victim)), default=None)
 

@@ -1,9 +1,7 @@
 """The rules for saved tensors that are overwritten."""
 
-from ...probe.vocabulary import Kind
+from ...probe.vocabulary import OVERWRITTEN
 from ..rule import Family, Rule, Symptom
-
-OVERWRITTEN = Kind("overwritten")
 
 SG101 = Rule(
     code="SG101",

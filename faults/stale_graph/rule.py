@@ -1,10 +1,8 @@
 """The rules for graphs that are spent or outdated."""
 
-from ...probe.vocabulary import Kind
-from ..overwritten.rule import OVERWRITTEN
+from ...probe.vocabulary import OVERWRITTEN, SPENT, Kind
 from ..rule import Family, Rule, Symptom
 
-SPENT = Kind("spent")
 COMPILED_SPENT = Kind("compiled-spent")
 STALE = Kind("stale")
 OLD_GRAPHS = (SPENT, STALE)

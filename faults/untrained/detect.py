@@ -1,8 +1,9 @@
 """The observers for weights that do not learn. The later ones build on the earlier."""
 
+from .interventions import Adopting, Disturbing, Registering
 from .optimizers import Optimizers
 from .registration import Registration
 from .strays import Strays
 from .terms import Terms
 
-OBSERVERS = (Strays, Registration, Optimizers, Terms)
+OBSERVERS = (Strays, Registration, Registering, Optimizers, Adopting, Terms, Disturbing)

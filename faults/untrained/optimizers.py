@@ -1,4 +1,4 @@
-"""Finds the registered weights that no optimizer holds, tells a slip from a decision, and can hand them over."""
+"""Finds the registered weights that no optimizer holds, and tells a slip from a decision."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...probe import places, torch_api
-from ...probe.observer import BackwardCall, Observer, Trace
+from ...probe.observer import Observer, Trace
 from ...probe.patches import Patches
 from ...probe.recording import holders
 from ...probe.recording.state import parameters_of
@@ -48,7 +48,6 @@ class Optimizers(Observer):
         self.registration = trace.observer(Registration)
         self.built: dict[int, Built] = {}
         self.latecomers: torch_api.ByIdentity[Latecomer] = torch_api.ByIdentity()  # by weight
-        self.adopting = self.violations.cures(ADOPT)
 
     def install(self, patches: Patches) -> None:
         torch_api.call_after(patches, torch.optim.Optimizer, "__init__", self._note_optimizer)
@@ -81,16 +80,6 @@ class Optimizers(Observer):
         latecomer = Latecomer(places.here(), next((id(weight) for weight in old if id(weight) in owners), None))
         for weight in _weights(member):
             self.latecomers[weight] = latecomer
-
-    def after_backward(self, backward: BackwardCall) -> None:
-        for number, group, names in self.adopting:
-            optimizer = self.recorder.optimizer(number)
-            for leaf in self.recorder.nested_leaves or ():
-                if optimizer and id(leaf) not in self.recorder.owners and self.recorder.name(leaf) in names:
-                    if group == len(optimizer.param_groups):
-                        optimizer.param_groups.append({**optimizer.defaults, "params": []})
-                    optimizer.param_groups[group]["params"].append(leaf)
-                    self.recorder.owners[id(leaf)] = number
 
     def review(self, is_last: bool) -> None:
         self.finish()

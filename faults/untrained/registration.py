@@ -1,4 +1,4 @@
-"""Finds the weights that a module holds and does not register, and can register them."""
+"""Finds the weights that a module holds and does not register."""
 
 from __future__ import annotations
 
@@ -33,13 +33,12 @@ class Registration(Observer):
         self.strays = trace.observer(Strays)
         self.assignments: dict[tuple[str, str], places.Frames] = {}  # the first, by class and attribute
         self.filled_later: set[tuple[str, str]] = set()  # the containers that were empty then
-        self.cured = {(owner, name): container for owner, name, container in self.violations.cures(REGISTER)}
         self.claimed: set[int] = set()  # the strays that are explained here
 
     def install(self, patches: Patches) -> None:
         def assigning(assign: Any, module: nn.Module, name: str, value: Any) -> None:
             if issubclass(type(value), (*PLAIN, torch.Tensor)) and not torch_api.is_compiling():
-                return assign(module, name, self._assigned((type(module).__qualname__, name), value))
+                self._note_assignment((type(module).__qualname__, name), value)
             return assign(module, name, value)
 
         def adding(add_param_group: Any, optimizer: Any, param_group: Any) -> None:
@@ -57,14 +56,11 @@ class Registration(Observer):
         for name in torch_api.plain_attributes(thing) if issubclass(type(thing), nn.Module) else ():
             self.assignments.setdefault((type(thing).__qualname__, name), _assignment(type(thing), name))
 
-    def _assigned(self, key: tuple[str, str], value: Any) -> Any:
+    def _note_assignment(self, key: tuple[str, str], value: Any) -> None:
         if key not in self.assignments:
             self.assignments[key] = places.here()
             if type(value) in PLAIN and not value:
                 self.filled_later.add(key)
-        if key in self.cured and places.here()[:1] == self.assignments[key][:1]:
-            return _registered(value, self.cured[key])
-        return value
 
     def _make_leaves(self, weights: list[torch.Tensor]) -> bool:
         for weight in weights:
@@ -190,29 +186,3 @@ def _container(value: Any, members: list[Any]) -> str:
         return "Parameter"
     held = "Module" if isinstance(members[0], nn.Module) else "Parameter"
     return held + ("Dict" if isinstance(value, dict) else "List")
-
-
-def _registered(value: Any, container: str) -> Any:
-    if container == "Parameter":
-        return nn.Parameter(value.detach())
-    if container.startswith("Module"):
-        return _as_modules(value)
-    return getattr(nn, container)(value)
-
-
-def _as_modules(value: Any) -> Any:
-    if isinstance(value, dict):
-        return ModuleDict({key: _as_modules(item) for key, item in value.items()})
-    return ModuleList(map(_as_modules, value)) if isinstance(value, PLAIN) else value
-
-
-class ModuleList(nn.ModuleList):
-    """The program may go on to add plain containers to it."""
-
-    def add_module(self, name: str, module: Any) -> None:
-        super().add_module(name, _as_modules(module))
-
-
-class ModuleDict(nn.ModuleDict):
-    def add_module(self, name: str, module: Any) -> None:
-        super().add_module(name, _as_modules(module))

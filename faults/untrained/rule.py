@@ -1,8 +1,7 @@
 """The rules for weights that do not learn."""
 
-from ...probe.vocabulary import Kind
+from ...probe.vocabulary import SPENT, Kind
 from ..rule import Family, Rule, Symptom
-from ..stale_graph.rule import SPENT
 
 UNREGISTERED = Kind("unregistered")
 NOT_A_LEAF = Kind("not-a-leaf")

@@ -6,27 +6,26 @@ That a term varies, and follows a cut, is only a suspicion. A run that disturbs 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...probe import places, torch_api
-from ...probe.log.graph import Graph, is_leaf, leaf_of
+from ...probe.log.graph import Graph, is_leaf, leaf_of, walk
 from ...probe.log.history import Operation, map_tensors, mark_of, node_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.protocol import RecordedSite
 from ...probe.torch_api import Node
 from ...probe.torch_facts import CUTS
 from ...probe.vocabulary import Fact, SiteRole
-from .rule import DISTURB, LOST_TERM, NO_GRAD
+from .rule import DISTURB, LOST_TERM
 
 SUMS = frozenset(("add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"))
 # Between a loss and its terms lie only these, and products with constants.
 LINEAR = ("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "ToCopy", "Squeeze", "Stack", "Clone")
 SCALING = ("Mul", "Div")
 MOST_CONSTANTS = 1024
-DISTURBANCE = 1e-2
 
 
 class Terms(Observer):
@@ -42,7 +41,6 @@ class Terms(Observer):
         # What `zeros`, `randn` and their like have made holds no lost value, until it is written to. With its version.
         self.from_nothing: torch_api.ByIdentity[int] = torch_api.ByIdentity()
         self.disturbed = self.violations.cures(DISTURB)
-        self.generator = torch.Generator(device="cpu").manual_seed(0)
 
     def on_call(self, call: Call) -> None:
         name = call.operation.name
@@ -50,8 +48,6 @@ class Terms(Observer):
             self._note_cut(call)
         elif not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs):
             self.unrecorded[call.operation.frames] = None
-            if self.disturbed and not call.targets():
-                self._disturb(call, NO_GRAD)
 
     def _note_cut(self, call: Call) -> None:
         frames = places.in_project(call.operation.frames)
@@ -61,24 +57,12 @@ class Terms(Observer):
             self.cuts.setdefault(frames, call.operation.name if has_graph else f"then {call.operation.name}")
         if has_graph and call.operation.name == "detach":
             self._mark_stopped(call.inputs[0])
-        if has_graph and self.disturbed:
-            self._disturb(call, list(places.resolve(frames)[0]) if frames else None)
 
     def _mark_stopped(self, tensor: torch.Tensor) -> None:
         if not tensor.dim() and (node := node_of(tensor)):
             # So that `soft + (hard - soft).detach()` can be told from a term that is lost.
             for each in (node, *(child for child, _ in node.next_functions if child)):
                 each.metadata["safegrad_stopped"] = True
-
-    def _disturb(self, call: Call, cut: Any) -> None:
-        if any(cut == wanted and self.trace.recorder.iteration >= start for wanted, start in self.disturbed):
-            call.set_arguments(*map_tensors(self._disturbed, (call.args, call.kwargs)))
-
-    def _disturbed(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.requires_grad or not any(id(leaf) in self.owners for leaf in Graph([tensor]).leaves):
-            return tensor
-        noise = torch.rand(tensor.shape, generator=self.generator, device="cpu").to(tensor)
-        return tensor.detach() * (1 + DISTURBANCE * noise) + DISTURBANCE * noise
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
@@ -104,7 +88,7 @@ class Terms(Observer):
             fresh = [leaf for leaf in backward.graph.leaves if self._is_fresh(leaf)]
             if not fresh and not self.constants:
                 return
-            top = list(_top(backward.graph))
+            top = _top(backward.graph)
             if not any(node.metadata.get("safegrad_stopped") for node in top):
                 self._note_constants(top)
             if fresh:
@@ -176,16 +160,16 @@ def _has_constant_operand(total: torch.Tensor) -> bool:
     return total.grad_fn is not None and total.grad_fn.next_functions[0][0] is None
 
 
-def _top(graph: Graph) -> Iterator[Node]:
+def _top(graph: Graph) -> list[Node]:
     """The nodes of the loss, of its terms, and of the sums in between."""
-    pending = list(graph.roots)
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        yield node
+
+    def is_linear(node: Node) -> bool:
+        if node not in graph.children:
+            return False
         kind = torch_api.kind_of_node(node)
-        children = graph.children[node]
-        is_linear = kind.startswith(LINEAR) and "mm" not in kind or kind.startswith(SCALING) and len(children) == 1
-        if is_linear:
-            pending += [child for child in children if child not in seen]
-            seen.update(children)
+        if kind.startswith(SCALING):
+            return len(graph.children[node]) == 1
+        return kind.startswith(LINEAR) and "mm" not in kind
+
+    terms = (child for node in walk(graph.roots, is_linear) for child in graph.children[node])
+    return list(dict.fromkeys([*graph.roots, *terms]))

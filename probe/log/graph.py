@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 
@@ -68,6 +68,19 @@ class Graph:
         self.children = kept
         self.nodes = list(kept)
         self.roots = [root for root in self.roots if root in kept]
+
+
+def walk(tops: Iterable[Node | None], takes: Callable[[Node], object] = lambda _: True) -> Iterator[Node]:
+    """These nodes and those behind them, each once. It stops before a node that it is not to take."""
+    pending = list(tops)
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen or not takes(node):
+            continue
+        seen.add(node)
+        yield node
+        pending += [child for child, _ in node.next_functions]
 
 
 def leaf_of(node: Node) -> torch.Tensor:

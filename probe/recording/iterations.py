@@ -1,4 +1,4 @@
-"""Counts a run's iterations, and says when it has had enough.
+"""Counts a run's iterations, and says which of them to record, and when it has had enough.
 
 An iteration is one turn of the training loop: it ends when an optimizer is about to step for the second time, or a new
 one is built. So optimizers that take turns share an iteration, and a second phase of training goes on counting.
@@ -16,6 +16,19 @@ from ..protocol import DEFAULT_STEPS, STEPS_PAST_FAULT, Plan, Record
 
 MOST_ACCUMULATED = 64  # backward passes to a step, before the optimizers are taken to be idle
 RANK_MARGIN = 2  # iterations; ranks that exchange gradients are never further apart
+FIRST_ITERATIONS = 64  # are all recorded
+SAMPLES_PER_DOUBLING = 4
+
+
+def is_recorded(iteration: int, window: int) -> bool:
+    """Before its window, a run records a sample, which keeps it quick and small.
+
+    That misses little, since whatever a step does wrong stays in the weights.
+    """
+    if iteration <= FIRST_ITERATIONS or iteration >= window:
+        return True
+    last_power_of_two = 1 << (iteration.bit_length() - 1)
+    return iteration % (last_power_of_two // SAMPLES_PER_DOUBLING) == 0
 
 
 class IterationCounter:

@@ -17,10 +17,10 @@ from ..patches import Patches
 from ..protocol import NO_WINDOW, Backward, Plan, Record, Step, Tensor, gradient_size, step_key
 from ..threads import Threads
 from ..vocabulary import OTHER
-from . import holders, sampling
+from . import holders
 from .backwards import BackwardLog
 from .captures import Captures
-from .iterations import IterationCounter
+from .iterations import IterationCounter, is_recorded
 from .perturbation import Perturbation
 from .sketch import Norms, Sketches
 from .state import State, gradient_of, parameters_of, settings_of
@@ -181,10 +181,10 @@ class Recorder:
                 return self._run_backward(run, roots, retain, graph, accumulates)
         is_by_hand = not any(id(leaf) in self.owners for leaf in leaves)
         self.counter.before_backward(accumulates, is_by_hand)
-        is_recorded = self._records(self.counter.iterations + bool(self.step_counts))
+        records = self._records(self.counter.iterations + bool(self.step_counts))
         with torch_api.unobserved():
             self.backwards.sketch_unconsumed()
-            may_continue = is_recorded and accumulates and is_by_hand and not self.is_live
+            may_continue = records and accumulates and is_by_hand and not self.is_live
             continues = may_continue and self.backwards.continues(leaves)
 
         with self._outermost(leaves):
@@ -195,7 +195,7 @@ class Recorder:
             loss = _scalar(tensors)
             if accumulates:
                 self.perturbation.note_loss(loss)
-            if not is_recorded:
+            if not records:
                 self._pass_over(loss)
                 return result
             event = Backward(
@@ -219,7 +219,7 @@ class Recorder:
         return self.listener.backward(run, roots, retain, graph, accumulates)
 
     def _records(self, iteration: int) -> bool:
-        return sampling.is_recorded(iteration, self.window)
+        return is_recorded(iteration, self.window)
 
     def _pass_over(self, loss: float | None) -> None:
         self.backwards.pass_over()

@@ -100,6 +100,18 @@ def test_every_family_is_registered_and_whole():
     assert [path for name in ("detect.py", "readings.py") for path in of_each_family(name) if not path.is_file()] == []
 
 
+@pytest.mark.parametrize("folder", FOLDERS[FOLDERS.index("function") :])
+def test_a_silent_family_imports_no_other(folder):
+    others = [f"faults.{other}" for other in FOLDERS if other != folder]
+    found = {name for path in (ROOT / "faults" / folder).glob("*.py") for name in imports(path)}
+    assert {name for name in found if is_among(name, others)} == set()
+
+
+def test_the_probe_imports_no_family():
+    found = {name for path in (ROOT / "probe").rglob("*.py") for name in imports(path)}
+    assert {name for name in found if is_among(name, [f"faults.{folder}" for folder in FOLDERS])} == set()
+
+
 def test_neither_the_declarations_nor_the_oracles_bring_torch_into_the_cli():
     assert outside_packages(reached_from(ROOT / "faults" / "registry.py", *of_each_family("rule.py"))) == set()
     assert outside_packages(reached_from(*of_each_family("readings.py"))) == {"libcst"}

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
-from ....faults.nonfinite.rule import DIVERGED, NOT_FINITE
-from ....faults.registry import FAMILY_OF_KIND, SYMPTOMS
+from ....faults.registry import FAMILIES, FAMILY_OF_KIND, SYMPTOMS
 from ...protocol import Failure, Fault, Record
 from ...vocabulary import OTHER
 
-NOT_FINITE_FAMILY = FAMILY_OF_KIND[NOT_FINITE]
-
 
 def identity(fault: Fault) -> Hashable:
-    """The same in every stint and on every rank. Once weights are NaN, every operation is."""
-    if FAMILY_OF_KIND[fault["kind"]] == NOT_FINITE_FAMILY:
-        return NOT_FINITE
+    """The same in every stint and on every rank. Faults that spread go by their family alone."""
+    family = FAMILY_OF_KIND[fault["kind"]]
+    if FAMILIES[family].first_cause:
+        return family
     symptom = SYMPTOMS[fault["kind"]]
     stacks = (stack for role, stack in fault["stacks"].items() if role in (*symptom.located_by, "written"))
     return fault["kind"], *(tuple(stack[0][:3]) for stack in stacks)
@@ -23,18 +22,14 @@ def identity(fault: Fault) -> Hashable:
 
 def worth_a_warning(faults: Iterable[Fault]) -> list[Fault]:
     found = []
-    not_finite = []
+    spreading = defaultdict(list)
     for fault in faults:
-        if FAMILY_OF_KIND[fault["kind"]] == NOT_FINITE_FAMILY:
-            not_finite.append(fault)
+        if first_cause := FAMILIES[FAMILY_OF_KIND[fault["kind"]]].first_cause:
+            spreading[first_cause].append(fault)
         elif not fault["facts"].get("undone"):
             found.append(_with_certainty(fault))
-
-    # An operation is to blame only once a step has consumed its gradient.
-    leads = [fault for fault in not_finite if "read" in fault["stacks"]]
-    for lead in leads[:1]:
-        blamed = [fault for fault in not_finite if fault not in leads and fault["iteration"] >= lead["iteration"]]
-        found.append(blamed[0] if blamed and lead["kind"] != DIVERGED else lead)
+    for first_cause, of_family in spreading.items():
+        found += first_cause(of_family)
     return found
 
 

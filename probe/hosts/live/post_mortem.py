@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ....faults.overwritten.rule import OVERWRITTEN
-from ....faults.stale_graph.rule import SPENT
 from ... import places, torch_api
-from ...failures import kind_of
-from ...log.graph import Graph
+from ...failures import SHAPE_AND_VERSIONS, kind_of
+from ...log.graph import Graph, walk
 from ...protocol import PostMortem, RecordedHolder
 from ...recording import holders
 from ...recording.state import parameters_of
 from ...torch_api import ByIdentity, Node
+from ...vocabulary import OVERWRITTEN, SPENT
 from .steps import Steps
 
 MOST_HOLDERS = 64
-# In torch's message: the shape of the saved tensor, and the version that it is at.
-SHAPE_AND_VERSION = re.compile(r"\[\S+ (\[[\d, ]*\])\].* is at version (\d+)")
 
 Output = tuple[Node, int]  # a node, and which of its results
 
@@ -65,19 +61,14 @@ def post_mortem(error: Exception, roots: Any, previous: Backward, steps: ByIdent
 
 def _old_outputs(tensors: Sequence[torch.Tensor], previous: Backward) -> set[Output]:
     """The values from before the previous backward that these tensors are, or were computed from directly."""
-    pending: list[Output] = [(tensor.grad_fn, tensor.output_nr) for tensor in tensors]
-    seen: set[Node] = set()
-    old = set()
-    while pending:
-        node, index = pending.pop()
-        if node is None or node in seen:
-            continue
-        if torch_api.node_number(node) < previous.next_node:
-            old.add((node, index))
-        else:
-            seen.add(node)
-            pending += node.next_functions
-    return old
+
+    def is_new(node: Node) -> bool:
+        return torch_api.node_number(node) >= previous.next_node
+
+    outputs: list[Output] = [(tensor.grad_fn, tensor.output_nr) for tensor in tensors]
+    for node in walk([node for node, _ in outputs], is_new):
+        outputs += node.next_functions
+    return {(node, index) for node, index in outputs if node is not None and not is_new(node)}
 
 
 def _form(output: Output) -> tuple[str, int]:
@@ -94,11 +85,12 @@ def _is_renewed(tensor: torch.Tensor, previous: Backward) -> bool:
 
 def _overwritten(graph: Graph, message: str) -> set[int]:
     """The addresses of the saved tensors that fit the message."""
-    match = SHAPE_AND_VERSION.search(message)
+    match = SHAPE_AND_VERSIONS.search(message)
     if match is None:
         return set()
+    wanted = match.group("shape", "now")
     saved = (tensor for node in graph.nodes for tensor in torch_api.saved_unchecked(node))
-    fitting = (each for each in saved if (str(list(each.shape)), str(torch_api.version(each))) == match.groups())
+    fitting = (each for each in saved if (str(list(each.shape)), str(torch_api.version(each))) == wanted)
     return set(map(torch_api.address, fitting)) - {0}
 
 

@@ -53,6 +53,10 @@ class Schedule:
         self.stint = Stint(MOST_STEPS if self.traces_all else steps, self.shield, self._check_budget)
         self.stint.start(*self.progress())
 
+    def begin_afresh(self) -> None:
+        self.budget.renew()
+        self.begin(FIRST_STEPS)
+
     def end(self) -> None:
         """Between two steps."""
         if self.stint:
@@ -72,6 +76,17 @@ class Schedule:
             stint.stop()
         remove_spent_trackers()
 
+    def close(self) -> None:
+        """Nothing is traced from now on."""
+        self.can_trace = False
+        self.wanted = 0
+        self.drop()
+
+    def forget(self) -> None:
+        """In a forked process, every path is new."""
+        self.paths = set()
+        self.drop()
+
     def start_over(self) -> None:
         """The stint has missed something, so what it has recorded may mislead."""
         if self.stint:
@@ -81,8 +96,6 @@ class Schedule:
     def _collect(self, stint: Stint) -> None:
         for fault in incidents.worth_a_warning(stint.silent_faults()):
             self.on_fault(fault)
-        if stint.record["unobserved"]:
-            raise RuntimeError(stint.record["unobserved"][0])
 
     def note_path(self, path: Hashable) -> None:
         if path not in self.paths and len(self.paths) < MOST_PATHS:

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from ....faults.nonfinite.rule import NOT_FINITE
+from ....faults.registry import FAMILY_OF_KIND
 from ... import places, torch_api
 from ...blame import place_in_probe
 from ...failures import summary
 from ...protocol import Fault, Incident
+from ...vocabulary import NOT_FINITE
 from . import incidents
 from .crashes import Crashes
 from .detours import Detours
@@ -89,8 +90,7 @@ class LiveWatch:
     def expect_new_run(self) -> None:
         """Traces the next steps, with a budget of their own, as for a notebook's cell."""
         if self.stint is None and self._is_followed():
-            self.schedule.budget.renew()
-            self.shield.charged(self.schedule.begin, FIRST_STEPS)
+            self.shield.charged(self.schedule.begin_afresh)
 
     def review(self) -> None:
         """Reports what the steps so far show."""
@@ -124,9 +124,7 @@ class LiveWatch:
         return self._step - 1, [(optimizer, steps.count) for optimizer, steps in self.steps.items()]
 
     def _stop_tracing(self) -> None:
-        self.schedule.can_trace = False
-        self.schedule.wanted = 0
-        self.schedule.drop()
+        self.schedule.close()
         self.phases.undo()
 
     def _break(self, error: Exception) -> None:
@@ -185,10 +183,7 @@ class LiveWatch:
         return self.stint
 
     def _between_steps(self, own_steps: int) -> None:
-        """`own_steps` is 1 in the hook of a step, which may lie inside another step."""
-        if not (self.stint or self.schedule.wanted or self.unsaid):
-            return
-        if torch_api.is_in_backward() or torch_api.step_depth() > own_steps:
+        if not (self.stint or self.schedule.wanted or self.unsaid) or not _is_between_steps(own_steps):
             return
         if self.stint:
             self.shield.charged(self.schedule.between_steps)
@@ -204,7 +199,7 @@ class LiveWatch:
         self.schedule.note_path(places.here())
         if issubclass(type(owner), torch.optim.Optimizer):
             self.schedule.note_optimizer()
-        if self.schedule.wanted and not torch_api.is_in_backward() and not torch_api.step_depth():
+        if self.schedule.wanted and _is_between_steps(0):
             self.schedule.begin_if_due()
 
     def _backward(self, run: Any, roots: Any, retain: bool, inputs: Any, accumulates: bool) -> Any:
@@ -280,9 +275,14 @@ class LiveWatch:
         steps = self.steps.get(optimizer)
         if steps is None or torch_api.skips_step(optimizer):
             return
-        if self.stint is None and NOT_FINITE not in self.warned:
+        if self.stint is None and FAMILY_OF_KIND[NOT_FINITE] not in self.warned:
             self._note_not_finite(steps.first_not_finite(optimizer))
         steps.count += 1
+
+
+def _is_between_steps(own_steps: int) -> bool:
+    """`own_steps` is 1 in the hook of a step, which may lie inside another step."""
+    return not torch_api.is_in_backward() and torch_api.step_depth() <= own_steps
 
 
 def _in_fork(watch: LiveWatch | None) -> None:
@@ -291,5 +291,4 @@ def _in_fork(watch: LiveWatch | None) -> None:
         return
     watch.thread = threading.get_ident()
     watch.unsaid = []
-    watch.schedule.paths = set()
-    watch.shield.safely(watch.schedule.drop)
+    watch.shield.safely(watch.schedule.forget)
