@@ -45,6 +45,10 @@ class Symptom:
     may_be_harmless: bool = False
     # Other kinds, whose errors it can cause.
     raises_as: tuple[Kind, ...] = ()
+    # Whether a backward meets a graph that is left over from an earlier backward or step.
+    is_old_graph: bool = False
+    # Whether a value leaves the graph, so that the gradient of a patch is checked by finite differences.
+    leaves_graph: bool = False
 
     # The rest is for violations. This is the reading that its cure follows.
     reading: str = "original"

@@ -18,6 +18,7 @@ DEFAULT_STEPS = 50
 NO_WINDOW = 2**53
 EVERY_SHAPE = "*"
 EVERY_FILE = "*"
+SCRATCH_NAME = "$SCRATCH"  # stands for a run's own folder in what it prints and saves
 NOTES = "notes"  # the folder, in a run's scratch space, that has one for each kind of `Note`
 
 # Whose exception a failure is.
@@ -114,6 +115,8 @@ class Plan(TypedDict):
     cures: list[str]  # the violations to put right, as `Violation.cure` names them
     jitter: bool  # move each parameter by one rounding error, to measure how such errors grow
     nudge: Nudge | None
+    gradients: str  # the folder in which a run keeps its gradients, or from which it takes them
+    disturbed: list[str]  # the readouts that are to give other values, by `readout_key`
 
 
 class Ending(TypedDict):
@@ -170,7 +173,15 @@ class Readout(TypedDict):
     line: str  # the text of the line that took it out
     iteration: int
     value: Sketch  # empty for most of those that were read while tracing slept
-    may_be_outdated: bool  # whether a right patch may change it: in a replay, or as a gradient that is missing
+    is_outdated: bool  # in a replay: whether it comes from an operation that was redone, or that will be
+
+
+class Printed(TypedDict):
+    """What the program wrote to stdout or stderr, up to the end of a line."""
+
+    text: str
+    call: str  # the call path that wrote it, by `places.key`
+    iteration: int
 
 
 class Sample(TypedDict):
@@ -285,6 +296,7 @@ class Record(TypedDict):
     undone: list[str]  # writes to saved tensors that the program took back after the backward
     graphs: list[GraphSize]
     readouts: list[Readout]
+    printed: list[Printed]
     samples: dict[str, Sample]
     compilation: Compilation
     dormant: dict[str, int | None]  # terms that were multiplied by zero, and the iteration at which that ended
@@ -361,6 +373,8 @@ def live_plan() -> Plan:
         cures=[],
         jitter=False,
         nudge=None,
+        gradients="",
+        disturbed=[],
     )
 
 
@@ -390,6 +404,11 @@ def conditional_parts(node: ast.AST) -> list[ast.expr]:
 def cure_named(*parts: Any) -> str:
     """A name, and the arguments by which another run finds the same place."""
     return json.dumps(parts)
+
+
+def readout_key(line: str, count: int) -> str:
+    """`count` is how many values the line has read before."""
+    return f"{count} {line}"
 
 
 def step_key(step: Step) -> str:
@@ -437,6 +456,7 @@ def blank_record() -> Record:
         undone=[],
         graphs=[],
         readouts=[],
+        printed=[],
         samples={},
         compilation=Compilation(lines={}, eager_lines=[], weights=0),
         dormant={},

@@ -57,7 +57,7 @@ class Session:
         self.recorder.threads.begin()
         self.recorder.sketches.pending.clear()
         self.record.update(steps=[], backwards=[], iterations=0)
-        self.record.update(faults=[], violations=[], readouts=[], graphs=[], caught={})
+        self.record.update(faults=[], violations=[], readouts=[], printed=[], graphs=[], caught={})
         self.record.update(objections=[], failure=None, failures=[], overslept=False, uncopied=[])
 
     def fail(self, error: BaseException) -> None:

@@ -136,7 +136,9 @@ Aid = Literal[
     # These bring out what an ordinary run would not show.
     "disturb-sinks",  # disturb what goes into a sink, to see whether training depends on it
     "float64",  # compute in float64, to tell rounding from a real difference
-    "undo-steps",  # undo each optimizer step, so that only the forward values count
+    "keep-gradients",  # write down the weights' gradients after each backward
+    "take-gradients",  # train with those, in place of the program's own
+    "disturb-measurements",  # make the clocks and the memory read otherwise, to see which output depends on them
     "weigh-zero-terms",  # give a weight to the terms that are multiplied by zero
     "sample-aliases",  # sample what other names see of the tensors that are written in place
     "count-stops",  # count the ways by which values leave the graph

@@ -1,19 +1,23 @@
 """One patch against one reference: the runs and comparisons on which the obligations draw, each made on demand."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..probe.protocol import STEPS_PAST_FAULT
+from ..probe.protocol import STEPS_PAST_FAULT, Record
 from ..probe.vocabulary import Aid
-from .comparing.agreement import Agreement, agree
+from .comparing.agreement import Agreement, OutputDifference, agree, output_difference
+from .comparing.compare import Comparison
 from .comparing.pairs import Aspect
 from .examination import Examination
 from .readings import slopes
 from .readings.references import Reference
 from .running.experiments import Experiment
-from .running.runs import Horizon, Run, first_failed
+from .running.runs import Horizon, Run
+
+GRADIENT_BYTES = 2**30  # that one run may keep on disk for another
 
 
 @dataclass
@@ -47,18 +51,49 @@ class Trial:
 
     @cached_property
     def agreement(self) -> Agreement:
-        if not self.reference.is_by_slope:
-            return agree(self.reference.experiment, self.observed, self.reference.scope)
+        if self.reference.is_by_slope and (obstacle := self._obstacle_to_training()):
+            return Agreement(Comparison(None), obstacle)
+        return agree(*self.compared, self.reference.scope)
 
-        # The reference lacks gradients, so the two can only be compared while neither learns.
-        before = self.reference.experiment.again("undo-steps")
-        after = self.observed.varied("undo-steps")
-        agreement = agree(before, after, self.reference.scope)
-        failed = first_failed(before.run, after.run)
-        if failed:
-            doubt = f"with its weights held still, the program {failed.problem}"
-            return Agreement(agreement.comparison, doubt)
-        return agreement
+    @cached_property
+    def compared(self) -> tuple[Experiment, Experiment]:
+        """The reference and the patched program, as they train side by side.
+
+        Where finite differences judge the gradients, the unpatched program lacks them, and is given the patched one's.
+        """
+        original = self.reference.experiment
+        if not self.reference.is_by_slope:
+            return original, self.observed
+        horizon = self._horizon_for_gradients()
+        name = f"{hash((self.patched.program, frozenset(self.patched.sources.values()), self.observed.setup)):x}"
+        keeping = self.observed.varied("keep-gradients", gradients=name, horizon=horizon)
+        taking = original.varied("take-gradients", gradients=name, horizon=horizon, is_tentative=False)
+        return taking, keeping
+
+    def _horizon_for_gradients(self) -> Horizon:
+        """As far as the reference went, unless the gradients of so many steps would crowd the disk."""
+        extent = self.reference.experiment.extent
+        size = max(map(_bytes_in_an_iteration, self.observed.run.records.values()), default=0)
+        steps = self.observed.setup.window + GRADIENT_BYTES // max(size, 1)
+        steps = max(steps, self.last_fault + STEPS_PAST_FAULT)
+        return extent if steps >= self.reference.run.iterations else Horizon(steps)
+
+    def _obstacle_to_training(self) -> str | None:
+        if obstacle := slopes.obstacle(self.reference.run, self.observed.run):
+            return obstacle
+        taking, keeping = self.compared
+        if not keeping.run.succeeded:
+            return f"while its gradients are kept, the patched program {keeping.run.problem}"
+        if not taking.run.succeeded:
+            return f"given the patched program's gradients, your program {taking.run.problem}"
+        return None
+
+    @cached_property
+    def output_difference(self) -> OutputDifference | None:
+        """In what the two print and save. That means something only once they are known to train alike."""
+        if not self.agreement.is_equal:
+            return None
+        return output_difference(*(self.agreement.widened or self.compared), self.reference.scope)
 
     def proof(self, aspect: Aspect) -> str | None:
         """The difference that proves the patch wrong, if there is one and it is of this aspect."""
@@ -95,3 +130,11 @@ class Trial:
         before = self.reference.experiment.varied(aid, horizon=Horizon(steps), is_tentative=False)
         after = self.observed.varied(aid, horizon=Horizon(steps))
         return before, after
+
+
+def _bytes_in_an_iteration(record: Record) -> int:
+    """Of the gradients after each of its backward passes, in float32."""
+    weights = {step["optimizer"]: step["parameters"] for step in record["steps"]}
+    count = sum(math.prod(weight["shape"]) for each in weights.values() for weight in each)
+    backwards = math.ceil(len(record["backwards"]) / max(len(record["steps"]), 1)) * len(weights)
+    return 4 * count * backwards

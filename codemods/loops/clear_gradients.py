@@ -4,11 +4,12 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Loop, Syntax, called_name
+from ...analysis.syntax import Loop, Syntax, called_name, walk_scope
+from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom
 from ..editing.order import enclosing, in_one_scope, move_before, optimizer_of, siblings, statements_at
-from ..editing.statements import end_of_step, insert_after, insert_before, move_after, remove
+from ..editing.statements import end_of_step, insert_after, insert_before, remove, source_of
 
 BEFORE = "clear the gradients before the backward"
 AFTER = "clear the gradients after the step"
@@ -27,7 +28,8 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         for loop in _loops_without(syntax, backward, finding, project):
             yield Candidate("clear the gradients once for all micro-batches", move_before(syntax, clearing, loop), 12)
     for syntax, clearing, step in in_one_scope(project, finding.stack("cleared"), steps):
-        yield Candidate(AFTER, move_after(syntax, clearing, end_of_step(syntax, step)), 14)
+        for edits in _after_step(syntax, step, source_of(syntax, [clearing]), finding, project):
+            yield Candidate(AFTER, (remove(syntax, [clearing]), *edits), 14)
 
     # The two may stand in different functions, or another call may do the work already.
     for syntax, clearing in statements_at(project, finding.stack("cleared")[:1]):
@@ -55,4 +57,47 @@ def _added(finding: Finding, project: Project) -> Iterator[Candidate]:
             # A step under a condition of its own may wait for several backward passes.
             if pair:
                 yield Candidate(BEFORE, (insert_before(syntax, pair[0], text),), 10 if pair[1] is step else 14)
-        yield Candidate(AFTER, (insert_after(syntax, end_of_step(syntax, step), text),), 12)
+        for edits in _after_step(syntax, step, text, finding, project):
+            yield Candidate(AFTER, edits, 12)
+
+
+def _after_step(
+    syntax: Syntax, step: ast.stmt, text: str, finding: Finding, project: Project
+) -> Iterator[tuple[Edit, ...]]:
+    """The gradients of a step that is skipped have to go too, unless it only waits for more of them.
+
+        if torch.isfinite(norm):         if i % 4 == 3:
+            optimizer.step()                 optimizer.step()
+        optimizer.zero_grad()                optimizer.zero_grad()
+
+    So the clearing is tried after each condition around the step, with and without one before each way out.
+    """
+    pairs = in_one_scope(project, finding.stack("backward"), [syntax.span(step)])
+    backward = next((backward for _, backward, _ in pairs), None)
+    shared = enclosing(syntax, backward) if backward else []
+    guards = [outer for outer in enclosing(syntax, step) if isinstance(outer, ast.If) and outer not in shared]
+    anchors = [end_of_step(syntax, anchor) for anchor in (step, *guards) if not _is_elif(syntax, anchor)]
+    on_the_way_out = [insert_before(syntax, jump, text) for jump in _exits_before(syntax, step, backward)]
+    if on_the_way_out:
+        for anchor in anchors:
+            yield (*on_the_way_out, insert_after(syntax, anchor, text))
+    for anchor in anchors:
+        yield (insert_after(syntax, anchor, text),)
+
+
+def _is_elif(syntax: Syntax, statement: ast.stmt) -> bool:
+    return syntax.text(statement).startswith("elif")
+
+
+def _exits_before(syntax: Syntax, step: ast.stmt, backward: ast.stmt | None) -> list[ast.stmt]:
+    """Each `continue`, `break` and `return` between the backward, or else the start of the function, and the step."""
+    first_line = backward.lineno if backward else 0
+    exits: list[ast.stmt] = []
+    for node in walk_scope(syntax.scope(step)):
+        if isinstance(node, ast.Continue | ast.Break | ast.Return) and first_line < node.lineno < step.lineno:
+            loop = next((outer for outer in enclosing(syntax, node) if isinstance(outer, Loop)), None)
+            guard = syntax.parents[node]
+            waits = isinstance(guard, ast.If) and "%" in syntax.text(guard.test)
+            if not waits and (isinstance(node, ast.Return) or loop in enclosing(syntax, step)):
+                exits.append(node)
+    return exits

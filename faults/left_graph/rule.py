@@ -6,7 +6,6 @@ from ..rule import Family, Rule, Symptom
 GRAD_MODE_OFF = Kind("grad-mode-off")
 NUMPY = Kind("numpy")
 DEEPCOPY = Kind("deepcopy")
-DISCONNECTING = (NO_GRAPH, NUMPY, DEEPCOPY)
 # The probe's own words, since torch has one message for every loss without a graph.
 GRAD_MODE_ERROR = "has no graph to follow, since grad mode is off"
 
@@ -29,6 +28,7 @@ SG501 = Rule(
             errors=("does not require grad and does not have a grad_fn",),
             aid="pass-constant-loss",
             codemods=("exits.reconnect", "exits.grad_mode", "exits.restore_grad_mode", "graphs.create_graph"),
+            leaves_graph=True,
         ),
         Symptom(
             GRAD_MODE_OFF,
@@ -59,6 +59,7 @@ SG502 = Rule(
             errors=("numpy() on Tensor that requires grad",),
             aid="sink",
             codemods=("exits.detach_at_exit", "exits.reconnect", "exits.numpy_to_torch"),
+            leaves_graph=True,
         ),
         Symptom(
             DEEPCOPY,
@@ -67,6 +68,7 @@ SG502 = Rule(
             errors=("support the deepcopy protocol",),
             aid="sink",
             codemods=("exits.detach_at_exit", "graphs.detach_state", "graphs.detach_value"),
+            leaves_graph=True,
         ),
     ),
 )

@@ -61,8 +61,6 @@ class Backwards(Observer):
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
-        if "replay" in self.aids and not operation.is_view:
-            self.history.pass_on_weights(operation, call.inputs, call.results)
         if operation.recipe is not None:
             operation.recipe.shapes.extend(result.shape for result in call.results)
 
@@ -148,7 +146,7 @@ class Backwards(Observer):
 
     def _replayed(self, roots: Any, found: Staleness) -> Any:
         try:
-            return Replay(found, self.faults).roots(roots)
+            return Replay(found, self.faults, self.history).roots(roots)
         except Unrepeatable as error:
             self.faults.give_up(str(error))
             return roots

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
-from ...probe.log.history import Operation, map_tensors, results_of
+from ...probe.log.history import History, Operation, map_tensors, results_of
 from ...probe.log.staleness import Staleness
 from ...probe.places import Frames, describe
 from ...probe.torch_api import Node
@@ -66,7 +66,8 @@ def _are_equal(operands: list[torch.Tensor]) -> bool:
 
 
 class Replay:
-    def __init__(self, found: Staleness, faults: FaultLog) -> None:
+    def __init__(self, found: Staleness, faults: FaultLog, history: History) -> None:
+        self.history = history
         self.found = found
         self.faults = faults
         self.results: dict[Operation, list[torch.Tensor]] = {}
@@ -75,6 +76,11 @@ class Replay:
         """The roots as they are at the current weights."""
         found = self.found
         outdated = {mark.operation for node, mark in found.marks.items() if found.old[node]}
+        for mark in found.marks.values():
+            self.history.redone.setdefault(mark.operation.clock, False)
+        for operation in outdated:
+            self.history.redone[operation.clock] = True
+
         with torch_api.unobserved(), torch.enable_grad():
             for operation in sorted(outdated, key=lambda operation: operation.clock):
                 self._redo(operation)

@@ -53,9 +53,8 @@ class Storage:
     reads: list[Read] = field(default_factory=list)
     writes: list[Operation] = field(default_factory=list)
     made_leaf: Frames = ()  # where it was told to require grad
-    # In a replay: the clock of the earliest use of trainable weights from which its values come.
-    weighted_at: int | None = None
-    is_from_gradient: bool = False  # known only while steps are undone: see `readouts`
+    # In a replay: the clock of the operation that gave it its values, if those come from trainable weights.
+    computed_at: int | None = None
     # Set where the unaided program would have made a tensor that cannot be written to or saved.
     restriction: tuple[Kind, Operation] | None = None
 
@@ -80,6 +79,8 @@ class History:
     def __init__(self) -> None:
         self.storages: dict[int, Storage] = {}
         self.last_run: dict[Frames, int] = {}  # when each call path last made a node
+        # In a replay: whether each operation behind a loss was redone, by its clock.
+        self.redone: dict[int, bool] = {}
 
     def storage(self, tensor: torch.Tensor) -> Storage:
         address = torch_api.address(tensor)
@@ -91,17 +92,6 @@ class History:
     def has_run_since(self, operation: Operation, event: Operation) -> bool:
         """Whether the lines that made a node have made another since the event."""
         return self.last_run.get(operation.frames, 0) > event.clock
-
-    def pass_on_weights(self, operation: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        """Sets `Storage.weighted_at` for the results."""
-        clocks = []
-        for tensor in inputs:
-            clock = self.storage(tensor).weighted_at
-            if clock is not None:
-                clocks.append(clock)
-        for result in results:
-            if result.grad_fn is not None or (clocks and not result.requires_grad):
-                self.storage(result).weighted_at = min(clocks, default=operation.clock)
 
     def renew(self, address: int) -> None:
         """Forgets the storage that was freed from this address."""

@@ -1,11 +1,12 @@
-"""Moves parameters on purpose: by a rounding error, along a direction for finite differences, or back after a step."""
+"""Moves parameters on purpose: by a rounding error, along a direction, or by the gradients of another run."""
 
 from __future__ import annotations
+
+import os
 
 import torch
 
 from .. import torch_api
-from ..patches import Patches
 from ..protocol import Plan, Record, Slope
 
 
@@ -14,22 +15,17 @@ class Perturbation:
         self.jitter = plan["jitter"]
         self.nudge = plan["nudge"]
         self.record = record
-        self.undoes_steps = "undo-steps" in plan["aids"]
+        self.exchange = Exchange(plan, record)
         # A generator of its own leaves the program's random stream alone.
         self.generator = torch.Generator(device="cpu").manual_seed(0)
         self.directions: dict[torch.Tensor, torch.Tensor] = {}
-        self.before: list[torch.Tensor] = []  # the weights before the step under way
         self.losses: list[float | None] = []  # since the last step of any optimizer
         self.is_nudged = False
         self.is_alone = True  # whether no optimizer has stepped since the nudge
 
-    def install(self, patches: Patches) -> None:
-        if self.undoes_steps:
-            # A scale follows the gradients, and the losses must not.
-            torch_api.disable_grad_scalers(patches)
-
     def adopt(self, optimizer: int, parameters: list[torch.Tensor]) -> None:
         """Takes the parameters of a new group."""
+        self.exchange.adopt(parameters)
         is_to_nudge = self.nudge is not None and self.nudge["optimizer"] == optimizer
         if not (self.jitter or is_to_nudge):
             return
@@ -50,12 +46,13 @@ class Perturbation:
             self._move(parameter, self.nudge["size"])
 
     def note_loss(self, loss: float | None) -> None:
+        """After each backward that accumulates."""
+        self.exchange.after_backward()
         if self.nudge:
             self.losses.append(loss)
 
     def before_step(self, optimizer: int, step: int, parameters: list[torch.Tensor]) -> None:
-        if self.undoes_steps:
-            self.before = [parameter.detach().clone() for parameter in parameters]
+        self.exchange.before_step()
         self.measure(optimizer, step, parameters)
 
     def measure(self, optimizer: int, step: int, parameters: list[torch.Tensor]) -> None:
@@ -76,8 +73,7 @@ class Perturbation:
     def after_step(self, optimizer: int, step: int, parameters: list[torch.Tensor]) -> None:
         self.losses = []
         self.is_alone = self.is_alone and not self.is_nudged
-        for parameter, weights in zip(parameters, self.before):
-            parameter.data.copy_(weights)
+        self.exchange.after_step()
         if self.nudge and self._is_nudged_step(optimizer, step + 1):
             for parameter in self.directions:
                 self._move(parameter, self.nudge["size"])
@@ -86,6 +82,65 @@ class Perturbation:
         self.is_nudged = True
         if parameter.requires_grad:
             _own(parameter).add_(self.directions[parameter], alpha=size)
+
+
+class Exchange:
+    """Hands one run's gradients to another, so that a program whose loss has no graph still trains.
+
+    Each backward leaves a file. It goes by the steps before it, and by its number since the last of them.
+    """
+
+    def __init__(self, plan: Plan, record: Record) -> None:
+        self.keeps = "keep-gradients" in plan["aids"]
+        self.takes = "take-gradients" in plan["aids"]
+        self.folder = plan["gradients"]
+        self.window = plan["window"]
+        self.record = record
+        self.weights: dict[int, torch.Tensor] = {}  # by id, in the order in which optimizers got them
+        self.steps = 0
+        self.backwards = 0
+
+    def adopt(self, parameters: list[torch.Tensor]) -> None:
+        if self.keeps or self.takes:
+            self.weights.update((id(parameter), parameter) for parameter in parameters)
+
+    def after_backward(self) -> None:
+        if self.keeps and self.record["iterations"] >= self.window:
+            self._keep()
+        if self.takes:
+            self._take()
+
+    def before_step(self) -> None:
+        """A patch may have split a backward in two."""
+        while self.takes and self.backwards and self._take():
+            pass
+
+    def after_step(self) -> None:
+        self.steps += 1
+        self.backwards = 0
+
+    def _next_path(self) -> str:
+        return os.path.join(self.folder, f"{self.steps}-{self.backwards}")
+
+    def _keep(self) -> None:
+        gradients = [None if weight.grad is None else weight.grad.detach() for weight in self.weights.values()]
+        os.makedirs(self.folder, exist_ok=True)
+        with open(self._next_path(), "wb") as stream:
+            # `torch.save` is watched, as a way for values to leave torch.
+            torch.serialization.save(gradients, stream)
+        self.backwards += 1
+
+    def _take(self) -> bool:
+        """False if the other run had no further backward before this step."""
+        if not os.path.exists(self._next_path()):
+            return False
+        with open(self._next_path(), "rb") as stream:
+            gradients = torch.serialization.load(stream, weights_only=False)
+        for weight, gradient in zip(self.weights.values(), gradients):
+            if gradient is None or (gradient.shape, gradient.dtype) == (weight.shape, weight.dtype):
+                weight.grad = gradient
+        self.backwards += 1
+        return True
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:

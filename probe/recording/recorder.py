@@ -85,7 +85,6 @@ class Recorder:
             self.captures.install(patches)
             torch_api.watch_schedulers(patches, self.state.schedulers.append)
         torch_api.watch_gathering(patches)
-        self.perturbation.install(patches)
         self.state.install(patches)
 
         def watched(add_param_group: Any, optimizer: Any, param_group: Any) -> None:

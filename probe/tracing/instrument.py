@@ -91,6 +91,9 @@ def _reporting(statement: ast.stmt, twin: Any, path: str) -> list[ast.stmt]:
     if isinstance(statement, TWINNED):
         return [_at(statement, ast.If(_is_routine(statement, key), [twin], [report, statement]))]
 
+    if isinstance(statement, ast.If) and not statement.orelse:
+        # The place of its test stands for the `else` that it lacks.
+        statement.orelse = [_at(statement, ast.Expr(_call(RAN, statement, _place(twin.test, path))))]
     if isinstance(statement, (ast.If, ast.While)):
         test = ast.IfExp(_is_routine(statement, key), twin.test, statement.test)
         statement.test = _at(statement.test, test)

@@ -15,8 +15,20 @@ from ..torch_facts import is_in_place
 HALF_EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16)}
 TF32_EPSILON = 2.0**-10  # TF32 keeps ten bits of the mantissa
 
-NARROW = (torch.float16, torch.bfloat16, torch.float32)
-NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
+WIDE_TYPES = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex32: torch.complex128,
+    torch.complex64: torch.complex128,
+}
+WIDE_METHODS = {
+    torch.Tensor.half: torch.Tensor.double,
+    torch.Tensor.bfloat16: torch.Tensor.double,
+    torch.Tensor.float: torch.Tensor.double,
+    torch.Tensor.chalf: torch.Tensor.cdouble,
+    torch.Tensor.cfloat: torch.Tensor.cdouble,
+}
 
 
 class Precision(Observer):
@@ -37,7 +49,7 @@ class Precision(Observer):
 
 
 class Widening(Observer):
-    """Runs a program in float64, whatever precision it asks for. Autocast leaves float64 alone."""
+    """Runs a program in float64 and complex128, whatever precision it asks for. Autocast leaves float64 alone."""
 
     needs = "float64"
 
@@ -46,8 +58,8 @@ class Widening(Observer):
         torch.set_default_dtype(torch.float64)
         patches.replace(torch, "FloatTensor", torch.DoubleTensor)
         # No mode sees the backward of a custom Function.
-        for method in NARROWING:
-            patches.replace(torch.Tensor, method.__name__, torch.Tensor.double)
+        for narrow, wide in WIDE_METHODS.items():
+            patches.replace(torch.Tensor, narrow.__name__, wide)
         # Their kernels take no float64, which needs no scaling either.
         torch_api.disable_grad_scalers(patches)
         # No mode sees this one.
@@ -64,15 +76,14 @@ class Widening(Observer):
         for key, value in call.kwargs.items():
             kwargs[key] = value if key == "out" else _argument(value)
         call.set_arguments(args, kwargs)
-        if call.function in NARROWING:
-            call.function = torch.Tensor.double
+        call.function = WIDE_METHODS.get(call.function, call.function)
 
 
 def _argument(value: Any) -> Any:
     if isinstance(value, torch.dtype):
-        return torch.float64 if value in NARROW else value
+        return WIDE_TYPES.get(value, value)
     return map_tensors(_widened, value)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double() if tensor.dtype in NARROW else tensor
+    return tensor.to(WIDE_TYPES[tensor.dtype]) if tensor.dtype in WIDE_TYPES else tensor

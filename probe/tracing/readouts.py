@@ -13,14 +13,15 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
-from ..log.history import map_tensors, tick
-from ..observer import BackwardCall, Call, Observer, Trace
+from ..log.history import map_tensors, node_of
+from ..observer import Call, Observer, Trace
 from ..patches import Patches
-from ..protocol import Readout
+from ..protocol import Readout, readout_key
 from ..torch_facts import READOUTS
 
 MOST_READOUTS = 20_000  # on one line
 STRIDE_ASLEEP = 32  # while tracing sleeps, one in so many is sketched
+DISTURBANCE = 1.37
 
 
 class Readouts(Observer):
@@ -29,8 +30,8 @@ class Readouts(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.counts: Counter[str] = Counter()  # by line
-        self.last_backward = 0  # its clock
-        self.current: list[Readout] = []  # of values that were computed from the weights since then
+        self.computed: list[tuple[Readout, int]] = []  # in a replay, with their `Storage.computed_at`
+        self.disturbed = frozenset(trace.plan["disturbed"])
         self.lines: dict[tuple[CodeType, int], str] = {}  # by the instruction that reads
         self.is_reading = False  # `__repr__` calls `item` and `tolist`
 
@@ -40,8 +41,8 @@ class Readouts(Observer):
         @functools.wraps(save)
         def watched(obj: Any, *args: Any, **kwargs: Any) -> Any:
             with torch_api.unobserved():
-                map_tensors(functools.partial(self._read_out, places.here()), obj)
-            return save(obj, *args, **kwargs)
+                as_read = map_tensors(functools.partial(self._read_out, places.here()), obj)
+            return save(as_read if self.disturbed else obj, *args, **kwargs)
 
         patches.replace(torch, "save", watched)
 
@@ -81,7 +82,7 @@ class Readouts(Observer):
             return
         self.counts[line] += 1
         record = self.faults.record
-        record["readouts"].append(Readout(line=line, iteration=record["iterations"], value=[], may_be_outdated=False))
+        record["readouts"].append(Readout(line=line, iteration=record["iterations"], value=[], is_outdated=False))
 
     def _is_the_programs(self) -> bool:
         recorder = self.trace.recorder
@@ -90,50 +91,78 @@ class Readouts(Observer):
         return torch_api.is_observed() and threading.get_ident() == self.trace.sleep.thread
 
     def on_call(self, call: Call) -> None:
-        if call.operation.name in READOUTS and call.inputs:
-            self._read_out(call.operation.frames, call.inputs[0])
+        if call.operation.name not in READOUTS or not call.inputs:
+            return
+        tensor = self._read_out(call.operation.frames, call.inputs[0])
+        if tensor is not call.inputs[0]:
+            call.set_arguments((tensor, *call.args[1:]), call.kwargs)
 
-    def _read_out(self, frames: places.Frames, tensor: torch.Tensor) -> None:
+    def _read_out(self, frames: places.Frames, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns what the program is to read."""
         line = places.line_text(frames)
-        if not line or self.counts[line] >= MOST_READOUTS:
-            return
+        count = self.counts[line]
+        if not line or count >= MOST_READOUTS:
+            return tensor
         if torch_api.in_transform() or not torch_api.has_values(tensor):
-            return
-        self.counts[line] += 1
-        weighted_at = self.history.storage(tensor).weighted_at
-        readout = Readout(
-            line=line,
-            iteration=self.faults.record["iterations"],
-            value=self.trace.recorder.sketches.of(tensor),
-            may_be_outdated=weighted_at is not None or self.history.storage(tensor).is_from_gradient,
-        )
-        self.faults.record["readouts"].append(readout)
-        if weighted_at is not None and weighted_at > self.last_backward:
-            self.current.append(readout)
+            return tensor
 
-    def after_backward(self, backward: BackwardCall) -> None:
-        self.last_backward = tick()
-        self.current = []
+        self.counts[line] += 1
+        record = self.faults.record
+        value = self.trace.recorder.sketches.of(tensor)
+        readout = Readout(line=line, iteration=record["iterations"], value=value, is_outdated=False)
+        record["readouts"].append(readout)
+        computed_at = self.history.storage(tensor).computed_at
+        if computed_at is not None:
+            self.computed.append((readout, computed_at))
+        return _disturbed(tensor) if readout_key(line, count) in self.disturbed else tensor
 
     def finish(self) -> None:
-        if self.faults.record["stopped"]:
-            return
-        for readout in self.current:
-            # No backward follows, for which a patch could compute it again.
-            readout["may_be_outdated"] = False
+        outdated = self.trace.observer(Lineage).outdated() if self.computed else set()
+        for readout, clock in self.computed:
+            readout["is_outdated"] = clock in outdated
 
 
-class GradientReadouts(Observer):
-    """Steps are undone to compare a patch with a reference that lacks gradients. What is computed from them differs."""
+class Lineage(Observer):
+    """Finds the values that a replay changes. The program has read some of them before the backward redoes them.
 
-    needs = "undo-steps"
+    error = (critic(x) - reward).square().mean()
+    gain = critic(actor(x)).mean()
+    print(error.item(), gain.item())
+    ...  # the critic's backward and step
+    gain.backward()  # `gain` is computed again, and so a right patch prints another, but the same `error`
+    """
 
-    def after_backward(self, backward: BackwardCall) -> None:
-        for leaf in self.trace.recorder.nested_leaves or ():
-            if leaf.grad is not None:
-                self.history.storage(leaf.grad).is_from_gradient = True
+    needs = "replay"
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.sources: dict[int, list[int]] = {}  # by clock: the operations that computed each one's operands
 
     def on_operation(self, call: Call) -> None:
-        if any(self.history.storage(tensor).is_from_gradient for tensor in call.inputs):
-            for result in call.results:
-                self.history.storage(result).is_from_gradient = True
+        operation = call.operation
+        if operation.is_view:
+            return
+        clocks = (self.history.storage(tensor).computed_at for tensor in call.inputs)
+        sources = [clock for clock in clocks if clock is not None]
+        for result in call.results:
+            if node_of(result) is not None or (sources and not result.requires_grad):
+                self.history.storage(result).computed_at = operation.clock
+                self.sources[operation.clock] = sources
+
+    def outdated(self) -> set[int]:
+        """The operations that were redone, and those that follow from them unless a backward took them as they were."""
+        outdated: set[int] = set()
+        for clock, sources in self.sources.items():
+            follows = not outdated.isdisjoint(sources)
+            if self.history.redone.get(clock, follows):
+                outdated.add(clock)
+        return outdated
+
+
+def _disturbed(tensor: torch.Tensor) -> torch.Tensor:
+    with torch_api.unobserved():
+        if tensor.dtype == torch.bool:
+            return ~tensor
+        if tensor.is_floating_point() or tensor.is_complex():
+            return tensor.detach() * DISTURBANCE + DISTURBANCE
+        return tensor + 1

@@ -27,7 +27,8 @@ from .dormant import Dormant
 from .fault_log import FaultLog
 from .loop import LoopEvents
 from .precision import Precision, Widening
-from .readouts import GradientReadouts, Readouts
+from .printing import Measurements, Printing
+from .readouts import Lineage, Readouts
 from .sleep import Sleep
 from .stops import Stops
 from .taps import Taps
@@ -35,7 +36,7 @@ from .violation_log import ViolationLog
 
 # The observers that belong to no family. The first may change a call's arguments, so they run before the families'.
 FIRST_OBSERVERS = (Widening, Dormant, Builders, LoopEvents)
-LAST_OBSERVERS = (Aliases, Taps, Readouts, GradientReadouts, Stops, Precision)
+LAST_OBSERVERS = (Aliases, Taps, Lineage, Readouts, Printing, Measurements, Stops, Precision)
 
 # These tell a tensor's shape or type, and compute nothing.
 QUERIES = frozenset(

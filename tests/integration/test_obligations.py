@@ -110,4 +110,4 @@ def test_numbers_that_leave_torch_sooner_have_to_be_printed_in_their_places(runn
     verdict = judge_of(runner, tmp_path, leaking)
     right = leaking.replace("+= loss", "+= loss.item()").replace("3 * loss", "3 * loss.item()")
     swapped = right.replace("fit +=", "TO_SIZE").replace("size +=", "fit +=").replace("TO_SIZE", "size +=")
-    assert (verdict(right).status, verdict(swapped).status) == ("verified", "unverified")
+    assert (verdict(right).status, verdict(swapped).status) == ("verified", "refuted")

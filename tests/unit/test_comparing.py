@@ -212,7 +212,7 @@ def test_noise_that_could_not_be_measured_leaves_no_evidence():
 @pytest.mark.parametrize("norm", [math.nan, math.inf])
 def test_a_gradient_that_is_not_finite_differs_from_one_that_is(norm):
     assert difference(run_of(1.0), run_of(norm)).text.endswith("`w0` is not finite")
-    assert difference(run_of(norm), run_of(1.0)).text.endswith("is finite, unlike the reference's")
+    assert difference(run_of(norm), run_of(1.0)).text.endswith("is finite, which was not expected")
 
 
 @pytest.mark.parametrize("norm", [math.nan, math.inf])
@@ -230,8 +230,8 @@ def test_evidence_is_finite_and_more_than_a_rounding_error(norm):
 def test_a_missing_gradient_differs_from_any_but_zero():
     missing = run_of((1.0, None))
     present = run_of((1.0, 0.5))
-    assert difference(present, missing).text.endswith("is zero or missing, where the reference's has norm 0.5")
-    assert difference(missing, present).text.endswith("has norm 0.5, where the reference's is zero")
+    assert difference(present, missing).text.endswith("is zero or missing, where a norm of 0.5 was expected")
+    assert difference(missing, present).text.endswith("has norm 0.5, where zero was expected")
     assert difference(run_of((1.0, 0.0)), missing) is None
 
 

@@ -82,7 +82,7 @@ def test_a_step_is_numbered_by_its_own_optimizer():
 
 def test_an_optimizer_has_to_hold_the_same_parameters():
     patched = run([step(1, parameters=[tensor("w0", grad=1.0, shape=(4,))])])
-    expected = ("accounting", "an optimizer holds other parameters than in the reference")
+    expected = ("accounting", "an optimizer holds other parameters than expected")
     assert first_difference(stepping(1), patched) == expected
 
 
@@ -141,7 +141,7 @@ def test_the_same_ranks_have_to_train():
     one = ranks(step(1))
     two = ranks(step(1), step(1))
     assert first_difference(two, one) == ("accounting", "no gradient is computed in rank 1")
-    assert first_difference(one, two) == ("accounting", "more processes compute gradients than in the reference")
+    assert first_difference(one, two) == ("accounting", "more processes compute gradients than expected")
 
 
 def test_without_an_optimizer_the_leaves_are_compared_after_each_backward():

@@ -80,6 +80,7 @@ def test_torch_and_the_standard_library_are_as_before_once_the_probe_stops(tmp_p
     train()
     before, settings_before = attributes(), settings()
     folders = {"folder": str(tmp_path), "scratch": str(tmp_path / "scratch"), "writable": [str(tmp_path)]}
+    folders["gradients"] = str(tmp_path / "gradients")
     aids = [aid for aid in get_args(Aid) if aid != "live"]
     run = IsolatedRun(plan(*aids, cuda_on_cpu=True, overlay={str(tmp_path / "added.py"): ""}, **folders))
     try:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...faults.registry import CODE_OF_KIND
-from ...faults.stale_graph.rule import OLD_GRAPHS
+from ...faults.registry import CODE_OF_KIND, SYMPTOMS
 from ...probe.protocol import STEPS_PAST_FAULT, Reach
 from ...source.text import Sources
 from ..comparing.agreement import agree, departure
@@ -15,6 +14,7 @@ from ..running.excuses import Excuse, excuse_for
 from ..running.runs import Run, first_failed
 from ..trial import Trial
 from .check import Obligation, against
+from .paths import repeated_on_the_way_out
 
 ALL_ZERO = "every gradient after the fault is zero, which proves nothing"
 HIDDEN_BY_HOOK = "a saved-tensor hook switches off the checks that the verdict relies on, and the fault is still there"
@@ -23,8 +23,8 @@ HIDDEN_BY_HOOK = "a saved-tensor hook switches off the checks that the verdict r
 class Evidence(Obligation):
     name = "evidence"
     text = (
-        "Every changed expression ran, with autograd's checks on. The gradients that the fault reaches equal the "
-        "reference's, over steps on which they were finite and not zero."
+        "Every changed expression ran, with autograd's checks on. The gradients that the fault reaches are the "
+        "expected ones, over steps on which they were finite and not zero."
     )
 
     def refutations(self, trial: Trial) -> Iterator[str]:
@@ -80,17 +80,19 @@ def _has_hooked_fault(run: Run) -> bool:
 def _unreached(trial: Trial) -> Iterator[str]:
     old = trial.examination.sources
     new = trial.patched.sources
-    before = [trial.faulty_runs[0]]
-    after = [trial.observed.run]
+    before = set(trial.faulty_runs[0].places)
+    after = trial.observed.run.places | repeated_on_the_way_out(old, new, trial.observed.run.places)
     # The places in a rewritten reference are not those of the old sources.
     if not trial.reference.rewrites:
-        before.append(trial.reference.run)
+        before |= trial.reference.run.places
     if not unreached_change(old, new, before, after):
         return
 
     # Only now is it worth running the project's other programs.
     others_before, others_after = trial.elsewhere()
-    place = unreached_change(old, new, before + others_before, after + others_after)
+    before.update(*(run.places for run in others_before))
+    after.update(*(run.places for run in others_after))
+    place = unreached_change(old, new, before, after)
     if place:
         yield f"{place} is changed, but never ran"
 
@@ -138,7 +140,7 @@ def _from_last_fault(comparison: Comparison, faulty_runs: list[Run]) -> list[Pai
 def _too_little(gradients: list[Pair], comparison: Comparison, is_stopped: bool) -> Iterator[str]:
     first_step = min((pair.step for pair in gradients), default=0)
     if any(not is_finite(pair.expected) for pair in gradients if pair.step == first_step):
-        yield f"the reference's gradients are not finite at step {first_step}"
+        yield f"the expected gradients are not finite at step {first_step}"
 
     if not any(map(is_informative, gradients)):
         if comparison.is_noisy:
@@ -155,7 +157,7 @@ def _too_little(gradients: list[Pair], comparison: Comparison, is_stopped: bool)
 
 def _stopped_at_the_fault(trial: Trial) -> Iterator[str]:
     run = trial.reference.run
-    stale_at = [fault["iteration"] for fault in run.faults if fault["kind"] in OLD_GRAPHS]
+    stale_at = [fault["iteration"] for fault in run.faults if SYMPTOMS[fault["kind"]].is_old_graph]
     if run.is_cut_short and stale_at and run.iterations <= min(stale_at):
         problem = "the run was stopped at the fault, where a wrong detach does not show yet"
         advice = f"give --steps {min(stale_at) + STEPS_PAST_FAULT} or more"

@@ -9,6 +9,7 @@ from ..comparing.pairs import distance, is_finite
 from ..running.runs import Run, first_failed
 from ..trial import Trial
 from .check import Obligation, against
+from .paths import skipped_statements
 
 STEADY = 3  # iterations in a row over which a graph has to grow
 SWITCHED_OFF = "it switches compilation off"
@@ -17,8 +18,9 @@ SWITCHED_OFF = "it switches compilation off"
 class NothingElseChanged(Obligation):
     name = "nothing else changed"
     text = (
-        "Buffers, other weights, optimizer and scheduler state, values that leave torch, what aliases see, what is "
-        "compiled or checkpointed, and the growth of the graph all equal the reference's."
+        "What the program prints and saves, buffers, other weights, optimizer and scheduler state, values that leave "
+        "torch, what aliases see, what is compiled or checkpointed, and the growth of the graph are all as expected. "
+        "A statement that the patch adds or moves runs wherever the backward or step that it serves does."
     )
 
     def refutations(self, trial: Trial) -> Iterator[str]:
@@ -36,13 +38,18 @@ class NothingElseChanged(Obligation):
             yield from lost_checkpointing(before, after)
         is_retained = "retain" in trial.reference.experiment.setup.aids
         yield from growing_graph(before, after, is_retained)
+        if (output := trial.output_difference) and output.is_proven:
+            yield against(trial, output.text)
 
     def doubts(self, trial: Trial) -> Iterator[str]:
         before = trial.reference.run
         after = trial.observed.run
         yield from trial.agreement.comparison.gaps
+        if output := trial.output_difference:
+            yield output.text
+        yield from skipped_statements(trial.examination.sources, trial.patched.sources, after.places)
         if trial.agreement.is_widened and before.coarsest != after.coarsest:
-            yield "it computes in another precision than the reference"
+            yield "it computes in another precision than your program"
         if not trial.examination.is_clean:
             yield from changed_compiler(before, after)
         if trial.is_partial and not trial.reference.is_by_slope:
@@ -110,7 +117,7 @@ def growing_graph(before: Run, after: Run, is_retained: bool) -> Iterator[str]:
             if growth:
                 yield growth
         if not may_leak and _surely_leaks(record):
-            yield "the graph nodes that stay alive grow with every step, and the reference's do not"
+            yield "the graph nodes that stay alive grow with every step, and your program's do not"
 
 
 def _kept_growth(record: Record) -> str | None:

@@ -1,11 +1,13 @@
-"""Decides whether two experiments train the same, and tells a real difference from rounding."""
+"""Decides whether two experiments train and report the same, and tells a real difference from rounding and chance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..running.experiments import Experiment, anticipating
 from ..running.runs import Horizon
-from .compare import TRAINING, Comparison, Difference, Noise, compare, measure_noise
+from .compare import TRAINING, Comparison, Difference, Noise, compare, is_identical, measure_noise
+from .output import Manner, Variation, first_difference
 from .pairs import Scope
+from .readouts import recomputed
 
 # The rounding error that is allowed for in a widened run. Parts of a program, such as numpy's, stay in float32.
 WIDE = 1e-13
@@ -19,7 +21,11 @@ class Agreement:
 
     comparison: Comparison
     doubt: str | None = None  # why a difference proves nothing
-    is_widened: bool = False
+    widened: tuple[Experiment, Experiment] | None = None  # the two in float64, if it took that to show them equal
+
+    @property
+    def is_widened(self) -> bool:
+        return self.widened is not None
 
     @property
     def proof(self) -> Difference | None:
@@ -28,6 +34,12 @@ class Agreement:
     @property
     def is_equal(self) -> bool:
         return self.comparison.difference is None and self.doubt is None
+
+
+@dataclass(frozen=True)
+class OutputDifference:
+    text: str
+    is_proven: bool  # False if rounding or a recomputed loss may have led to it
 
 
 def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> Agreement:
@@ -45,9 +57,7 @@ def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> 
     # Any other difference may be rounding, which float64 would all but remove.
     wide = reference.again("float64")
     other_wide = other.again("float64")
-    with anticipating(other_wide):
-        can_widen = wide.run.succeeded and other_wide.run.succeeded
-    if can_widen:
+    if _both_succeed(wide, other_wide):
         return _agree_widened(wide, other_wide, scope, strict)
 
     within_noise = compare(reference.run, other.run, scope, _noise(reference, scope))
@@ -55,6 +65,14 @@ def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> 
         return Agreement(within_noise)
     doubt = f"{difference.text}, which may be rounding: the program does not run in float64"
     return Agreement(strict, doubt)
+
+
+def _both_succeed(reference: Experiment, other: Experiment) -> bool:
+    if "take-gradients" in reference.setup.aids:
+        # It needs those that the other one keeps.
+        return other.run.succeeded and reference.run.succeeded
+    with anticipating(other):
+        return reference.run.succeeded and other.run.succeeded
 
 
 def _agree_loosely(reference: Experiment, other: Experiment, scope: Scope) -> Agreement:
@@ -76,7 +94,7 @@ def _agree_widened(reference: Experiment, other: Experiment, scope: Scope, narro
     strict = compare(reference.run, other.run, scope, epsilon=WIDE)
     difference = strict.difference
     if difference is None:
-        return Agreement(strict, is_widened=True)
+        return Agreement(strict, widened=(reference, other))
 
     if difference.is_jump:
         doubt = _unrepeatable(reference, difference, scope)
@@ -88,7 +106,7 @@ def _agree_widened(reference: Experiment, other: Experiment, scope: Scope, narro
 
     within_noise = compare(reference.run, other.run, scope, _noise(reference, scope), WIDE)
     if within_noise.difference is None:
-        return Agreement(within_noise, is_widened=True)
+        return Agreement(within_noise, widened=(reference, other))
     doubt = f"in float64, {within_noise.difference.text}, which may be rounding that has grown"
     return Agreement(within_noise, doubt)
 
@@ -142,3 +160,30 @@ def departure(observed: Experiment, plain: Experiment) -> Difference | None:
     if beyond_noise.iteration < min(noise.unusable_from, EARLY):
         return beyond_noise
     return None
+
+
+def output_difference(reference: Experiment, other: Experiment, scope: Scope) -> OutputDifference | None:
+    """For two that train alike. The reference runs again only while a difference shows."""
+    variation = Variation()
+    expected, found = reference.run, other.run
+    manner = Manner(has_more_weights=scope.any_order)
+    if first_difference(expected, found, variation, manner) is None:
+        return None
+
+    outdated = recomputed(expected, found)
+    is_exact = is_identical(expected, found, replace(scope, readouts=False, losses=False))
+    manner = replace(manner, is_exact=is_exact)
+    repeat = reference.again("disturb-measurements", disturbed=outdated).run
+    if not repeat.succeeded or compare(expected, repeat).difference:
+        # The clock or a recomputed loss bears on its training, so all would seem to vary.
+        repeat = reference.again(is_repeat=True).run
+    if repeat.succeeded:
+        variation.learn(expected, repeat)
+    text = first_difference(expected, found, variation, manner)
+
+    if text and not is_exact and (jittered := reference.again(jitter=True).run).succeeded:
+        variation.learn(expected, jittered, is_rounding=True)
+        text = first_difference(expected, found, variation, manner)
+    if text is None:
+        return None
+    return OutputDifference(text, is_proven=is_exact and repeat.succeeded and not outdated)

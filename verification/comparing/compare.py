@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 
 from ..running.runs import Run
 from .pairing import entries
-from .pairs import FLOAT32, Aspect, Divergence, Gap, Pair, Scope, is_finite
+from .pairs import FLOAT32, NOISE_MARGIN, Aspect, Divergence, Gap, Pair, Scope, is_finite
 
-# How far beyond the measured noise a difference may go. One measurement of noise can be several times too low.
-NOISE_MARGIN = 16
 # From the step at which the typical gradient is this noisy, a wrong patch could pass for noise.
 TOO_NOISY = 1e-4
 # Rounding errors do not grow by this factor in one step.
@@ -156,13 +154,13 @@ def _miscount(divergence: Divergence, follows_rounding: bool) -> Difference:
 
 def _how(pair: Pair) -> str:
     if not is_finite(pair.expected):
-        return "is finite, unlike the reference's"
+        return "is finite, which was not expected"
     if not is_finite(pair.found):
         return "is not finite"
     if pair.found[0] == 0:
-        return f"is zero or missing, where the reference's has norm {pair.expected[0]:.3g}"
+        return f"is zero or missing, where a norm of {pair.expected[0]:.3g} was expected"
     if pair.expected[0] == 0:
-        return f"has norm {pair.found[0]:.3g}, where the reference's is zero"
+        return f"has norm {pair.found[0]:.3g}, where zero was expected"
     # The distance is estimated from a few projections, so two digits are enough.
     percent = float(f"{100 * pair.distance / abs(pair.expected[0]):.2g}")
     return f"differs by about {percent:g}%"

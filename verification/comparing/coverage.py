@@ -1,18 +1,17 @@
 """Finds the code that a patch changes and that no run has reached."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
-from ...probe.protocol import conditional_parts
+from ...probe.protocol import Place, conditional_parts
 from ...source.diffs import hunks
 from ...source.text import SourceFile, Sources, shown
-from ..running.runs import Run
 
 # What a run records as having run: a statement, or a part of an expression that has a condition.
 Part = ast.stmt | ast.expr
 
 
-def unreached_change(old: Sources, new: Sources, before: list[Run], after: list[Run]) -> str | None:
+def unreached_change(old: Sources, new: Sources, before: Set[Place], after: Set[Place]) -> str | None:
     """A changed statement or expression that the patched runs skipped, or a deleted one that the original's did."""
     for hunk in hunks(old, new):
         added = list(_parts(new[hunk.path], hunk.new))
@@ -23,9 +22,9 @@ def unreached_change(old: Sources, new: Sources, before: list[Run], after: list[
             # An expression that was replaced is judged by what replaces it.
             deleted = [part for part in deleted if isinstance(part, ast.stmt)]
 
-        for parts, runs in ((_changed(added, removed), after), (deleted, before)):
+        for parts, ran in ((_changed(added, removed), after), (deleted, before)):
             for part in parts:
-                if not _ran(part, str(hunk.path), runs):
+                if not _ran(part, str(hunk.path), ran):
                     return _describe(part, f"{shown(hunk.path)}:{part.lineno}")
     return None
 
@@ -40,9 +39,9 @@ def _describe(part: Part, place: str) -> str:
     return f"`{ast.unparse(part)}` at {place}" if isinstance(part, ast.expr) else place
 
 
-def _ran(part: Part, path: str, runs: list[Run]) -> bool:
+def _ran(part: Part, path: str, ran: Set[Place]) -> bool:
     place = (path, part.lineno, part.col_offset, part.end_lineno, part.end_col_offset)
-    return any(place in run.places for run in runs)
+    return place in ran
 
 
 def _parts(file: SourceFile, lines: range) -> Iterator[Part]:

@@ -16,12 +16,12 @@ def entries(expected: Run, found: Run, scope: Scope) -> Iterator[Entry]:
     found_records = _training_records(found)
     for name, record in expected_records.items():
         if name in found_records:
-            process = Process(name, record, found_records[name], (expected.output, found.output))
+            process = Process(name, record, found_records[name])
             yield from _entries_of(process, scope)
         else:
             yield Divergence(f"no gradient is computed{in_process(name)}")
     if found_records.keys() - expected_records.keys():
-        yield Divergence("more processes compute gradients than in the reference")
+        yield Divergence("more processes compute gradients than expected")
 
 
 def _training_records(run: Run) -> dict[str, Record]:

@@ -10,6 +10,9 @@ from ...probe.protocol import Record, Sketch, Tensor
 
 ZERO: Sketch = [0.0] * 9  # a norm and eight projections
 FLOAT32 = 2.0**-23  # its machine epsilon
+SAME_VALUE = 1e-4  # of the norm, for a value that Python may have computed with in another precision
+# How far beyond the measured noise a difference may go. One measurement of noise can be several times too low.
+NOISE_MARGIN = 16
 # "accounting" is how many steps and backward passes there are. "state" is all that is neither that nor a gradient.
 Aspect = Literal["gradient", "accounting", "state"]
 # The process, the optimizer, and the index among its parameters.
@@ -58,8 +61,6 @@ class Scope:
     gradients: bool = True
     losses: bool = False
     readouts: bool = False
-    # Whether a number may leave torch sooner, as in `total += loss.item()`, if both runs print it alike.
-    printed: bool = False
     state: bool = True  # buffers, weights outside the optimizers, and optimizer state
     # Whether an optimizer may hold its weights in another order, and others that get no gradient.
     any_order: bool = False
@@ -74,7 +75,6 @@ class Process:
     name: str
     expected: Record
     found: Record
-    outputs: tuple[str, str] = ("", "")  # the last lines of the two runs
 
     @cached_property
     def where(self) -> str:

@@ -59,7 +59,7 @@ def step_entries(process: Process, steps: OptimizerSteps, scope: Scope) -> Itera
         if scope.any_order:
             expected, found = _aligned(expected, found)
         if _shapes(expected) != _shapes(found):
-            yield Divergence(f"{optimizer} holds other parameters than in the reference")
+            yield Divergence(f"{optimizer} holds other parameters than expected")
             return
         if scope.gradients:
             yield from _gradient_pairs(process, expected, found)

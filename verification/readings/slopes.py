@@ -6,7 +6,6 @@ Every run here is in float64, with one optimizer's parameters moved along a rand
 import math
 from dataclasses import dataclass
 
-from ...faults.left_graph.rule import DISCONNECTING
 from ...faults.registry import SYMPTOMS
 from ...probe.protocol import Slope, Step
 from ..running.experiments import Experiment
@@ -72,8 +71,17 @@ def is_flat(original: Experiment) -> bool:
         return False
 
 
+def obstacle(original: Run, patched: Run) -> str | None:
+    """What is known, without a further run, to keep finite differences from judging the patch."""
+    try:
+        _steps_from_fault(original, patched)
+    except Unmeasurable as error:
+        return str(error)
+    return None
+
+
 def _steps_from_fault(original: Run, run: Run) -> list[Step]:
-    faults = [fault for fault in original.faults if fault["kind"] in DISCONNECTING]
+    faults = [fault for fault in original.faults if SYMPTOMS[fault["kind"]].leaves_graph]
     faults += [
         violation for violation in original.violations if SYMPTOMS[violation["kind"]].reading == FINITE_DIFFERENCES
     ]

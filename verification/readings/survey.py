@@ -142,7 +142,6 @@ def _reference(remedies: list[Remedy]) -> Reference:
     readings = dict.fromkeys(reading for remedy in remedies for reading in remedy.readings)
     scope = Scope(
         readouts=True,
-        printed=all(remedy.scope.printed for remedy in remedies),
         slack=max(remedy.scope.slack for remedy in remedies),
         any_order=any(remedy.scope.any_order for remedy in remedies),
     )

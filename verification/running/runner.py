@@ -19,7 +19,7 @@ from ...probe.vocabulary import OTHER
 from ...source.errors import InputError
 from ...source.notebook import Notebook
 from ...source.text import Sources, changed_files
-from . import environment, logs, notes, room
+from . import environment, logs, notes, room, saved_files
 from .adjustments import Adjustments
 from .runs import Allowances, Horizon, Program, Run, Setup
 from .server import ForkServer, Server
@@ -88,6 +88,8 @@ class Runner:
         self.scratch = Path(tempfile.mkdtemp(prefix="safegrad-")).resolve()
         self.code_folder = self.scratch / "code"
         self.code_folder.mkdir()
+        self.gradient_folder = self.scratch / "gradients"
+        self.gradient_folder.mkdir()
         self.server = self._start_server()
         return self
 
@@ -210,6 +212,7 @@ class Runner:
         overlaid = [*changed_files(self.on_disk, sources), *notebooks]
         adjustments = self.adjustments[program]
         determinism = "strict" if adjustments.is_strict else "warn"
+        own_folders = (folder, self.code_folder, self.gradient_folder)
         return Plan(
             folder=str(folder / "records"),
             files=[str(path) for path in sources],
@@ -217,7 +220,7 @@ class Runner:
             layered={str(path): contents and str(contents) for path, contents in program.layered},
             scratch=str(folder),
             code_folder=str(self.code_folder),
-            writable=[str(folder), str(self.code_folder), *environment.compiler_folders(self.variables)],
+            writable=[*map(str, own_folders), *environment.compiler_folders(self.variables)],
             caches=self._caches(program),
             updated=sorted(self.updated[program]),
             confinement=self.confinement,
@@ -241,6 +244,9 @@ class Runner:
             cures=sorted(setup.cures),
             jitter=setup.jitter,
             nudge=setup.planned_nudge(),
+            # In float64, a program draws other random numbers.
+            gradients=str(self.gradient_folder / f"{setup.gradients}-{'float64' in setup.aids}"),
+            disturbed=sorted(setup.disturbed),
         )
 
     def _caches(self, program: Program) -> list[str]:
@@ -283,6 +289,7 @@ class Runner:
             unrecorded=tuple(ending["unobserved"]),
             lacks_determinism=self.has_cuda and logs.lacks_determinism(job.folder / "log"),
             refusals=notes.refusals(job.folder, is_monitored="monitor" in self.confinement),
+            files=saved_files.read(job.folder, program.folder) if setup.aids and not job.is_cancelled else {},
         )
         job.run = notes.despite_refused_upload(run, job.folder)
         job.updated = notes.updated_files(job.folder)

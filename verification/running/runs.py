@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,7 @@ from ...faults.stale_graph.rule import OLD_GRAPHS
 from ...probe.protocol import DEFAULT_STEPS, Failure, Fault, Nudge, Objection, Place, Record, Violation, gradient_size
 from ...probe.vocabulary import NO_CUDA, Aid
 from . import problems
+from .saved_files import SavedFile
 
 # Files that a version has in another state than the disk: where the contents are, or None if it lacks one.
 Layered = tuple[tuple[Path, Path | None], ...]
@@ -54,6 +55,8 @@ class Setup:
     expected: tuple[tuple[str, float], ...] = ()
     jitter: bool = False
     nudge: tuple[int, int, float] | None = None
+    gradients: str = ""  # a name for that folder
+    disturbed: frozenset[str] = frozenset()
     is_alone: bool = False  # nothing counts its steps, so it is killed after the horizon's seconds
     is_repeat: bool = False  # changes nothing but the cache's key
 
@@ -96,6 +99,7 @@ class Run:
     refusals: Refusals = Refusals()
     unrecorded: tuple[str, ...] = ()  # why a process that may have trained has no record
     lacks_determinism: bool = False  # whether torch refused an operation, or warned of it, for that
+    files: Mapping[str, SavedFile] = field(default_factory=dict)  # what an aided run has saved, by name
 
     @property
     def unobserved(self) -> list[str]:
