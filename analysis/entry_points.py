@@ -194,9 +194,7 @@ def _may_call(started: list[ast.AST], loaded: list[_Module], goals: set[str]) ->
     return False
 
 
-def _definitions_and_aliases(
-    modules: list[_Module],
-) -> tuple[dict[str, list[ast.AST]], dict[str, str]]:
+def _definitions_and_aliases(modules: list[_Module]) -> tuple[dict[str, list[ast.AST]], dict[str, str]]:
     definitions: dict[str, list[ast.AST]] = {}
     aliases: dict[str, str] = {}
     for module in modules:

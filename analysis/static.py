@@ -1,19 +1,23 @@
 """The faults that can be found without running anything."""
 
-from collections.abc import Iterable
+import ast
+from collections.abc import Iterable, Iterator
 
-from ..source.text import Sources
+from ..source.text import SourceFile, Sources
+from .checks import compiled, functions, leaks, lone_layers, loop_order, segments, weights
 from .findings import Finding
-from .flow.compiled import compiled_steps
-from .flow.entries import evidence_in
+from .flow.entries import runs_in, tolerating
 from .flow.evidence import Sighting
-from .forms.search import forms_in
+from .flow.project import ModuleIndex
+
+CHECKS_OF_A_RUN = (loop_order.sightings, leaks.sightings, segments.sightings)
+CHECKS_OF_A_FILE = (functions.sightings, weights.sightings)
 
 
 def static_findings(sources: Sources) -> list[Finding]:
     """The faults that the source makes certain."""
-    followed = _findings(sources, evidence_in(sources), certain=True)
-    return [*followed, *compiled_steps(sources), *forms_in(sources, certain=True)]
+    found = _findings(sources, _sightings(ModuleIndex(sources)), certain=True)
+    return [*found, *compiled.findings(sources)]
 
 
 def suspicions(sources: Sources) -> list[Finding]:
@@ -21,14 +25,33 @@ def suspicions(sources: Sources) -> list[Finding]:
 
     Each has the code of the fault that it may be.
     """
-    # Imported late, so that a check with the default rules does not pay for it.
-    from .flow.lone_layers import evidence_in_layers
-
-    called = list(evidence_in(sources))
+    project = ModuleIndex(sources)
+    called = _sightings(project)
     # What a caller shows of a write says more.
     known = {_write_of(evidence) for evidence in called}
-    alone = [evidence for evidence in evidence_in_layers(sources) if _write_of(evidence) not in known]
-    return [*_findings(sources, called + alone, certain=False), *forms_in(sources, certain=False)]
+    alone = [evidence for evidence in lone_layers.sightings(project) if _write_of(evidence) not in known]
+    return _findings(sources, called + alone, certain=False)
+
+
+def _sightings(project: ModuleIndex) -> list[Sighting]:
+    found: list[Sighting] = []
+    files = [file for file in project.sources.values() if "torch" in file.text]
+    for run in runs_in(project, _calls_to_reach) if files else ():
+        found += run.evidence
+        for check in CHECKS_OF_A_RUN:
+            with tolerating(run.scope.file):
+                found += check(run)
+    for check in CHECKS_OF_A_FILE:
+        for file in files:
+            with tolerating(file):
+                found += check(file, project)
+    return found
+
+
+def _calls_to_reach(file: SourceFile) -> Iterator[ast.Call]:
+    if "torch" in file.text:
+        yield from loop_order.calls_to_reach(file)
+        yield from segments.calls_to_reach(file)
 
 
 def _write_of(evidence: Sighting) -> object:

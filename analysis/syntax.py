@@ -11,6 +11,7 @@ from ..source.text import SourceFile, Span
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 ScopeNode = Function | ast.Lambda | ast.ClassDef | ast.Module
 Loop = ast.For | ast.AsyncFor | ast.While
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 @lru_cache(maxsize=256)
@@ -84,6 +85,25 @@ class Syntax:
             node = self.parents[node]
             yield node
 
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The ancestors within the node's own scope."""
+        for ancestor in self.ancestors(node):
+            if isinstance(ancestor, ScopeNode):
+                return
+            yield ancestor
+
+    def is_within(self, node: ast.AST, outer: ast.AST) -> bool:
+        return outer in self.ancestors(node)
+
+    def loop_of(self, node: ast.AST) -> Loop | None:
+        """The innermost loop whose body holds the node."""
+        child = node
+        for parent in self.around(node):
+            if isinstance(parent, Loop) and child in parent.body:
+                return parent
+            child = parent
+        return None
+
     def statement(self, node: ast.AST) -> ast.stmt:
         return next(found for found in (node, *self.ancestors(node)) if isinstance(found, ast.stmt))
 
@@ -149,6 +169,30 @@ def keyword(call: ast.Call, name: str) -> ast.expr | None:
     return next((found.value for found in call.keywords if found.arg == name), None)
 
 
+def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
+    """None if it is not given, or lies behind a star."""
+    leading = call.args[: position + 1]
+    if any(isinstance(value, ast.Starred) for value in leading):
+        return None
+    if position < len(leading):
+        return leading[position]
+    return next((given.value for given in call.keywords if given.arg == name), None)
+
+
+def receiver(call: ast.Call) -> ast.expr:
+    """The `a` of `a.f()`, or else the callee."""
+    return call.func.value if isinstance(call.func, ast.Attribute) else call.func
+
+
+def words_in(*nodes: ast.AST) -> set[str]:
+    """The names of all variables and attributes below the nodes."""
+    return {last_name(below) for node in nodes for below in ast.walk(node)} - {""}
+
+
+def calls_in(node: ast.AST) -> list[ast.Call]:
+    return [below for below in ast.walk(node) if isinstance(below, ast.Call)]
+
+
 def is_true(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Constant) and node.value is True
 
@@ -174,6 +218,22 @@ def walk_scope(node: ast.AST) -> Iterator[ast.AST]:
             pending += reversed(list(ast.iter_child_nodes(top)))
 
 
+def variable_name(node: ast.AST) -> str:
+    """The variable that a node reads or binds: a name, a parameter, an import, a definition or a caught exception."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.arg):
+        return node.arg
+    if isinstance(node, ast.alias):
+        return node.asname or node.name.partition(".")[0]
+    return getattr(node, "name", None) or ""
+
+
+def binds(node: ast.AST) -> bool:
+    """Of a node that names a variable or an attribute: whether it sets or deletes it."""
+    return not isinstance(getattr(node, "ctx", None), ast.Load)
+
+
 def names_read(*nodes: ast.AST) -> list[str]:
     loaded, augmented = [], []
     for node in chain.from_iterable(map(ast.walk, nodes)):
@@ -186,20 +246,28 @@ def names_read(*nodes: ast.AST) -> list[str]:
 
 
 def names_bound(*nodes: ast.AST) -> list[str]:
+    """The variables that these nodes set. For a function or a class, those that its body sets."""
     below = list(chain.from_iterable(map(walk_scope, nodes)))
     comprehension_targets: set[ast.AST] = set()  # These are bound in a scope of their own.
     for node in below:
         if isinstance(node, ast.comprehension):
             comprehension_targets.update(ast.walk(node.target))
 
-    variables, functions = [], []
+    variables, definitions = [], []
     for node in below:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             if node not in comprehension_targets:
                 variables.append(node.id)
-        elif isinstance(node, Function) and node not in nodes:
-            functions.append(node.name)
-    return list(dict.fromkeys(variables + functions))
+        elif isinstance(node, Function | ast.ClassDef | ast.alias) and node not in nodes:
+            definitions.append(variable_name(node))
+    return list(dict.fromkeys(variables + definitions))
+
+
+def names_bound_by(statement: ast.stmt) -> list[str]:
+    """The variables that a statement sets in the scope that holds it."""
+    if isinstance(statement, Function | ast.ClassDef):
+        return [statement.name]
+    return names_bound(statement)
 
 
 def parameters_of(function: ast.AST) -> list[str]:

@@ -47,9 +47,7 @@ def finding(
 
 
 def _places(
-    symptom: Symptom,
-    stacks: Mapping[Role, tuple[Span, ...]],
-    sites: Mapping[SiteRole, tuple[Site, ...]],
+    symptom: Symptom, stacks: Mapping[Role, tuple[Span, ...]], sites: Mapping[SiteRole, tuple[Site, ...]]
 ) -> list[Span]:
     by_role: dict[str, Sequence[Span]] = dict(stacks.items())
     for role, found in sites.items():

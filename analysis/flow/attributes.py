@@ -24,10 +24,13 @@ from .values import (
     Value,
 )
 
+GRADIENT = ("grad", "_grad")
 TORCH_SETTINGS = ("torch.backends.", "torch._dynamo.config", "torch._inductor.config")
 
 
 def get(run: Machine, owner: Value, name: str) -> Value:
+    if name in GRADIENT:
+        run.note("unknown", run.node)
     match owner:
         case AbstractTensor():
             return tensors.attribute(run, owner, name)
@@ -57,6 +60,8 @@ def get(run: Machine, owner: Value, name: str) -> Value:
 
 def put(run: Machine, owner: Value, name: str, value: Value) -> None:
     """Deletes the attribute if the value is MISSING."""
+    if name in GRADIENT:
+        run.note("unknown", run.node)
     if isinstance(owner, AbstractTensor):
         tensors.set_attribute(run, owner, name, value)
     elif isinstance(owner, Instance) and _stores_plainly(owner, name):

@@ -11,12 +11,7 @@ from .operations import PASS_THROUGH, REFUSE_OVERLAP, RESULT, OpModel
 from .values import UNKNOWN, Constant, Value, as_answer, is_number
 
 
-def fresh(
-    run: Machine,
-    rank: int | None = None,
-    dense: bool = False,
-    grad: bool | None = False,
-) -> AbstractTensor:
+def fresh(run: Machine, rank: int | None = None, dense: bool = False, grad: bool | None = False) -> AbstractTensor:
     """A tensor with memory of its own."""
     inference = run.mode.inference is True
     storage = AbstractStorage()
@@ -82,12 +77,7 @@ def blur(run: Machine, values: Sequence[Value]) -> None:
             run.heap.set(value.root, "grad", None)
 
 
-def view(
-    run: Machine,
-    source: AbstractTensor,
-    rank: int | None = None,
-    dense: bool = False,
-) -> AbstractTensor:
+def view(run: Machine, source: AbstractTensor, rank: int | None = None, dense: bool = False) -> AbstractTensor:
     result = AbstractTensor(source.storage, run.here(), grad=None, rank=rank, dense=dense)
     result.inference = source.inference
     result.discrete = source.discrete
@@ -113,12 +103,7 @@ def view_or_copy(run: Machine, source: AbstractTensor, rank: int | None = None) 
     return result
 
 
-def apply(
-    run: Machine,
-    operation: OpModel,
-    operands: Sequence[Value],
-    extras: Sequence[Value] = (),
-) -> AbstractTensor:
+def apply(run: Machine, operation: OpModel, operands: Sequence[Value], extras: Sequence[Value] = ()) -> AbstractTensor:
     """`extras` are further arguments, which a gradient may or may not reach."""
     rank, dense = _layout(operation, operands, extras)
     result = fresh(run, rank, dense, _result_grad(run, operands, extras))
@@ -128,12 +113,7 @@ def apply(
     return result
 
 
-def apply_in_place(
-    run: Machine,
-    operation: OpModel,
-    operands: Sequence[Value],
-    extras: Sequence[Value] = (),
-) -> Value:
+def apply_in_place(run: Machine, operation: OpModel, operands: Sequence[Value], extras: Sequence[Value] = ()) -> Value:
     target = operands[0]
     if not isinstance(target, AbstractTensor):
         return UNKNOWN
@@ -157,18 +137,14 @@ def apply_in_place(
     return target
 
 
-def bump(run: Machine, tensor: AbstractTensor, by_step: bool = False) -> None:
+def bump(run: Machine, tensor: AbstractTensor, by_step: bool = False, certain: bool = True) -> None:
     write = Write(run.here(), tensor.storage.write, by_step, run.layer)
-    run.heap.set(tensor.storage, "write", write)
+    if certain:
+        run.heap.set(tensor.storage, "write", write)
     run.heap.set(tensor.storage, "possible_write", write)
 
 
-def save(
-    run: Machine,
-    tensor: AbstractTensor,
-    is_result: bool = False,
-    certain: bool = True,
-) -> SavedValue:
+def save(run: Machine, tensor: AbstractTensor, is_result: bool = False, certain: bool = True) -> SavedValue:
     if is_result:
         mentions = (run.here(),)
     else:
@@ -200,11 +176,7 @@ def _result_grad(run: Machine, operands: Sequence[Value], extras: Sequence[Value
 
 
 def _saved(
-    run: Machine,
-    operation: OpModel,
-    operands: Sequence[Value],
-    result: AbstractTensor,
-    among: Container[int],
+    run: Machine, operation: OpModel, operands: Sequence[Value], result: AbstractTensor, among: Container[int]
 ) -> tuple[SavedValue, ...]:
     saved = []
     for index, needed in operation.saves:
@@ -221,12 +193,7 @@ def _saved(
     return tuple(saved)
 
 
-def _record(
-    run: Machine,
-    operation: OpModel,
-    operands: Sequence[Value],
-    saved: tuple[SavedValue, ...],
-) -> AbstractNode:
+def _record(run: Machine, operation: OpModel, operands: Sequence[Value], saved: tuple[SavedValue, ...]) -> AbstractNode:
     frees = operation.frees
     if operation.is_linear:
         # The gradient of a bias alone needs no buffer.
@@ -247,11 +214,7 @@ def _is_used_as_it_is(operation: OpModel, operands: Sequence[Value], index: int)
     return index == 0 and operand.dense and (operation.is_linear or other_rank in (1, 2))
 
 
-def _layout(
-    operation: OpModel,
-    operands: Sequence[Value],
-    extras: Sequence[Value],
-) -> tuple[int | None, bool]:
+def _layout(operation: OpModel, operands: Sequence[Value], extras: Sequence[Value]) -> tuple[int | None, bool]:
     """The result's rank, and whether it is contiguous."""
     tensors = [operand for operand in operands if not is_number(operand) and operand is not None]
     if operation is PASS_THROUGH or not tensors:
@@ -276,12 +239,7 @@ def _layout(
     return None, False
 
 
-def _check_write(
-    run: Machine,
-    target: AbstractTensor,
-    is_recorded: bool,
-    refuses_overlap: bool,
-) -> None:
+def _check_write(run: Machine, target: AbstractTensor, is_recorded: bool, refuses_overlap: bool) -> None:
     """Reports a write that torch refuses on the spot."""
     stacks: Stacks = {"written": run.here(), "module": run.layer, "made": target.root.made}
     is_tracked = is_recorded and target.requires_grad

@@ -45,13 +45,7 @@ def grad(run: Machine, call: Arguments) -> Value:
     return UNKNOWN
 
 
-def _differentiate(
-    run: Machine,
-    outputs: Value,
-    inputs: Value,
-    retain: Value,
-    create: Value,
-) -> list[AbstractTensor]:
+def _differentiate(run: Machine, outputs: Value, inputs: Value, retain: Value, create: Value) -> list[AbstractTensor]:
     """Returns the leaves that certainly get a gradient."""
     run.backwards += 1
     place = run.here()
@@ -140,13 +134,7 @@ def _check(run: Machine, nodes: list[AbstractNode], parents: Parents, read: Mome
             _check_versions(run, node, parents, read, any_freed)
 
 
-def _check_versions(
-    run: Machine,
-    node: AbstractNode,
-    parents: Parents,
-    read: Moment,
-    any_freed: bool,
-) -> None:
+def _check_versions(run: Machine, node: AbstractNode, parents: Parents, read: Moment, any_freed: bool) -> None:
     for saved in node.saved:
         certain_write = _first_after(run, saved.storage.write, saved.time)
         write = certain_write or _first_after(run, saved.storage.possible_write, saved.time)

@@ -3,23 +3,12 @@
 import ast
 from contextlib import ExitStack
 
-from . import containers, custom, distributions, library, modules, optimizers, tensors
+from . import containers, custom, library, modules, optimizers, tensors
 from .attributes import defined
 from .definitions import instantiate
 from .graph import AbstractTensor
 from .machine import Machine, PathEnds
-from .values import (
-    MISSING,
-    Arguments,
-    Bound,
-    Class,
-    Environment,
-    External,
-    Instance,
-    Method,
-    UserFunction,
-    Value,
-)
+from .values import MISSING, Arguments, Bound, Class, Environment, External, Instance, Method, UserFunction, Value
 
 # What `ModuleList`, `ModuleDict` and the like share with a list or a dict.
 CONTAINER_METHODS = ("append", "extend", "insert", "keys", "values", "items")
@@ -60,7 +49,7 @@ def run_body(run: Machine, function: UserFunction, scope: Environment, is_called
     run.entered.add(node)
     before = run.caller, run.node, run.scope
     run.caller = run.here() if is_called else None
-    run.scope = scope
+    run.node, run.scope = node, scope
     try:
         with ExitStack() as modes:
             for mode in function.modes:
@@ -121,8 +110,8 @@ def _call_inherited(run: Machine, receiver: Instance, name: str, call: Arguments
         return modules.call_method(run, receiver, name, call)
     if receiver.kind.native == optimizers.OPTIMIZER:
         return optimizers.call_method(run, receiver, name, call)
-    if receiver.kind.native == distributions.DISTRIBUTION:
-        return distributions.call_method(run, receiver, name, call)
+    if receiver.kind.native == library.DISTRIBUTION:
+        return library.call_distribution(run, receiver, name, call)
     if receiver.kind.native == optimizers.SCALER:
         return optimizers.call_scaler(run, name, call)
     if receiver.kind.native == custom.CONTEXT and name == "save_for_backward":

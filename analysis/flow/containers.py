@@ -199,12 +199,7 @@ def _dict_method(run: Machine, table: Table, name: str, args: tuple[Value, ...])
     return MISSING
 
 
-def _set_members(
-    run: Machine,
-    items: Items,
-    members: tuple[Value, ...],
-    partial: bool | None = None,
-) -> None:
+def _set_members(run: Machine, items: Items, members: tuple[Value, ...], partial: bool | None = None) -> None:
     run.heap.spend(len(members) // 8)
     run.heap.set(items, "members", members)
     if partial is not None and partial != items.partial:

@@ -6,17 +6,7 @@ from . import autograd
 from .attributes import defined
 from .graph import AbstractNode, AbstractTensor, SavedValue
 from .machine import Machine
-from .values import (
-    MISSING,
-    UNKNOWN,
-    Arguments,
-    Class,
-    GradMode,
-    Instance,
-    UserFunction,
-    Value,
-    members_of,
-)
+from .values import MISSING, UNKNOWN, Arguments, Class, GradMode, Instance, UserFunction, Value, members_of
 
 CONTEXT = "Context"
 SAVED = "<saved>"  # Where a context keeps what `save_for_backward` was given.
@@ -53,12 +43,7 @@ def apply(run: Machine, kind: Class, call: Arguments) -> Value:
     return result
 
 
-def _saved(
-    run: Machine,
-    context: Instance,
-    backward: UserFunction,
-    output: AbstractTensor,
-) -> tuple[SavedValue, ...]:
+def _saved(run: Machine, context: Instance, backward: UserFunction, output: AbstractTensor) -> tuple[SavedValue, ...]:
     if not _unpacks_saved(backward):
         return ()
     saved = []

@@ -7,18 +7,7 @@ from dataclasses import replace
 from . import modules
 from .attributes import defined
 from .machine import Machine
-from .values import (
-    MISSING,
-    UNKNOWN,
-    Arguments,
-    Class,
-    Environment,
-    External,
-    GradMode,
-    Instance,
-    UserFunction,
-    Value,
-)
+from .values import MISSING, UNKNOWN, Arguments, Class, Environment, External, GradMode, Instance, UserFunction, Value
 
 BINDINGS = {"staticmethod", "classmethod", "property"}
 NEUTRAL_BASES = {"object", "abc.ABC"}
@@ -28,10 +17,7 @@ INTERCEPTORS = {"__new__", "__init_subclass__", "__del__"}
 INTERCEPTORS |= {"__getattr__", "__getattribute__", "__setattr__"}
 
 
-def define_function(
-    run: Machine,
-    node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda,
-) -> Value:
+def define_function(run: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Value:
     scope = run.scope
     if scope.is_class and scope.parent:
         scope = scope.parent  # A method does not see the variables of its class body.

@@ -1,64 +1,90 @@
-"""Where runs start: in each script, and in each function with a backward that no script gets to."""
+"""Where runs start: in each script, in each function with a backward that no script gets to, and then in the rest."""
 
 import ast
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
-from ...source.text import SourceFile, Sources, shown
-from ..syntax import parameters_of
+from ...source.text import SourceFile, shown
+from ..index import index_of
+from ..syntax import Function, Loop, names_bound, parameters_of
 from .calls import run_body
-from .evidence import Sighting
 from .interpreter import Interpreter
-from .machine import Jump, PathEnds
+from .machine import Jump, Landing, PathEnds
 from .names import module_scope
 from .project import ModuleIndex
-from .values import UNKNOWN, Environment, RunEnds, UserFunction
+from .values import UNKNOWN, Environment, RunEnds, UserFunction, Value
 
+SMALL_BUDGET = 20_000  # For a run of one piece of a program.
 BACKWARD = ".backward("
 ACTIONS = ast.For | ast.While | ast.With
 # Decorators under which a function may run in another mode, or be meant to fail.
 CHANGES_MEANING = re.compile(r"grad|inference|compile|jit|autocast|fail|raises", re.IGNORECASE)
 
 # A gap in the model ends one run, not the user's check. It is logged as a crash.
-TOLERATED: tuple[type[Exception], ...] = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    TypeError,
-    ValueError,
-)
+TOLERATED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def evidence_in(sources: Sources) -> Iterator[Sighting]:
-    if not any("torch" in file.text for file in sources.values()):
-        return
-    project = ModuleIndex(sources)
-
+def runs_in(project: ModuleIndex, wanted: Callable[[SourceFile], Iterable[ast.Call]]) -> Iterator[Interpreter]:
+    """`wanted` gives the calls of a file that some run should get to."""
+    files = project.sources.values()
     entered: set[ast.AST] = set()
-    for file in sources.values():
+    for file in files:
         if _is_script(file, project):
             run = run_from(project, file, _start_script)
             entered |= run.entered
-            yield from run.evidence
+            yield run
 
-    for file in sources.values():
+    entered_by_scripts = set(entered)
+    for file in files:
         for function in _training_functions(file):
-            if function not in entered:
-                run = run_from(project, file, partial(_start_function, node=function))
-                yield from run.evidence
+            if function not in entered_by_scripts:
+                run = run_from(project, file, partial(start_function, node=function))
+                entered |= run.entered
+                yield run
+
+    for file in files:
+        for call in wanted(file):
+            yield from _runs_toward(project, file, call, entered)
 
 
-def run_from(
-    project: ModuleIndex,
-    file: SourceFile,
-    start: Callable[[Interpreter], None],
-) -> Interpreter:
+def _runs_toward(
+    project: ModuleIndex, file: SourceFile, call: ast.Call, entered: set[ast.AST]
+) -> Iterator[Interpreter]:
+    """Runs ever smaller pieces around a call, until one gets to it: its function, each loop, and its block.
+
+    Nothing is known of the state in which a piece starts, not even the mode, so such a run gives only its log.
+    """
+    syntax = index_of(file).syntax
+    scope = syntax.scope(call)
+    pieces: list[list[ast.stmt]] = [scope.body] if isinstance(scope, Function) else []
+    loops = [loop for loop in syntax.around(call) if isinstance(loop, Loop)]
+    pieces.extend([loop] for loop in reversed(loops))
+    pieces.append(syntax.block(syntax.statement(call)))
+    for piece in pieces:
+        if call in entered:
+            return
+        if piece[0] not in entered:
+            run = run_from(project, file, partial(_start_piece, piece=piece))
+            entered |= {piece[0], *run.entered}
+            yield run
+
+
+def run_from(project: ModuleIndex, file: SourceFile, start: Callable[[Interpreter], object]) -> Interpreter:
     """However the run ends, what it has found until then stands."""
     run = Interpreter(project, file)
     run.heap.mode_escaped = project.switches_gradients_at_import(file)
-    try:
+    with tolerating(file):
         start(run)
+    return run
+
+
+@contextmanager
+def tolerating(file: SourceFile) -> Iterator[None]:
+    """Whatever goes wrong in the analysis of one file, the user's check goes on."""
+    try:
+        yield
     except (RunEnds, PathEnds, Jump, RecursionError):
         pass  # The ordinary ways for a run to end early.
     except TOLERATED:
@@ -66,7 +92,6 @@ def run_from(
 
         logger = logging.getLogger("safegrad")
         logger.debug("the static analyser crashed in %s", shown(file.path), exc_info=True)
-    return run
 
 
 def _start_script(run: Interpreter) -> None:
@@ -74,11 +99,40 @@ def _start_script(run: Interpreter) -> None:
     run.execute(run.scope.file.tree.body)
 
 
-def _start_function(run: Interpreter, node: ast.FunctionDef) -> None:
-    module = module_scope(run, run.scope.file)
-    parameters = run.new_names(dict.fromkeys(parameters_of(node), UNKNOWN))
-    scope = Environment(module.file, module, parameters)
-    run_body(run, UserFunction(node, module, {}), scope, is_called=False)
+def start_function(run: Interpreter, node: ast.FunctionDef, given: Mapping[str, Value] | None = None) -> Value:
+    """Runs a function that has no caller. Its parameters are unknown, but for those that are given."""
+    outer = _scope_around(run, node)
+    parameters = dict.fromkeys(parameters_of(node), UNKNOWN) | dict(given or {})
+    scope = Environment(outer.file, outer, run.new_names(parameters))
+    return run_body(run, UserFunction(node, outer, {}), scope, is_called=False)
+
+
+def _start_piece(run: Interpreter, piece: list[ast.stmt]) -> None:
+    run.heap.budget = SMALL_BUDGET
+    run.scope = _scope_around(run, piece[0])
+    # Any kind of jump may leave it.
+    run.targets += [Landing(kind, mark=0) for kind in ("return", "break", "continue")]
+    with run.muting():
+        run.execute(piece)
+
+
+def _scope_around(run: Interpreter, statement: ast.stmt) -> Environment:
+    """The module's scope, behind unknown values for the variables of the functions around the statement."""
+    file = run.scope.file
+    variables = []
+    if statement not in _outermost(file):  # This spares most files their map of parents.
+        for outer in index_of(file).syntax.ancestors(statement):
+            if isinstance(outer, Function):
+                variables += (*parameters_of(outer), *names_bound(outer))
+    return Environment(file, module_scope(run, file), run.new_names(dict.fromkeys(variables, UNKNOWN)))
+
+
+def _outermost(file: SourceFile) -> Iterator[ast.stmt]:
+    """The statements at the top of a file, and those of its classes."""
+    yield from file.tree.body
+    for statement in file.tree.body:
+        if isinstance(statement, ast.ClassDef):
+            yield from statement.body
 
 
 def _is_script(file: SourceFile, project: ModuleIndex) -> bool:
@@ -96,11 +150,7 @@ def _is_action(statement: ast.stmt) -> bool:
 def _training_functions(file: SourceFile) -> Iterator[ast.FunctionDef]:
     if BACKWARD not in file.text:
         return
-    statements = list(file.tree.body)
-    for statement in file.tree.body:
-        if isinstance(statement, ast.ClassDef):
-            statements += statement.body
-    for statement in statements:
+    for statement in _outermost(file):
         if isinstance(statement, ast.FunctionDef) and _plainly_trains(statement, file):
             yield statement
 

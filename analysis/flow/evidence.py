@@ -1,21 +1,45 @@
-"""What a run has seen of a fault, and its translation into a finding."""
+"""What a run has seen: the events of its training loops, and the faults, which become findings."""
 
+import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from ...faults.left_graph.rule import NO_GRAPH
 from ...faults.overwritten.rule import OVERWRITTEN
 from ...faults.stale_graph.rule import OLD_GRAPHS, SPENT
 from ...probe.vocabulary import Fact, Kind, Role, SiteRole
-from ...source.text import Sources, Span
+from ...source.text import SourceFile, Sources, Span
 from ..findings import Finding, Site
-from ..syntax import span_of
+from ..syntax import Function, span_of
 from ..wording import finding
 from .graph import Mention, Moment
+from .values import UNKNOWN, Arguments, Value
 
 Stacks = dict[Role, Moment | None]
 Mentions = dict[SiteRole, tuple[Mention, ...]]
+Action = Literal[
+    "backward",
+    "clear",
+    "clip",
+    "scale",
+    "unscale",
+    "step",
+    "checkpoint",
+    "build",  # An optimizer or a scaler is made.
+    "pass",  # The body of a loop begins.
+    "unseen",  # A call that is not followed, or a branch or a loop that may run otherwise on another pass.
+    "unknown",  # Anything may have happened to a gradient.
+]
+
+
+class Event(NamedTuple):
+    """A run lists these in the order in which it comes to them, one arm of a branch after the other."""
+
+    action: Action
+    place: Moment
+    subject: Value = UNKNOWN  # The `opt` of `opt.step()`.
+    call: Arguments = Arguments()
 
 
 @dataclass(frozen=True)
@@ -31,7 +55,7 @@ class Sighting:
     def identity(self) -> tuple[object, ...]:
         """The same each time that a loop comes back to the fault."""
         places = [self.stacks.get(role) for role in _identifying_roles(self.kind)]
-        if self.kind == OVERWRITTEN:
+        if self.kind == OVERWRITTEN or not self.stacks:
             places += self.sites.get("reads", ())[-1:]  # One operation may save several operands.
         return (self.kind, *(place.node for place in places if place))
 
@@ -60,7 +84,7 @@ def _identifying_roles(kind: Kind) -> tuple[Role, ...]:
         return "made", "read"
     if kind == NO_GRAPH:
         return ("read",)
-    return "written", "saved", "used"
+    return "written", "saved", "used", "cleared", "clipped", "step", "segment", "defined", "assigned"
 
 
 def _nearest_first(reads: list[Span], user: tuple[Span, ...]) -> list[Span]:
@@ -74,6 +98,14 @@ def _nearest_first(reads: list[Span], user: tuple[Span, ...]) -> list[Span]:
 def _stack(place: Moment | None) -> tuple[Span, ...]:
     spans = []
     while place:
-        spans.append(span_of(place.node, place.file))
+        spans.append(_span(place.node, place.file))
         place = place.caller
     return tuple(spans)
+
+
+def _span(node: ast.AST, file: SourceFile) -> Span:
+    if not isinstance(node, Function):
+        return span_of(node, file)
+    # Only the `def` line, or a `noqa` anywhere in the body would silence the finding.
+    line = file.lines[node.lineno - 1].rstrip()
+    return Span(file.path, node.lineno, node.col_offset, node.lineno, len(line.encode()))

@@ -115,7 +115,8 @@ def boolean(run: Machine, node: ast.BoolOp) -> Value:
         known = operators.truth(value)
         if known is None:
             rest = ast.copy_location(ast.BoolOp(node.op, node.values[index:]), node)
-            return run.either(lambda value=value: value, partial(run.evaluate, rest))
+            with run.deeper():
+                return run.either(lambda value=value: value, partial(boolean, run, rest))
         if known == deciding:
             return value
     return run.evaluate(node.values[-1])

@@ -17,8 +17,12 @@ class Moment(NamedTuple):
 
     file: SourceFile
     node: ast.AST
-    caller: Moment | None
-    time: int
+    caller: Moment | None = None
+    time: int = 0
+
+    def stack(self) -> list[Moment]:
+        """Itself, and then each call that led to it."""
+        return [self, *self.caller.stack()] if self.caller else [self]
 
     def frames(self) -> tuple[ast.AST, ...]:
         if self.caller is None:

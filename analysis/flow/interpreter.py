@@ -4,18 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from . import (
-    attributes,
-    calls,
-    comprehensions,
-    containers,
-    definitions,
-    expressions,
-    loops,
-    names,
-    statements,
-    tensors,
-)
+from . import attributes, calls, containers, definitions, expressions, loops, names, optimizers, statements, tensors
 from .graph import AbstractTensor, Moment
 from .machine import Jump, Machine
 from .python import iterable
@@ -25,6 +14,8 @@ MOST_MENTIONS = 12
 # Each of these uses up a generator before it returns.
 CONSUMERS = {"sum", "list", "tuple", "any", "all", "min", "max", "sorted", "extend"}
 CONSUMERS |= {"ModuleList", "ParameterList"}
+# What these run can differ from pass to pass. The log says where each ends, whichever way it went.
+BRANCHING = {ast.If, ast.For, ast.While, ast.Try, ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp}
 
 EXPRESSIONS: dict[type, Callable[[Machine, Any], Value]] = {
     ast.Constant: expressions.constant,
@@ -44,7 +35,7 @@ EXPRESSIONS: dict[type, Callable[[Machine, Any], Value]] = {
     # Unless it is consumed at once, a generator may run at any later time.
     ast.GeneratorExp: lambda run, node: run.unknown(*run.heap.expose(node, run.scope)),
     **dict.fromkeys((ast.Tuple, ast.List, ast.Set), expressions.sequence),
-    **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp), comprehensions.evaluate),
+    **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp), loops.comprehension),
 }
 STATEMENTS: dict[type, Callable[[Machine, Any], object]] = {
     ast.Expr: lambda run, node: run.evaluate(node.value),
@@ -74,6 +65,8 @@ class Interpreter(Machine):
                 raise RunEnds
         finally:
             self.depth -= 1
+        if type(node) in BRANCHING:
+            self.note("unseen", node)
         if isinstance(value, AbstractTensor):
             mention = Moment(self.scope.file, node, None, self.time)
             value.mentions = (*value.mentions, mention)[-MOST_MENTIONS:]
@@ -86,7 +79,11 @@ class Interpreter(Machine):
                 self.heap.spend()
                 self.node = statement
                 handler = STATEMENTS.get(type(statement), Interpreter._simple_statement)
-                handler(self, statement)
+                try:
+                    handler(self, statement)
+                finally:
+                    if type(statement) in BRANCHING:
+                        self.note("unseen", statement)
         finally:
             self.depth -= 1
 
@@ -128,10 +125,11 @@ class Interpreter(Machine):
                 names.bind(self, statement.name, definitions.define_function(self, statement))
             case ast.ClassDef():
                 names.bind(self, statement.name, definitions.define_class(self, statement))
-            case ast.Return(value=ast.expr() as result):
-                raise Jump("return", self.evaluate(result))
             case ast.Return():
-                raise Jump("return")
+                value = self.evaluate(statement.value) if statement.value else None
+                if self.caller is None:
+                    self.results.append((statement, value))
+                raise Jump("return", value)
             case ast.Break():
                 raise Jump("break")
             case ast.Continue():
@@ -141,11 +139,16 @@ class Interpreter(Machine):
 
     def _consumed(self, node: ast.expr, at_once: bool) -> Value:
         if at_once and isinstance(node, ast.GeneratorExp):
-            return comprehensions.evaluate(self, node)
+            return loops.comprehension(self, node)
         return self.evaluate(node)
 
     def _call(self, node: ast.Call) -> Value:
-        callee = self.evaluate(node.func)
+        if isinstance(node.func, ast.Attribute):
+            owner = self.evaluate(node.func.value)
+            self.node = node.func
+            callee = self.attribute(owner, node.func.attr)
+        else:
+            owner, callee = UNKNOWN, self.evaluate(node.func)
         is_native = isinstance(callee, External | Method)
         consumes = is_native and callee.name.rpartition(".")[2] in CONSUMERS
         args, keywords = [], {}
@@ -174,6 +177,7 @@ class Interpreter(Machine):
                 unplaced.append(value)
 
         self.node = node
-        if unplaced:
-            return self.unknown(callee, *args, *keywords.values(), *unplaced)
-        return self.call(callee, Arguments(tuple(args), keywords))
+        self.entered.add(node)
+        call = Arguments((*args, *unplaced), keywords)
+        optimizers.note_call(self, node, owner, callee, call)
+        return self.unknown(callee, *call.values()) if unplaced else self.call(callee, call)

@@ -4,20 +4,28 @@ import itertools
 import math
 from dataclasses import replace
 
-from . import autograd, backward, distributions, modules, optimizers, python, tensors
+from ...faults.left_graph.rule import DEEPCOPY
+from . import autograd, backward, modules, optimizers, python, tensors
+from .attributes import defined
 from .containers import iteration, known_members
-from .copying import deep_copy
-from .graph import AbstractTensor
+from .evidence import Sighting, Stacks
+from .graph import AbstractStorage, AbstractTensor
 from .machine import Machine, PathEnds
-from .operations import OPTIMIZERS
+from .operations import OPTIMIZERS, PASS_THROUGH, OpModel
 from .values import (
+    MISSING,
     NUMBER,
     UNKNOWN,
     Arguments,
     Bound,
     External,
     GradMode,
+    Instance,
+    Items,
+    Method,
     RunEnds,
+    Super,
+    Table,
     UserFunction,
     Value,
     as_answer,
@@ -62,6 +70,10 @@ LIST_READERS = {"mean", "sum", "std", "stack", "concatenate"}
 PROGRESS_BARS = {"tqdm.tqdm", "tqdm.auto.tqdm"}
 NUMBER_FUNCTIONS = {"math.sqrt", "math.log", "math.exp", "math.ceil", "math.floor"}
 NUMBER_FUNCTIONS |= {"random.random", "time.time"}
+COPY_HOOKS = ("__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+DISTRIBUTION = "Distribution"
+PARAMETERS = "<parameters>"
+DISTRIBUTIONS = {"Normal", "Categorical", "Bernoulli"}
 
 
 def call_external(run: Machine, name: str, call: Arguments) -> Value:
@@ -80,7 +92,7 @@ def call_external(run: Machine, name: str, call: Arguments) -> Value:
     if name in NUMBER_FUNCTIONS:
         return NUMBER
     if name == "copy.deepcopy" and len(call.args) == 1:
-        return deep_copy(run, call.args[0], {})
+        return _deep_copy(run, call.args[0], {})
     if name == "itertools.product" and not call.keywords:
         sequences, partial = _members_of_each(run, call.args)
         run.heap.spend(math.prod(map(len, sequences)) // 4)  # First, as the product may be huge.
@@ -102,10 +114,7 @@ def call_external(run: Machine, name: str, call: Arguments) -> Value:
     return run.unknown(*call.values())
 
 
-def _members_of_each(
-    run: Machine,
-    values: tuple[Value, ...],
-) -> tuple[list[tuple[Value, ...]], bool]:
+def _members_of_each(run: Machine, values: tuple[Value, ...]) -> tuple[list[tuple[Value, ...]], bool]:
     """The known members of each iterable, and whether any may have more."""
     found = [known_members(run, python.iterable(value)) for value in values]
     return [known.members for known in found], any(known.partial for known in found)
@@ -121,8 +130,8 @@ def _call_torch(run: Machine, name: str, call: Arguments) -> Value:
     if name == "compile":
         run.compiles = True
         return call.get(0, "model", External("torch.compile"))  # Without one, it is a decorator.
-    if name in ("amp.GradScaler", "cuda.amp.GradScaler", "GradScaler"):
-        return run.new_native(optimizers.SCALER)
+    if f"torch.{name}" in optimizers.SCALERS:
+        return optimizers.new_scaler(run)
     has_lone_tensor = len(call.args) == 1 and isinstance(call.args[0], AbstractTensor)
     if name == "autograd.Variable" and has_lone_tensor:
         alias = tensors.call_function(run, "detach", Arguments(call.args))
@@ -149,8 +158,8 @@ def _call_torch(run: Machine, name: str, call: Arguments) -> Value:
 
     if package in ("", "nn.functional"):
         return _create(run, name, call) or tensors.call_function(run, last, call)
-    if package.startswith("distributions") and last in distributions.DISTRIBUTIONS:
-        return distributions.new_distribution(run, call)
+    if package.startswith("distributions") and last in DISTRIBUTIONS:
+        return _new_distribution(run, call)
     if package == "linalg":
         return tensors.call_function(run, name, call)
     if package in ("distributions", "fft", "special"):
@@ -211,3 +220,67 @@ def _create(run: Machine, name: str, call: Arguments) -> Value:
         run.cuts.append(run.here())
     is_scalar = name == "tensor" and is_number(first)  # To `FloatTensor`, a number is a size.
     return tensors.created(run, call, 0 if is_scalar else None, dense=False)
+
+
+def _deep_copy(run: Machine, value: Value, copies: dict[int, Value]) -> Value:
+    if id(value) in copies:
+        return copies[id(value)]
+    if getattr(value, "escaped", False):
+        return UNKNOWN
+    with run.deeper():
+        return _copy(run, value, copies)
+
+
+def _copy(run: Machine, value: Value, copies: dict[int, Value]) -> Value:
+    """A container's copy is registered before it is filled, as it may contain itself."""
+    match value:
+        case AbstractTensor():
+            copy = copies[id(value)] = _copy_tensor(run, value)
+        case Items():
+            copy = copies[id(value)] = run.new_list((), value.partial)
+            copy.members = tuple(_deep_copy(run, member, copies) for member in value.members)
+        case Table():
+            copy = copies[id(value)] = run.new_table({})
+            for key, member in value.entries.items():
+                copy.entries[key] = _deep_copy(run, member, copies)
+        case Instance() if all(defined(value.kind, hook) is MISSING for hook in COPY_HOOKS):
+            copy = copies[id(value)] = Instance(value.kind, run.new_names())
+            for name, member in value.names.items():
+                copy.names[name] = _deep_copy(run, member, copies)
+        case tuple() if type(value) is tuple:
+            copy = tuple(_deep_copy(run, member, copies) for member in value)
+        case Instance() | Method() | Bound() | Super():
+            copy = run.unknown(value)
+        case _:
+            copy = value
+    return copy
+
+
+def _copy_tensor(run: Machine, tensor: AbstractTensor) -> AbstractTensor:
+    if tensor.graph and tensor.graph.leaf is None:
+        stacks: Stacks = {"used": run.here(), "made": tensor.made}
+        run.report(Sighting(DEEPCOPY, stacks, {"stores": tensor.mentions}))
+    copy = autograd.fresh(run, tensor.rank)
+    copy.parameter = tensor.parameter
+    return autograd.make_leaf(run, copy, tensor.requires_grad)
+
+
+def _new_distribution(run: Machine, call: Arguments) -> Instance:
+    held = tuple(_as_it_is_now(run, value) for value in call.values())
+    return run.new_native(DISTRIBUTION, {PARAMETERS: held})
+
+
+def call_distribution(run: Machine, distribution: Instance, name: str, call: Arguments) -> Value:
+    held = distribution.names[PARAMETERS]
+    if name == "log_prob":
+        return autograd.apply(run, OpModel(), held, call.values())
+    if name == "rsample":
+        return autograd.apply(run, PASS_THROUGH, held)
+    return autograd.fresh(run) if name == "sample" else UNKNOWN
+
+
+def _as_it_is_now(run: Machine, value: Value) -> Value:
+    """A distribution may hold the tensor or one derived from it. Only the present graph is sure."""
+    if isinstance(value, AbstractTensor) and value.graph and run.recording:
+        return AbstractTensor(AbstractStorage(), run.here(), True, value.graph)
+    return UNKNOWN

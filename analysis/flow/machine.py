@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...source.text import SourceFile
-from .evidence import Sighting
+from .evidence import Action, Event, Sighting
 from .graph import Moment
 from .heap import Changes, Heap
 from .merging import Merger
@@ -32,6 +32,9 @@ from .values import (
 BUDGET = 150_000
 # Each level takes a few of Python's own frames, of which there are a thousand.
 DEEPEST = 90
+NO_ARGUMENTS = Arguments()
+# After any other event, one arm of a branch is kept apart from the next in the log.
+HARMLESS_IN_AN_ARM = ("unseen", "pass", "clip", "scale", "checkpoint", "build")
 
 
 class PathEnds(Exception):
@@ -80,7 +83,9 @@ class Machine(ABC):
         self.last_recorded: dict[tuple[ast.AST, ...], int] = {}  # When each stack last made a node.
         self.cuts: list[Moment] = []  # Where values have left the graph since the last backward.
         self.evidence: list[Sighting] = []
-        self.entered: set[ast.AST] = set()  # The functions that it has run.
+        self.entered: set[ast.AST] = set()  # The functions and the calls that it has run.
+        self.log: list[Event] = []
+        self.results: list[tuple[ast.Return, Value]] = []  # Of the function in which it started.
 
     @abstractmethod
     def evaluate(self, node: ast.expr) -> Value: ...
@@ -134,14 +139,16 @@ class Machine(ABC):
     def unknown(self, *values: Value) -> Value:
         """The result of unknown code that is given these values."""
         self.heap.escape(*values)
+        is_noted = bool(self.log) and self.log[-1].place.node is self.node
+        if isinstance(self.node, ast.Call) and not is_noted:
+            self.note("unseen", self.node)
         return UNKNOWN
 
-    def new_list(
-        self,
-        members: Sequence[Value],
-        partial: bool = False,
-        once: bool = False,
-    ) -> Items:
+    def note(self, action: Action, node: ast.AST, subject: Value = UNKNOWN, call: Arguments = NO_ARGUMENTS) -> None:
+        self.time += 1
+        self.log.append(Event(action, Moment(self.scope.file, node, self.caller, self.time), subject, call))
+
+    def new_list(self, members: Sequence[Value], partial: bool = False, once: bool = False) -> Items:
         self.heap.spend(len(members) // 4)
         return self.heap.create(Items(tuple(members), partial, once))
 
@@ -201,6 +208,7 @@ class Machine(ABC):
         self.forks.append(self.here().time)
         try:
             for arm in arms:
+                logged = len(self.log)
                 try:
                     result = arm()
                     outcomes.append((self.heap.changes(mark), result))
@@ -208,6 +216,8 @@ class Machine(ABC):
                     self._arrive_early(jump)
                 except PathEnds:
                     pass
+                if any(event.action not in HARMLESS_IN_AN_ARM for event in self.log[logged:]):
+                    self.note("unknown", self.node)
                 self.heap.undo(mark)
                 self.heap.mode_escaped |= self.mode != mode
                 self.mode = mode
@@ -217,12 +227,7 @@ class Machine(ABC):
             raise PathEnds
         return (merger or Merger(self.heap)).merge(outcomes)
 
-    def landing(
-        self,
-        kind: str,
-        body: Callable[[], Value],
-        finished: Environment | None = None,
-    ) -> Value:
+    def landing(self, kind: str, body: Callable[[], Value], finished: Environment | None = None) -> Value:
         """Runs code that a jump of this kind leaves, and merges the paths that leave it.
 
         The variables of `finished` are not needed afterwards.

@@ -6,18 +6,7 @@ from typing import Any
 
 from .graph import AbstractStorage, AbstractTensor, Moment, Write, common_graph
 from .heap import Cell, Changes, Heap
-from .values import (
-    MISSING,
-    NUMBER,
-    UNKNOWN,
-    Constant,
-    External,
-    Items,
-    Names,
-    Table,
-    Value,
-    is_number,
-)
+from .values import MISSING, NUMBER, UNKNOWN, Constant, External, Items, Names, Table, Value, is_number
 
 DEEPEST_TUPLE = 3
 
@@ -28,11 +17,7 @@ class Merger:
         self.lost: list[Value] = []  # What the merged state cannot keep track of. It escapes.
         self.forgot = False  # Whether less is known of some value than on the last path.
 
-    def merge(
-        self,
-        outcomes: Sequence[tuple[Changes, Value]],
-        finished: Names | None = None,
-    ) -> Value:
+    def merge(self, outcomes: Sequence[tuple[Changes, Value]], finished: Names | None = None) -> Value:
         """Applies alternative paths to the state that they began in, and merges their results."""
         paths = [changes for changes, _ in outcomes]
         owners: dict[Cell, Any] = {}

@@ -250,7 +250,9 @@ def _listing(run: Machine, root: Instance, method: str) -> Items:
         partial |= any(module.kind.native.startswith("Batch") for module in modules)
 
     if method == kind:
-        return run.new_list(list(paths), partial, once=True)
+        listed = run.new_list(list(paths), partial, once=True)
+        listed.module = root if kind == "parameters" else None
+        return listed
     named = []
     for part, path in paths.items():
         is_real = "<" not in path  # Otherwise only the model has that name.

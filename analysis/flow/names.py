@@ -8,8 +8,8 @@ import builtins
 from pathlib import Path
 
 from ...source.text import SourceFile
+from ..syntax import variable_name
 from .machine import Machine
-from .project import imported_name
 from .values import MISSING, UNKNOWN, Environment, External, Mode, Names, Value
 
 
@@ -45,7 +45,7 @@ def declare_outer(run: Machine, statement: ast.Global | ast.Nonlocal) -> None:
 def run_import(run: Machine, statement: ast.Import | ast.ImportFrom) -> None:
     for alias in statement.names:
         if alias.name != "*":
-            bind(run, imported_name(alias), _imported(run, statement, alias))
+            bind(run, variable_name(alias), _imported(run, statement, alias))
 
 
 def module_scope(run: Machine, file: SourceFile) -> Environment:
@@ -98,7 +98,7 @@ def _load(run: Machine, scope: Environment, name: str) -> Value:
     try:
         with run.deeper(), run.inside(scope), run.muting():
             if isinstance(statement, ast.Import | ast.ImportFrom):
-                alias = next(alias for alias in statement.names if imported_name(alias) == name)
+                alias = next(alias for alias in statement.names if variable_name(alias) == name)
                 return _imported(run, statement, alias)
             run.execute([statement])
             return scope.names.pop(name, UNKNOWN)
@@ -124,7 +124,7 @@ def _imported(run: Machine, statement: ast.Import | ast.ImportFrom, alias: ast.a
         module = _module(run, statement.module or "", statement.level)
         return module_attribute(run, module, alias.name)
     # `import a.b` binds `a`, but `import a.b as c` binds `a.b`.
-    return _module(run, alias.name if alias.asname else imported_name(alias), level=0)
+    return _module(run, alias.name if alias.asname else variable_name(alias), level=0)
 
 
 def _module(run: Machine, name: str, level: int) -> Value:

@@ -1,13 +1,57 @@
-"""Optimizers: a step writes to each parameter that has a gradient."""
+"""Optimizers and scalers, and the calls of a training loop that go into the log."""
 
+import ast
+
+from ...probe.torch_facts import CLIPPERS
 from . import autograd
 from .containers import known_members
+from .evidence import Action
 from .graph import AbstractTensor
 from .machine import Machine
-from .values import UNKNOWN, Arguments, GradMode, Instance, Table, Value, certain_members
+from .values import UNKNOWN, Arguments, External, GradMode, Instance, Method, Table, Value, certain_members
 
 OPTIMIZER = "Optimizer"
 SCALER = "GradScaler"
+SCALERS = ("torch.GradScaler", "torch.amp.GradScaler", "torch.cuda.amp.GradScaler", "torch.cpu.amp.GradScaler")
+CHECKPOINT = "torch.utils.checkpoint.checkpoint"
+# By its name, a method says what it does even where its owner is unknown.
+METHODS: dict[str, Action] = {
+    "backward": "backward",
+    "zero_grad": "clear",
+    "scale": "scale",
+    "unscale_": "unscale",
+    "step": "step",
+}
+FUNCTIONS: dict[str, Action] = {
+    "torch.autograd.backward": "backward",
+    "torch.autograd.grad": "unknown",
+    CHECKPOINT: "checkpoint",
+    **{f"torch.nn.utils.{module}{name}": "clip" for module in ("", "clip_grad.") for name in CLIPPERS},
+}
+
+
+def is_optimizer_class(qualified: str) -> bool:
+    module, _, name = qualified.rpartition(".")
+    return module in ("torch.optim", f"torch.optim.{name.lower()}")
+
+
+def note_call(run: Machine, node: ast.Call, owner: Value, callee: Value, call: Arguments) -> None:
+    """A function of the project is no event, whatever its name. What it does is."""
+    action = None
+    if isinstance(callee, External):
+        action = FUNCTIONS.get(callee.name)
+    elif isinstance(callee, Method):
+        action, owner = METHODS.get(callee.name), callee.receiver
+    elif callee is UNKNOWN and isinstance(node.func, ast.Attribute):
+        action = METHODS.get(node.func.attr)
+    if action:
+        run.note(action, node, owner, call)
+
+
+def new_scaler(run: Machine) -> Instance:
+    scaler = run.new_native(SCALER)
+    run.note("build", run.node, scaler)
+    return scaler
 
 
 def new_optimizer(run: Machine, call: Arguments) -> Value:
@@ -23,7 +67,9 @@ def new_optimizer(run: Machine, call: Arguments) -> Value:
     for members, partial in lists or [params]:
         groups.append(run.new_table({"params": run.new_list(members, partial), "lr": UNKNOWN}))
     may_have_more = bool(given_groups) and params.partial
-    return run.new_native(OPTIMIZER, {"param_groups": run.new_list(groups, may_have_more)})
+    optimizer = run.new_native(OPTIMIZER, {"param_groups": run.new_list(groups, may_have_more)})
+    run.note("build", run.node, optimizer, call)
+    return optimizer
 
 
 def call_method(run: Machine, optimizer: Instance, name: str, call: Arguments) -> Value:

@@ -2,13 +2,13 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from ...source.text import SourceFile, Sources
-from ..syntax import Function, called_name, dotted, names_bound, walk_scope
+from ..syntax import Function, called_name, dotted, names_bound_by, walk_scope
 
 SWITCH = "set_grad_enabled"
 
@@ -89,10 +89,6 @@ def _yields(function: Function | ast.Lambda, file: SourceFile) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(function))
 
 
-def imported_name(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
-
-
 def _switches(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.If | ast.Try) and not _is_main_guard(statement):
         return any(map(_switches, [*statement.body, *statement.orelse]))
@@ -118,13 +114,14 @@ def _declarations(file: SourceFile) -> Declarations:
         if isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*":
             found.stars.append(statement)
             continue
-        names, is_plain = _bound_by(statement)
-        for name in names:
+        if _is_main_guard(statement):
+            continue
+        for name in (*names_bound_by(statement), *_patched_by(statement)):
             earlier = found.statements.get(name)
             # `import torch.nn` after `import torch` binds the same module again.
             is_repeat = isinstance(statement, ast.Import) and isinstance(earlier, ast.Import)
             is_only = is_repeat or name not in found.statements
-            found.statements[name] = statement if is_plain and is_only else None
+            found.statements[name] = statement if _stands_alone(statement) and is_only else None
 
     for name in _declared_global(file.text):
         found.statements[name] = None
@@ -140,25 +137,17 @@ def _declared_global(text: str) -> list[str]:
     return names
 
 
-def _bound_by(statement: ast.stmt) -> tuple[list[str], bool]:
-    """The names, and whether the statement can be run by itself."""
+def _stands_alone(statement: ast.stmt) -> bool:
+    """Whether it can be run by itself."""
     match statement:
-        case ast.Import() | ast.ImportFrom():
-            return [imported_name(alias) for alias in statement.names], True
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-            return [statement.name], True
-        case ast.Assign(targets=[ast.Name(id=name)], value=value):
-            return [name], isinstance(value, ast.Constant) or bool(dotted(value))
-        case ast.If() if _is_main_guard(statement):
-            return [], False
+        case ast.Assign(targets=[ast.Name()], value=value):
+            return isinstance(value, ast.Constant) or bool(dotted(value))
+    return isinstance(statement, ast.Import | ast.ImportFrom | Function | ast.ClassDef)
 
-    names = names_bound(statement)
-    for node in walk_scope(statement):
+
+def _patched_by(statement: ast.stmt) -> Iterator[str]:
+    """The `Net` of `Net.forward = other`."""
+    for node in () if _stands_alone(statement) else walk_scope(statement):
         match node:
-            case ast.alias():
-                names.append(imported_name(node))
-            case ast.ClassDef():
-                names.append(node.name)
             case ast.Attribute(value=ast.Name(id=owner), ctx=ast.Store()):
-                names.append(owner)  # A class that is patched after its definition.
-    return names, False
+                yield owner

@@ -182,11 +182,7 @@ def _counted(start: Value, step: Value, position: int | None) -> Value:
     return start + position * step
 
 
-def _member(
-    run: Machine,
-    source: Stream | range | tuple[Value, ...],
-    position: int | None,
-) -> Value:
+def _member(run: Machine, source: Stream | range | tuple[Value, ...], position: int | None) -> Value:
     if not isinstance(source, Stream):
         return NUMBER if position is None else source[position]
     with run.deeper():

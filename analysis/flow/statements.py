@@ -80,6 +80,9 @@ def with_block(run: Machine, statement: ast.With) -> None:
                 stack.enter_context(run.under(manager))
             elif not is_progress_bar:
                 run.heap.escape(manager)
+                # Only a call tells whose `__exit__` will run.
+                on_exit = "unseen" if isinstance(item.context_expr, ast.Call) else "unknown"
+                stack.callback(run.note, on_exit, item.context_expr)
                 stack.enter_context(run.muting())
                 stack.enter_context(run.under(UNKNOWN_MODE))
             if item.optional_vars:

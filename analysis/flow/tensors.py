@@ -4,22 +4,13 @@ from dataclasses import replace
 
 from ...faults.illegal_write.rule import OUT
 from ...faults.left_graph.rule import NUMPY
+from ...probe.torch_facts import is_in_place, writes_values
 from . import autograd, views
 from .backward import backward
 from .evidence import Sighting, Stacks
 from .graph import AbstractStorage, AbstractTensor
 from .machine import Machine
-from .operations import (
-    CASTS,
-    DISCRETE,
-    FILLS,
-    OPERATIONS,
-    PASS_THROUGH,
-    RESHAPES,
-    SPLITS,
-    VIEWS,
-    OpModel,
-)
+from .operations import CASTS, DISCRETE, FILLS, OPERATIONS, PASS_THROUGH, RESHAPES, SPLITS, VIEWS, OpModel
 from .values import (
     NUMBER,
     UNKNOWN,
@@ -123,7 +114,7 @@ def call_function(run: Machine, name: str, call: Arguments) -> Value:
         elif inplace is not False:
             name = ""  # It is unknown which of the two runs, and this name is in no table.
 
-    if name.endswith("_") and (operation := OPERATIONS.get(name[:-1]) or FILLS.get(name[:-1])):
+    if is_in_place(name) and (operation := OPERATIONS.get(name[:-1]) or FILLS.get(name[:-1])):
         return _compute(run, operation, call, in_place=True)
     if name in OPERATIONS:
         return _compute(run, OPERATIONS[name], call, in_place=False)
@@ -144,7 +135,11 @@ def call_function(run: Machine, name: str, call: Arguments) -> Value:
         if result is not None:
             return result
 
-    if name.endswith("_") or name.startswith(("_", "register")):
+    if writes_values(name) and isinstance(first, AbstractTensor) and not name.startswith("_"):
+        autograd.bump(run, first, certain=False)
+        run.unknown(*call.values())
+        return first
+    if is_in_place(name) or name.startswith(("_", "register")):
         return run.unknown(*call.values())
     return unmodelled(run, call)
 

@@ -70,6 +70,7 @@ class Items(Mutable):
     members: tuple[Value, ...]
     partial: bool = False  # It may have other members too, anywhere.
     once: bool = False  # It is an iterator, which a loop empties.
+    module: Instance | None = None  # The module whose `parameters()` it is.
 
 
 @dataclass(eq=False)

@@ -47,11 +47,7 @@ def detached(run: Machine, tensor: AbstractTensor) -> AbstractTensor:
     return alias
 
 
-def cast(
-    run: Machine,
-    tensor: AbstractTensor,
-    arguments: tuple[Value, ...],
-) -> AbstractTensor | None:
+def cast(run: Machine, tensor: AbstractTensor, arguments: tuple[Value, ...]) -> AbstractTensor | None:
     """None if it takes the type of a tensor that may hold integers."""
     if any(isinstance(other, AbstractTensor) and not other.requires_grad for other in arguments):
         return None
@@ -60,12 +56,7 @@ def cast(
     return result
 
 
-def viewed(
-    run: Machine,
-    tensor: AbstractTensor,
-    name: str,
-    arguments: tuple[Value, ...],
-) -> AbstractTensor:
+def viewed(run: Machine, tensor: AbstractTensor, name: str, arguments: tuple[Value, ...]) -> AbstractTensor:
     rank = _rank_after(tensor, name, arguments)
     result = autograd.view(run, tensor, rank, tensor.dense and name in KEEP_CONTIGUOUS)
     if name == "expand" and rank is not None and tensor.rank is not None:
@@ -76,12 +67,7 @@ def viewed(
     return result
 
 
-def reshaped(
-    run: Machine,
-    tensor: AbstractTensor,
-    name: str,
-    arguments: tuple[Value, ...],
-) -> AbstractTensor:
+def reshaped(run: Machine, tensor: AbstractTensor, name: str, arguments: tuple[Value, ...]) -> AbstractTensor:
     rank = _rank_after(tensor, name, arguments)
     if tensor.dense and name.startswith("reshape"):
         result = autograd.view(run, tensor, rank)

@@ -2,17 +2,15 @@
 
 import ast
 import linecache
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from ...analysis.syntax import names_bound, names_bound_by, names_read, variable_name
 from ...source import ipython
 from ...source.text import parse
 from . import host
-
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass(frozen=True)
@@ -32,33 +30,11 @@ def names_of(source: str) -> CellNames | None:
     reads: set[str] = set()
     assigned: set[str] = set()  # for certain, by the statements so far
     for statement in tree.body:
-        reads |= set(_read_in(statement)) - assigned
+        reads |= set(names_read(statement)) - assigned
         if isinstance(statement, ast.Assign | ast.FunctionDef | ast.ClassDef):
-            assigned.update(_bound_in(statement))
-    imports = (name for node in ast.walk(tree) if isinstance(node, ast.alias) for name in _bound_in(node))
-    return CellNames(frozenset(reads), frozenset(_bound_in(tree)), frozenset(imports))
-
-
-def _read_in(statement: ast.stmt) -> Iterator[str]:
-    for node in ast.walk(statement):
-        match node:
-            case ast.Name(id=name, ctx=ast.Load()) | ast.AugAssign(target=ast.Name(id=name)):
-                yield name
-
-
-def _bound_in(root: ast.AST) -> Iterator[str]:
-    """The names that a statement binds in its own scope, and not those inside its functions or comprehensions."""
-    nodes = [root]
-    for node in nodes:
-        match node:
-            case ast.Name(id=name, ctx=ast.Store()):
-                yield name
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-                yield name
-            case ast.alias(name=module, asname=alias):
-                yield alias or module.partition(".")[0]
-            case _ if not isinstance(node, (*FUNCTIONS, *COMPREHENSIONS)):
-                nodes += ast.iter_child_nodes(node)
+            assigned.update(names_bound_by(statement))
+    imports = (variable_name(node) for node in ast.walk(tree) if isinstance(node, ast.alias))
+    return CellNames(frozenset(reads), frozenset(names_bound(tree)), frozenset(imports))
 
 
 @dataclass(frozen=True)

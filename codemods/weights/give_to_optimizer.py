@@ -4,7 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, dotted, keyword, names_read, statements_in
+from ...analysis.index import feeding
+from ...analysis.syntax import Syntax, called_name, dotted, keyword, statements_in
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, end_of, insert_at, replace
@@ -31,13 +32,11 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 def _listing_generators(syntax: Syntax, call: ast.Call) -> Iterator[Candidate]:
     """A generator that the program has gone through once is empty."""
-    statements = [each for each in statements_in(syntax.scope(call)) if isinstance(each, ast.Assign)]
-    wanted = set(names_read(call))
-    for statement in reversed(statements):
-        if statement.lineno >= call.lineno or dotted(statement.targets[0]) not in wanted:
+    earlier = [each for each in statements_in(syntax.scope(call)) if each.lineno < call.lineno]
+    for statement in feeding(earlier, call):
+        if not isinstance(statement, ast.Assign):
             continue
         value = statement.value
-        wanted.update(names_read(value))
         text = syntax.text(value)
         if isinstance(value, ast.GeneratorExp):
             yield Candidate("keep the weights in a list", (replace(syntax, value, f"[{text[1:-1]}]"),), 15)

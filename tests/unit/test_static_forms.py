@@ -1,4 +1,4 @@
-"""The faults that show in the form of the source. Real torch says that each case has its fault."""
+"""The checks in analysis/checks/. Real torch says that each case has its fault."""
 
 import warnings
 from pathlib import Path
@@ -8,12 +8,12 @@ import torch
 from harness import PRELUDE, ROOT, cases, printed
 
 from safegrad.analysis import static
-from safegrad.analysis.forms.search import forms_in
 from safegrad.faults import rule
 from safegrad.faults.registry import BY_CODE
 from safegrad.source.text import SourceFile
 
 FOLDER = Path("/project")
+CODES = {"SG701", "SG751", "SG752", "SG753", "SG822", "SG841", "SG842", "SG843", "SG861"}
 FAULTS = {case.id: case.values[0] for case in cases("forms-faults.txt")}
 OF_THE_FAMILIES = sorted(f"{path.parent.name}/{path.name}" for path in ROOT.glob("tests/cases/*/look-alikes.txt"))
 
@@ -26,7 +26,8 @@ def project(files):
 
 def forms(text, certain=True, **others):
     files = {"main.py": text} | {f"{name}.py": other for name, other in others.items()}
-    return list(forms_in(project(files), certain))
+    find = static.static_findings if certain else static.suspicions
+    return [finding for finding in find(project(files)) if finding.code in CODES]
 
 
 def codes(text, certain=True, **others):
@@ -127,6 +128,29 @@ def test_optimizer_from_a_caller_that_is_not_in_sight():
     assert codes(PRELUDE + function.format("")) == []
     assert codes(PRELUDE + function.format(""), certain=False) == ["SG752"]
     assert codes(PRELUDE + function.format(": torch.optim.Optimizer")) == ["SG752"]
+
+
+def test_loop_is_followed_through_another_file():
+    helpers = "def update(loss, optimizer):\n    loss.backward()\n    optimizer.zero_grad()\n    optimizer.step()\n"
+    main = "from helpers import update\nnet = mlp(3, 1)\nfor x in data:\n    update(net(x), sgd(net))\n"
+    [finding] = forms(PRELUDE + main, helpers=helpers)
+    assert finding.code == "SG752"
+    assert [span.path.name for span in finding.stack("cleared")] == ["helpers.py", "main.py"]
+
+
+UNREACHED = {
+    "a class of another library": "import lib\nclass Model(lib.Module):\n    def fit(self):\n",
+    "a nested function": "def outer():\n    def inner():\n",
+    "after syntax without a model": "def fit():\n    match a:\n        case _: pass\n    if b:\n",
+    "a branch that the script skips": "def fit(wanted=False):\n    if wanted:\n",
+}
+
+
+@pytest.mark.parametrize("name", UNREACHED)
+def test_loop_that_no_script_gets_to(name):
+    loop = ["opt = torch.optim.SGD(weights)", "for x in data:", "    net(x).backward()", "    opt.zero_grad()"]
+    body = "".join(f"        {line}\n" for line in (*loop, "    opt.step()"))
+    assert codes(f"{PRELUDE}{UNREACHED[name]}{body}fit()\n") == ["SG752"]
 
 
 HARD = {

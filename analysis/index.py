@@ -1,26 +1,45 @@
-"""Where a file mentions each variable, and which expressions give it its values."""
+"""The index of a file's definitions and uses: where each variable is mentioned, and what gives it its values.
+
+It follows Python's scopes, and takes no account of the order in which statements run.
+"""
 
 import ast
 from collections import defaultdict
 from functools import cached_property, lru_cache
 
-from ...source.text import SourceFile
-from ..syntax import Function, ScopeNode, dotted, last_name, syntax_of, walk_scope
+from ..source.text import SourceFile
+from .syntax import (
+    Comprehension,
+    Function,
+    ScopeNode,
+    Syntax,
+    argument,
+    binds,
+    dotted,
+    names_bound,
+    names_read,
+    variable_name,
+    walk_scope,
+)
 
-Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 # How many nodes a value is followed through.
 MOST_SOURCES = 50
 
 
+def index_of(file: SourceFile) -> "Index":
+    return _index_of(file, file.tree)
+
+
 @lru_cache(maxsize=32)
-def names_of(file: SourceFile) -> "Names":
-    return Names(file)
+def _index_of(file: SourceFile, tree: ast.Module) -> "Index":
+    """Two files with the same path and text are equal, but each has nodes of its own."""
+    return Index(file)
 
 
-class Names:
+class Index:
     def __init__(self, file: SourceFile) -> None:
         self.file = file
-        self.syntax = syntax_of(file)
+        self.syntax = Syntax(file)
         self.parents = self.syntax.parents
         self.variables: dict[str, list[ast.AST]] = defaultdict(list)
         self.attributes: dict[str, list[ast.Attribute]] = defaultdict(list)
@@ -31,7 +50,7 @@ class Names:
                 self.attributes[node.attr].append(node)
             elif isinstance(node, ast.Global | ast.Nonlocal):
                 self.shared.update(node.names)
-            elif name := _variable_name(node):
+            elif name := variable_name(node):
                 self.variables[name].append(node)
 
     @cached_property
@@ -46,6 +65,11 @@ class Names:
     def method_calls(self, name: str) -> list[ast.Call]:
         return [call for attribute in self.attributes.get(name, ()) if (call := self.call_of(attribute))]
 
+    def calls_named(self, name: str) -> list[ast.Call]:
+        """Of methods and of functions."""
+        calls = map(self.call_of, self.variables.get(name, ()))
+        return [*self.method_calls(name), *filter(None, calls)]
+
     def call_of(self, callee: ast.AST) -> ast.Call | None:
         parent = self.parents.get(callee)
         return parent if isinstance(parent, ast.Call) and parent.func is callee else None
@@ -54,7 +78,7 @@ class Names:
         """All that reads or binds the same variable, or may be the same attribute of `self`."""
         if isinstance(node, ast.Attribute):
             return self._attribute_mentions(node)
-        name = _variable_name(node)
+        name = variable_name(node)
         if name in self.shared:
             return self.variables[name]
         homes = self._homes(name)
@@ -112,6 +136,11 @@ class Names:
             if len(seen) > MOST_SOURCES:
                 return {node}
         return origins or {node}
+
+    def makers(self, node: ast.AST) -> set[str]:
+        """For each origin, what is called there or how the parameter is annotated, as in "torch.optim.SGD"."""
+        named = (getattr(origin, "func", None) or getattr(origin, "annotation", None) for origin in self.origins(node))
+        return {self.qualified(maker) if maker else "" for maker in named}
 
     def class_of(self, node: ast.AST) -> ast.ClassDef | None:
         return next((found for found in self.syntax.ancestors(node) if isinstance(found, ast.ClassDef)), None)
@@ -173,7 +202,7 @@ class Names:
         statement = self.parents[binding]
         if isinstance(statement, ast.ImportFrom):
             return f"{'.' * statement.level}{statement.module or ''}.{binding.name}"
-        return binding.name if binding.asname else _variable_name(binding)
+        return binding.name if binding.asname else variable_name(binding)
 
     def _homes(self, name: str) -> dict[ast.AST, list[ast.AST]]:
         """The mentions of a name, by the scope that binds it."""
@@ -198,38 +227,16 @@ class Names:
         return scopes
 
 
-def binds(node: ast.AST) -> bool:
-    return not isinstance(getattr(node, "ctx", None), ast.Load)
-
-
-def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
-    """None if it is not given, or lies behind a star."""
-    leading = call.args[: position + 1]
-    if any(isinstance(value, ast.Starred) for value in leading):
-        return None
-    if position < len(leading):
-        return leading[position]
-    return next((given.value for given in call.keywords if given.arg == name), None)
-
-
-def receiver(call: ast.Call) -> ast.expr:
-    """The `a` of `a.f()`, or else the callee."""
-    return call.func.value if isinstance(call.func, ast.Attribute) else call.func
-
-
-def words_in(*nodes: ast.AST) -> set[str]:
-    """The names of all variables and attributes below the nodes."""
-    return {last_name(below) for node in nodes for below in ast.walk(node)} - {""}
-
-
-def _variable_name(node: ast.AST) -> str:
-    if isinstance(node, ast.Name):
-        return node.id
-    if isinstance(node, ast.arg):
-        return node.arg
-    if isinstance(node, ast.alias):
-        return node.asname or node.name.partition(".")[0]
-    return getattr(node, "name", None) or ""
+def feeding(statements: list[ast.stmt], result: ast.AST) -> list[ast.stmt]:
+    """The assignments, among statements in their order, from which a later result is computed."""
+    needed = set(names_read(result))
+    found = []
+    for statement in reversed(statements):
+        is_assignment = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
+        if is_assignment and needed.intersection(names_bound(statement)):
+            found.append(statement)
+            needed.update(names_read(statement))
+    return found
 
 
 def _is_in_scope(node: ast.AST, child: ast.AST, parent: ast.AST) -> bool:

@@ -7,7 +7,9 @@ from ...faults.compiled.rule import COMPILED_STEP
 from ...probe.vocabulary import Fact, Role
 from ...source.text import SourceFile, Sources, Span
 from ..findings import Finding, Site
-from ..syntax import Syntax, called_name, dotted, is_true, keyword, statements_in, syntax_of
+from ..flow.optimizers import is_optimizer_class
+from ..index import Index, index_of
+from ..syntax import Syntax, called_name, dotted, is_true, keyword, receiver, statements_in
 from ..wording import finding
 
 AHEAD_OF_TIME = {
@@ -26,26 +28,22 @@ SETTINGS = (
 )
 
 
-def compiled_steps(sources: Sources) -> Iterator[Finding]:
+def findings(sources: Sources) -> Iterator[Finding]:
     files = list(filter(_mentions_both, sources.values()))
     if not files or any(map(_mentions_a_setting, sources.values())):
         return
-    for syntax in map(syntax_of, files):
-        for compiler, function in _compiled_functions(syntax):
-            if found := _finding_in(syntax, compiler, function, sources):
+    for index in map(index_of, files):
+        for compiler, function in _compiled_functions(index):
+            if found := _finding_in(index, compiler, function, sources):
                 yield found
 
 
-def _finding_in(
-    syntax: Syntax,
-    compiler: ast.Call,
-    function: ast.FunctionDef,
-    sources: Sources,
-) -> Finding | None:
+def _finding_in(index: Index, compiler: ast.Call, function: ast.FunctionDef, sources: Sources) -> Finding | None:
+    syntax = index.syntax
     name = _compiler(syntax, compiler)
     calls = list(_unconditional_calls(function.body))
     backwards = list(filter(_is_backward, calls))
-    steps = [call for call in calls if _is_optimizer_step(syntax, call)]
+    steps = [call for call in calls if _is_optimizer_step(index, call)]
     if not steps and not (backwards and name == "compile"):
         return None
 
@@ -69,8 +67,9 @@ def _mentions_both(file: SourceFile) -> bool:
     return ("fullgraph" in text or "aot_" in text) and (".backward(" in text or ".step(" in text)
 
 
-def _compiled_functions(syntax: Syntax) -> Iterator[tuple[ast.Call, ast.FunctionDef]]:
+def _compiled_functions(index: Index) -> Iterator[tuple[ast.Call, ast.FunctionDef]]:
     """Each call of a compiler, with the function that it compiles."""
+    syntax = index.syntax
     for statement in statements_in(syntax.tree):
         match statement:
             # Only the innermost decorator gets the function as it is written.
@@ -80,7 +79,7 @@ def _compiled_functions(syntax: Syntax) -> Iterator[tuple[ast.Call, ast.Function
             case ast.Assign(value=ast.Call() as call) | ast.Return(value=ast.Call() as call):
                 if not call.args or not _compiler(syntax, call):
                     continue
-                if function := _function_of(syntax, call.args[0]):
+                if function := _function_of(index, call.args[0]):
                     yield call, function
 
 
@@ -95,48 +94,24 @@ def _compiler(syntax: Syntax, call: ast.Call) -> str:
     return ""
 
 
-def _function_of(syntax: Syntax, node: ast.expr) -> ast.FunctionDef | None:
+def _function_of(index: Index, node: ast.expr) -> ast.FunctionDef | None:
     """The function that a name means, or the `forward` of the module that it means."""
-    bindings = _bindings(syntax, dotted(node).removeprefix("self."))
+    meanings = [index.assigned(binding) or binding for binding in index.bindings(node)]
+    if isinstance(node, ast.Attribute) and dotted(node.value) == "self":
+        meanings += _methods_named(index.class_of(node), node.attr)
     # `f = torch.compile(f)` binds the name again.
-    originals = [binding for binding in bindings if not _wraps(binding, node)]
-    match originals:
+    meanings = [meaning for meaning in meanings if meaning is not index.parents[node]]
+    if len(meanings) == 1 and isinstance(meanings[0], ast.Call):
+        meanings = _methods_named(index.definition(meanings[0].func), "forward")
+    match meanings:
         case [ast.FunctionDef(decorator_list=[]) as function]:
             return function
-        case [ast.Assign(value=ast.Call(func=ast.Name(id=class_name)))]:
-            return _forward_of(syntax, class_name)
     return None
 
 
-def _wraps(binding: ast.stmt, argument: ast.expr) -> bool:
-    match binding:
-        case ast.Assign(value=ast.Call(args=arguments)):
-            return argument in arguments
-    return False
-
-
-def _forward_of(syntax: Syntax, class_name: str) -> ast.FunctionDef | None:
-    classes = [found for found in _bindings(syntax, class_name) if isinstance(found, ast.ClassDef)]
-    if len(classes) != 1:
-        return None
-    forwards = []
-    for member in classes[0].body:
-        match member:
-            case ast.FunctionDef(name="forward", decorator_list=[]):
-                forwards.append(member)
-    return forwards[0] if len(forwards) == 1 else None
-
-
-def _bindings(syntax: Syntax, name: str) -> list[ast.stmt]:
-    """The statements anywhere in the file that define, assign or delete the name."""
-    if not name:
-        return []
-    bindings = []
-    for statement in statements_in(syntax.tree):
-        targets = map(dotted, getattr(statement, "targets", ()))
-        if getattr(statement, "name", None) == name or name in targets:
-            bindings.append(statement)
-    return bindings
+def _methods_named(definition: ast.AST | None, name: str) -> list[ast.stmt]:
+    members = definition.body if isinstance(definition, ast.ClassDef) else []
+    return [member for member in members if isinstance(member, ast.FunctionDef) and member.name == name]
 
 
 def _is_backward(call: ast.Call) -> bool:
@@ -144,18 +119,8 @@ def _is_backward(call: ast.Call) -> bool:
     return called_name(call) == "backward" and not call.args and not is_projects_own
 
 
-def _is_optimizer_step(syntax: Syntax, call: ast.Call) -> bool:
-    if called_name(call) != "step":
-        return False
-    bindings = _bindings(syntax, dotted(call.func).rpartition(".")[0])
-    return bool(bindings) and all(_makes_optimizer(syntax, binding) for binding in bindings)
-
-
-def _makes_optimizer(syntax: Syntax, binding: ast.stmt) -> bool:
-    match binding:
-        case ast.Assign(value=ast.Call(func=maker)):
-            return syntax.qualified(maker).rpartition(".")[0] == "torch.optim"
-    return False
+def _is_optimizer_step(index: Index, call: ast.Call) -> bool:
+    return called_name(call) == "step" and all(map(is_optimizer_class, index.makers(receiver(call))))
 
 
 def _unconditional_calls(block: list[ast.stmt]) -> Iterator[ast.Call]:

@@ -5,11 +5,25 @@ import re
 from collections.abc import Iterator
 
 from ...faults.untrained.rule import UNREGISTERED
+from ...probe.torch_facts import GRAD_SWITCHES
 from ...source.text import SourceFile, Sources
-from ..syntax import called_name, dotted, is_true, keyword, last_name, statements_in, syntax_of
-from .control import GRAD_MODES, is_single, loop_of, may_expect_error, repeats
-from .matches import Match
-from .names import Names, argument, binds, names_of, receiver, words_in
+from ..flow.evidence import Sighting
+from ..flow.graph import Moment
+from ..flow.project import ModuleIndex
+from ..index import Index, index_of
+from ..syntax import (
+    argument,
+    binds,
+    called_name,
+    dotted,
+    is_true,
+    keyword,
+    last_name,
+    receiver,
+    statements_in,
+    words_in,
+)
+from .control import is_single, may_expect_error, repeats
 
 PARAMETERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter")
 LAYERS = re.compile(
@@ -24,23 +38,58 @@ CONVERTING = ("double", "half", "bfloat16", "cuda")
 # Ways to reach an attribute without its name, or to register it on the way in.
 REFLECTION = ("vars", "__dict__", "dir", "__setattr__", "get_objects")
 # With one of these, a module may well mean some of its weights to stay.
-STOPS = GRAD_MODES | {"detach", "data", "requires_grad", "requires_grad_", "eval"}
+STOPS = GRAD_SWITCHES | {"detach", "data", "requires_grad", "requires_grad_", "eval"}
 
 
-def matches(file: SourceFile, sources: Sources) -> Iterator[Match]:
+def _balanced(depth: int) -> str:
+    """The pattern of what stands between two parentheses."""
+    return rf"(?:[^()]|\({_balanced(depth - 1)}\))*+" if depth else r"[^()]*+"
+
+
+# Patterns of a file's text, which spare parsing most files. Each begins with a literal, which `re` finds quickly.
+_CLASS_CALL = r"(?:\w+\.)*[A-Z]\w*\("
+_ASSIGNMENT = r"self\.(\w+)(?::[^=\n]+)? *= *"
+_OPENING = r"\(?\s*(?:[\[{]|(?:list|tuple|dict)\()\s*(?:#.*\s*)*(?:[^\n:=]+[:=] *)?"
+_TUPLE = rf"\(?\s*{_CLASS_CALL}{_balanced(4)}\),"
+_MADE_IN_PLACE = f"{_ASSIGNMENT}(?:{_OPENING}{_CLASS_CALL}|{_TUPLE})"
+_EMPTY = _ASSIGNMENT + r"(?:\[\]|\{\}|list\(\)|dict\(\))"
+_COMPUTED_FROM = rf"Parameter\({_balanced(4)}\) *[-+*/@.]"
+_COMPUTED_INTO = r"[-+*/@] *(?:\w+\.)*Parameter\("
+
+
+def sightings(file: SourceFile, project: ModuleIndex) -> Iterator[Sighting]:
+    sources = project.sources
+    if not _may_hide_weights(file.text):
+        return
     # Without the code that trains the module, nothing says how its optimizer is filled.
     if not any("optim" in other.text and ".parameters()" in other.text for other in sources.values()):
         return
     for target, value in _assignments(file):
-        names = names_of(file)
-        found = _match(names, target, value, sources)
-        if found and not _is_named_elsewhere(names, target, sources):
+        index = index_of(file)
+        found = _sighting(index, target, value, sources)
+        if found and not _is_named_elsewhere(index, target, sources):
             yield found
+
+
+def _may_hide_weights(text: str) -> bool:
+    if "Module" not in text:
+        return False
+    if re.search(_MADE_IN_PLACE, text) or _computes_with_parameter(text):
+        return True
+    fillings = (rf"self\.{name}(?:\.append\(\s*|\[.*\] *= *){_CLASS_CALL}" for name in re.findall(_EMPTY, text))
+    return any(re.search(filling, text) for filling in fillings)
+
+
+def _computes_with_parameter(text: str) -> bool:
+    if "Parameter(" not in text:
+        return False
+    lines = (line for line in text.splitlines() if "Parameter(" in line)
+    return bool(re.search(_COMPUTED_FROM, text)) or any(re.search(_COMPUTED_INTO, line) for line in lines)
 
 
 def _assignments(file: SourceFile) -> Iterator[tuple[ast.Attribute, ast.expr]]:
     """Those to an attribute in an `__init__`, whose value has the outline of one of the forms."""
-    for function in statements_in(syntax_of(file).tree):
+    for function in statements_in(file.tree):
         if not isinstance(function, ast.FunctionDef) or function.name != "__init__":
             continue
         for statement in statements_in(function):
@@ -53,75 +102,75 @@ def _assignments(file: SourceFile) -> Iterator[tuple[ast.Attribute, ast.expr]]:
                         yield target, statement.value
 
 
-def _match(names: Names, target: ast.Attribute, value: ast.expr, sources: Sources) -> Match | None:
-    module = names.class_of(target)
-    if module is None or not _is_plain_module(names, module) or may_expect_error(names, target):
+def _sighting(index: Index, target: ast.Attribute, value: ast.expr, sources: Sources) -> Sighting | None:
+    module = index.class_of(target)
+    if module is None or not _is_plain_module(index, module) or may_expect_error(index, target):
         return None
-    if _is_never_trained(names, module):
+    if _is_never_trained(index, module):
         return None
-    others = [mention for mention in names.mentions(target) if mention is not target]
-    if names.has_word(*REFLECTION) or target.attr in names.strings or words_in(module) & STOPS:
+    others = [mention for mention in index.mentions(target) if mention is not target]
+    if index.has_word(*REFLECTION) or target.attr in index.strings or words_in(module) & STOPS:
         return None
-    constructor = names.syntax.scope(target)
-    uses = [mention for mention in others if names.syntax.scope(mention) is not constructor]
-    if not uses or any(binds(use) or names.class_of(use) is not module for use in uses):
+    constructor = index.syntax.scope(target)
+    uses = [mention for mention in others if index.syntax.scope(mention) is not constructor]
+    if not uses or any(binds(use) or index.class_of(use) is not module for use in uses):
         return None
     fillings = [mention for mention in others if mention not in uses]
 
     if _is_container(value):
-        is_hidden = _holds_several(names, value, fillings) and all(_uses_members(names, use) for use in uses)
-        return Match(UNREGISTERED, names.file, {"assigned": target}) if is_hidden else None
+        is_hidden = _holds_several(index, value, fillings) and all(_uses_members(index, use) for use in uses)
+        return Sighting(UNREGISTERED, {"assigned": Moment(index.file, target)}) if is_hidden else None
     parameter = _wrapped(value)
-    if fillings or not parameter or not _has_weights(names, parameter):
+    if fillings or not parameter or not _has_weights(index, parameter):
         return None
-    if not all(_is_computed_with(names, use) for use in uses):
+    if not all(_is_computed_with(index, use) for use in uses):
         return None
-    certain = _is_new_tensor(names, value, parameter, sources)
+    certain = _is_new_tensor(index, value, parameter, sources)
     if certain or called_name(value) in ("to", *CONVERTING):
-        return Match(UNREGISTERED, names.file, {"assigned": target}, certain=certain)
+        return Sighting(UNREGISTERED, {"assigned": Moment(index.file, target)}, certain=certain)
     return None
 
 
-def _is_plain_module(names: Names, definition: ast.ClassDef) -> bool:
-    bases = list(map(names.qualified, definition.bases))
+def _is_plain_module(index: Index, definition: ast.ClassDef) -> bool:
+    bases = list(map(index.qualified, definition.bases))
     return bases == ["torch.nn.Module"] and not definition.decorator_list and not definition.keywords
 
 
-def _is_never_trained(names: Names, module: ast.ClassDef) -> bool:
+def _is_never_trained(index: Index, module: ast.ClassDef) -> bool:
     """Whether the file makes instances, and none that may get to an optimizer, as with fixed random features."""
-    instances = [call for mention in names.mentions(module) if (call := names.call_of(mention))]
+    instances = [call for mention in index.mentions(module) if (call := index.call_of(mention))]
     for instance in instances:
-        statement = names.syntax.statement(instance)
+        statement = index.syntax.statement(instance)
         if words_in(statement) & STOPS:
             continue
         match statement:
-            case ast.Assign(targets=[ast.Name() as variable]) if not _may_be_trained(names, variable):
+            case ast.Assign(targets=[ast.Name() as variable]) if not _may_be_trained(index, variable):
                 continue
         return False
     return bool(instances)
 
 
-def _may_be_trained(names: Names, variable: ast.Name) -> bool:
+def _may_be_trained(index: Index, variable: ast.Name) -> bool:
     """Not if it is only called, or its weights are only gone over, as to freeze them."""
-    for mention in names.mentions(variable):
-        if binds(mention) or names.call_of(mention):
+    for mention in index.mentions(variable):
+        if binds(mention) or index.call_of(mention):
             continue
-        method = names.parents[mention]
-        call = names.call_of(method)
+        method = index.parents[mention]
+        call = index.call_of(method)
         if call is None:
             return True
-        is_gone_over = isinstance(names.parents[call], ast.For)
+        is_gone_over = isinstance(index.parents[call], ast.For)
         if "parameters" in last_name(method) and not is_gone_over:
             return True
     return False
 
 
-def _is_named_elsewhere(names: Names, target: ast.Attribute, sources: Sources) -> bool:
+def _is_named_elsewhere(index: Index, target: ast.Attribute, sources: Sources) -> bool:
     """Another file may hand the weights to an optimizer, or register them in a subclass."""
-    module = names.class_of(target)
+    module = index.class_of(target)
     from_outside = re.compile(rf"""(?:(?<!\bself)\.|["']){target.attr}\b""")
     for file in sources.values():
-        if file.path == names.file.path or target.attr not in file.text:
+        if file.path == index.file.path or target.attr not in file.text:
             continue
         may_inherit = module and module.name in file.text and f"self.{target.attr}" in file.text
         if may_inherit or from_outside.search(file.text):
@@ -134,47 +183,47 @@ def _is_container(value: ast.expr) -> bool:
     return is_built or isinstance(value, ast.List | ast.Tuple | ast.Dict | ast.ListComp | ast.DictComp)
 
 
-def _holds_several(names: Names, container: ast.expr, fillings: list[ast.AST]) -> bool:
+def _holds_several(index: Index, container: ast.expr, fillings: list[ast.AST]) -> bool:
     """One module alone in a list is the usual way to hide it on purpose."""
-    count = _count_weights(names, container)
+    count = _count_weights(index, container)
     for filling in fillings:
-        member = _added_member(names, filling)
+        member = _added_member(index, filling)
         if member is None:
             return False
-        loop = loop_of(names, filling)
-        if _has_weights(names, member):
-            count += 2 if loop and repeats(names, loop) else 1
+        loop = index.syntax.loop_of(filling)
+        if _has_weights(index, member):
+            count += 2 if loop and repeats(index, loop) else 1
     return count > 1
 
 
-def _count_weights(names: Names, container: ast.expr) -> int:
+def _count_weights(index: Index, container: ast.expr) -> int:
     """The members that are made on the spot and have weights. Two stands for several."""
     match container:
         case ast.List(elts=members) | ast.Tuple(elts=members) | ast.Dict(values=members):
-            return sum(_has_weights(names, member) for member in members)
+            return sum(_has_weights(index, member) for member in members)
         case ast.ListComp(elt=member) | ast.GeneratorExp(elt=member) | ast.DictComp(value=member):
-            is_several = not all(is_single(names, header.iter) for header in container.generators)
-            return 2 if is_several and _has_weights(names, member) else 0
+            is_several = not all(is_single(index, header.iter) for header in container.generators)
+            return 2 if is_several and _has_weights(index, member) else 0
         case ast.Call(args=[ast.GeneratorExp() as members]):
-            return _count_weights(names, members)
+            return _count_weights(index, members)
         case ast.Call(args=[], keywords=entries):
-            return sum(_has_weights(names, entry.value) for entry in entries)
+            return sum(_has_weights(index, entry.value) for entry in entries)
     return 0
 
 
-def _added_member(names: Names, container: ast.AST) -> ast.expr | None:
-    parent = names.parents[container]
+def _added_member(index: Index, container: ast.AST) -> ast.expr | None:
+    parent = index.parents[container]
     if isinstance(parent, ast.Subscript) and isinstance(parent.ctx, ast.Store):
-        return names.assigned(parent)
-    call = names.call_of(parent)
+        return index.assigned(parent)
+    call = index.call_of(parent)
     return call.args[0] if call and call.args and last_name(parent) == "append" else None
 
 
-def _has_weights(names: Names, value: ast.expr, outer: tuple[ast.AST, ...] = ()) -> bool:
+def _has_weights(index: Index, value: ast.expr, outer: tuple[ast.AST, ...] = ()) -> bool:
     """Whether the expression makes a new weight that requires grad, or a module with one."""
     if not isinstance(value, ast.Call):
         return False
-    maker = names.qualified(value.func)
+    maker = index.qualified(value.func)
     if maker in PARAMETERS:
         requires_grad = argument(value, 1, "requires_grad")
         return requires_grad is None or is_true(requires_grad)
@@ -182,46 +231,46 @@ def _has_weights(names: Names, value: ast.expr, outer: tuple[ast.AST, ...] = ())
         has_switch = keyword(value, "affine") or keyword(value, "elementwise_affine") or keyword(value, "_freeze")
         return not has_switch
     if maker == "torch.nn.Sequential":
-        return any(_has_weights(names, member, outer) for member in value.args)
+        return any(_has_weights(index, member, outer) for member in value.args)
     if called_name(value) in ("to", *CONVERTING):
-        return _has_weights(names, receiver(value), outer)
-    definition = names.definition(value.func)
+        return _has_weights(index, receiver(value), outer)
+    definition = index.definition(value.func)
     if not isinstance(definition, ast.ClassDef) or definition in outer:
         return False
-    return _builds_weights(names, definition, (*outer, definition))
+    return _builds_weights(index, definition, (*outer, definition))
 
 
-def _builds_weights(names: Names, module: ast.ClassDef, outer: tuple[ast.AST, ...]) -> bool:
-    if not _is_plain_module(names, module) or words_in(module) & STOPS:
+def _builds_weights(index: Index, module: ast.ClassDef, outer: tuple[ast.AST, ...]) -> bool:
+    if not _is_plain_module(index, module) or words_in(module) & STOPS:
         return False
     constructors = [member for member in module.body if isinstance(member, ast.FunctionDef)]
     statements = [statement for found in constructors if found.name == "__init__" for statement in found.body]
     values = [statement.value for statement in statements if isinstance(statement, ast.Assign)]
-    return any(_has_weights(names, value, outer) for value in values)
+    return any(_has_weights(index, value, outer) for value in values)
 
 
-def _uses_members(names: Names, container: ast.AST) -> bool:
+def _uses_members(index: Index, container: ast.AST) -> bool:
     """Whether the members are only called or computed with, and so are handed to nobody."""
-    match parent := names.parents[container]:
+    match parent := index.parents[container]:
         case ast.Subscript(slice=ast.Slice(), ctx=ast.Load()):
-            return _uses_members(names, parent)
+            return _uses_members(index, parent)
         case ast.Subscript(ctx=ast.Load()):
-            return _is_computed_with(names, parent)
+            return _is_computed_with(index, parent)
         case ast.Call(func=ast.Name(id="len")):
             return True
         case ast.Call(func=ast.Name(id="reversed")):
-            return _uses_members(names, parent)
+            return _uses_members(index, parent)
         case ast.Attribute(attr="values"):
-            return _uses_members(names, names.parents[parent])
-    member = _loop_variable(names, container)
+            return _uses_members(index, index.parents[parent])
+    member = _loop_variable(index, container)
     if not isinstance(member, ast.Name):
         return False
-    return all(binds(mention) or _is_computed_with(names, mention) for mention in names.mentions(member))
+    return all(binds(mention) or _is_computed_with(index, mention) for mention in index.mentions(member))
 
 
-def _loop_variable(names: Names, iterable: ast.AST) -> ast.expr | None:
+def _loop_variable(index: Index, iterable: ast.AST) -> ast.expr | None:
     """The target that takes the members, through `enumerate`, `zip` and `items`."""
-    match parent := names.parents[iterable]:
+    match parent := index.parents[iterable]:
         case ast.For() | ast.comprehension():
             return parent.target
         case ast.Call(func=ast.Name(id="enumerate")):
@@ -229,23 +278,23 @@ def _loop_variable(names: Names, iterable: ast.AST) -> ast.expr | None:
         case ast.Call(func=ast.Name(id="zip")) if isinstance(iterable, ast.expr):
             tuples, position = parent, parent.args.index(iterable)
         case ast.Attribute(attr="items"):
-            tuples, position = names.parents[parent], 1
+            tuples, position = index.parents[parent], 1
         case _:
             return None
-    target = _loop_variable(names, tuples)
+    target = _loop_variable(index, tuples)
     return target.elts[position] if isinstance(target, ast.Tuple) and position < len(target.elts) else None
 
 
-def _is_computed_with(names: Names, weight: ast.AST) -> bool:
-    match parent := names.parents[weight]:
+def _is_computed_with(index: Index, weight: ast.AST) -> bool:
+    match parent := index.parents[weight]:
         case ast.BinOp() | ast.UnaryOp() | ast.AugAssign():
             return not isinstance(getattr(parent, "op", None), ast.Not)
         case ast.Subscript(ctx=ast.Load()) | ast.Attribute(attr="T"):
-            return _is_computed_with(names, parent)
+            return _is_computed_with(index, parent)
         case ast.Attribute(attr=method):
             return method in (*COPYING, "forward", "shape")
         case ast.Call():
-            callee = names.qualified(parent.func)
+            callee = index.qualified(parent.func)
             return parent.func is weight or callee.rpartition(".")[0] in ("torch", "torch.nn.functional")
     return False
 
@@ -267,13 +316,13 @@ def _wrapped(value: ast.expr) -> ast.Call | None:
     return None
 
 
-def _is_new_tensor(names: Names, value: ast.expr, parameter: ast.Call, sources: Sources) -> bool:
-    operations = [node for node in names.syntax.ancestors(parameter) if isinstance(node, ast.expr)]
+def _is_new_tensor(index: Index, value: ast.expr, parameter: ast.Call, sources: Sources) -> bool:
+    operations = [node for node in index.syntax.ancestors(parameter) if isinstance(node, ast.expr)]
     methods = set(map(called_name, operations))
     if methods.intersection(COPYING) or any(isinstance(node, ast.BinOp) for node in operations):
         return True
     data = argument(parameter, 0, "data")
-    if not isinstance(data, ast.Call) or data.keywords or names.qualified(data.func) not in FACTORIES:
+    if not isinstance(data, ast.Call) or data.keywords or index.qualified(data.func) not in FACTORIES:
         return False
     has_defaults = any("set_default_" in file.text or "with torch.device" in file.text for file in sources.values())
     return bool(methods.intersection(CONVERTING)) and not has_defaults

@@ -11,30 +11,27 @@ from functools import partial
 
 from ...faults.illegal_write.rule import EXPANDED, LEAF, VIEW
 from ...faults.overwritten.rule import OVERWRITTEN
-from ...source.text import SourceFile, Sources
-from ..syntax import last_name, parameters_of, statements_in
-from . import autograd
-from .attributes import defined
-from .backward import backward
-from .calls import run_body
-from .entries import run_from
-from .evidence import Sighting
-from .graph import AbstractNode, AbstractTensor
-from .interpreter import Interpreter
-from .modules import is_module
-from .names import module_attribute, module_scope
-from .project import ModuleIndex
-from .values import UNKNOWN, Arguments, Class, Environment, Table, UserFunction, Value, members_of
+from ...source.text import SourceFile
+from ..flow import autograd
+from ..flow.attributes import defined
+from ..flow.backward import backward
+from ..flow.entries import SMALL_BUDGET, run_from, start_function
+from ..flow.evidence import Sighting
+from ..flow.graph import AbstractNode, AbstractTensor
+from ..flow.interpreter import Interpreter
+from ..flow.modules import is_module
+from ..flow.names import module_attribute
+from ..flow.project import ModuleIndex
+from ..flow.values import UNKNOWN, Arguments, Class, Table, UserFunction, Value, members_of
+from ..syntax import last_name, statements_in
 
 # Only a write can make every backward fail, so a layer without one is not run.
 WRITE = re.compile(r"[-+*/]= |[^\W_]_\(|\] *=[^=]|[-+*/]=\w|inplace *= *True|(?:LU|Dropout\w*)\(.*True")
 KINDS = (OVERWRITTEN, LEAF, VIEW, EXPANDED)
-BUDGET = 20_000
 
 
-def evidence_in_layers(sources: Sources) -> Iterator[Sighting]:
-    project = ModuleIndex(sources)
-    for file in sources.values():
+def sightings(project: ModuleIndex) -> Iterator[Sighting]:
+    for file in project.sources.values():
         for layer, forward in _layers(file):
             run = run_from(project, file, partial(_start_built, layer=layer))
             if forward not in run.entered:
@@ -74,7 +71,7 @@ def _text(node: ast.stmt, file: SourceFile) -> str:
 
 def _start_built(run: Interpreter, layer: ast.ClassDef) -> None:
     """With the layer as its constructor builds it by default."""
-    run.heap.budget = BUDGET
+    run.heap.budget = SMALL_BUDGET
     file = run.scope.file
     if layer not in file.tree.body:
         return
@@ -92,12 +89,8 @@ def _start_built(run: Interpreter, layer: ast.ClassDef) -> None:
 
 def _start_unbuilt(run: Interpreter, forward: ast.FunctionDef) -> None:
     """With nothing known of `self`, as where a base class is from another library."""
-    run.heap.budget = BUDGET
-    module = module_scope(run, run.scope.file)
-    parameters: dict[str, Value] = dict.fromkeys(parameters_of(forward), UNKNOWN)
-    parameters[forward.args.args[1].arg] = _input(run)
-    scope = Environment(module.file, module, run.new_names(parameters))
-    _differentiate(run, run_body(run, UserFunction(forward, module, {}), scope, is_called=False))
+    run.heap.budget = SMALL_BUDGET
+    _differentiate(run, start_function(run, forward, {forward.args.args[1].arg: _input(run)}))
 
 
 def _required(function: Value, skipped: int) -> dict[str, Value]:
