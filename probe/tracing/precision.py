@@ -22,13 +22,8 @@ WIDE_TYPES = {
     torch.complex32: torch.complex128,
     torch.complex64: torch.complex128,
 }
-WIDE_METHODS = {
-    torch.Tensor.half: torch.Tensor.double,
-    torch.Tensor.bfloat16: torch.Tensor.double,
-    torch.Tensor.float: torch.Tensor.double,
-    torch.Tensor.chalf: torch.Tensor.cdouble,
-    torch.Tensor.cfloat: torch.Tensor.cdouble,
-}
+WIDE_NAMES = {"half": "double", "bfloat16": "double", "float": "double", "chalf": "cdouble", "cfloat": "cdouble"}
+WIDE_METHODS = {getattr(torch.Tensor, narrow): getattr(torch.Tensor, wide) for narrow, wide in WIDE_NAMES.items()}
 
 
 class Precision(Observer):

@@ -19,7 +19,7 @@ from ..patches import Patches
 from ..protocol import SCRATCH_NAME, Printed
 
 MOST_LINES = 2000  # from one call path
-LONGEST_TEXT = 10_000  # characters
+LONGEST_TEXT = 50_000  # characters: enough for the fields that are compared
 # What these print is about the code, and changes with a right patch.
 ABOUT_CODE = ("warnings", "_py_warnings", "traceback", "torch")
 

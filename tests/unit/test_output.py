@@ -76,6 +76,7 @@ def test_lines_that_say_the_same(expected, found):
         ("loss 0.5", "loss nan"),
         ("fit 1.25 penalty 2.5", "fit 2.5 penalty 1.25"),
         ("improved", "worse"),
+        ("loss 0.5 seconds 3", "loss 0.7 seconds 3"),
     ],
 )
 def test_lines_that_differ(expected, found):
@@ -181,6 +182,24 @@ def test_a_file_in_a_folder_whose_name_varies_still_counts(saving):
 
     assert difference(result("run-a", "0.5"), result("run-b", "0.5"), repeat=result("run-c", "0.5")) is None
     assert "`0.7`" in difference(result("run-a", "0.5"), result("run-b", "0.7"), repeat=result("run-c", "0.5"))
+
+
+def test_a_word_that_varies_in_a_file_does_not_count(saving):
+    def summary(name, loss):
+        return saving(lambda folder: (folder / "summary.txt").write_text(f"name {name}\nloss {loss}\n"))
+
+    expected, repeat = summary("red-fox", 0.5), summary("blue-owl", 0.5)
+    assert difference(expected, summary("grey-cat", 0.5), repeat) is None
+    assert "`loss 0.7`" in difference(expected, summary("grey-cat", 0.7), repeat)
+
+
+def test_of_a_long_text_only_the_start_counts(saving, monkeypatch):
+    def table(row):
+        return saving(lambda folder: (folder / "table.csv").write_text(row * 100))
+
+    monkeypatch.setattr(saved_files, "MOST_BYTES", 100)
+    assert difference(table("0.10000000149\n"), table("0.1\n")) is None
+    assert difference(table("0.10000000149\n"), table("0.2\n"))
 
 
 def test_a_text_that_a_stopped_run_leaves_may_end_anywhere(saving):

@@ -27,7 +27,7 @@ DECORATION = re.compile(
 )
 # What is known to vary, which spares a second run: times of day, durations, temporary names and line numbers.
 VARYING = re.compile(
-    r"\d+:\d\d:\d\d([.,]\d+)?|\b\d+(\.\d+)? ?(s|ms|sec|seconds|it/s|s/it)\b|\btmp[a-z0-9_]{8}\b"
+    r"\d+:\d\d:\d\d([.,]\d+)?|\b\d+(\.\d+)? ?(s|ms|sec|seconds|it/s|s/it)\b(?![ :=]*\d)|\btmp[a-z0-9_]{8}\b"
     r"|(?<=\.py)(:|\", line )\d+|(?<=\w):[a-z_<][\w>]*:\d+(?= - )"
 )
 # A line that asks autograd about a tensor shows the very thing that a patch changes.
@@ -35,6 +35,7 @@ ASKS_AUTOGRAD = re.compile(r"\.(requires_grad|grad_fn|is_leaf|_version|data_ptr)
 # With fewer digits and fewer decimals than these, a number is hardly ever rounded the other way.
 FEWEST_DIGITS = 3
 FEWEST_DECIMALS = 4
+MOST_FIELDS = 1000  # of a printed line, whose end a run may not have kept
 LONGEST_QUOTE = 100  # characters
 
 
@@ -43,10 +44,11 @@ class Line:
     text: str
     source: Hashable  # lines with one source vary in the same fields
     iteration: int = 0
+    most_fields: int | None = None
 
     @cached_property
     def fields(self) -> list[str]:
-        return FIELD.findall(VARYING.sub("*", DECORATION.sub(" ", self.text)))
+        return FIELD.findall(VARYING.sub("*", DECORATION.sub(" ", self.text)))[: self.most_fields]
 
     @property
     def quoted(self) -> str:
@@ -177,8 +179,8 @@ def _line_differences(
     if manner.has_more_weights and len(others) > len(ones):
         # Keys are added, and an optimizer numbers its weights anew. The readouts hold what `torch.save` was given.
         return
-    if is_cut_short and expected.is_text:
-        # A run is stopped with its buffers unwritten, so a text may end anywhere.
+    if (is_cut_short and expected.is_text) or expected.is_long or found.is_long:
+        # It may end anywhere. A run is stopped with its buffers unwritten.
         whole = max(min(len(ones), len(others)) - 1, 0)
         ones, others = ones[:whole], others[:whole]
     for one, other in _unequal(ones, others, variation):
@@ -202,7 +204,7 @@ def _printed(run: Run) -> dict[str, list[Line]]:
         if has_trained or (number == 0 and not run.stopped):
             own = (each for each in record["printed"] if not ASKS_AUTOGRAD.search(each["call"]))
             name = process if has_trained else "main"
-            lines = [Line(each["text"], (name, each["call"]), each["iteration"]) for each in own]
+            lines = [Line(each["text"], (name, each["call"]), each["iteration"], MOST_FIELDS) for each in own]
             printed.setdefault(name, []).extend(lines)
     return printed
 
@@ -227,10 +229,17 @@ def _parts_of_names(run: Run) -> set[str]:
 
 
 def _lines_in(name: str, file: SavedFile) -> list[Line]:
-    """Lines that differ only in their numbers have one source, as the rows of a table do."""
+    """In an outline, a line's source is its key."""
     if not file.is_text:
         return [Line(text, (name, text.partition(": ")[0])) for text in file.lines]
-    return [Line(text, (name, NUMBER.sub("0", text))) for text in file.lines]
+    return [Line(text, (name, _form_of(text))) for text in file.lines]
+
+
+def _form_of(text: str) -> tuple[str, int]:
+    """Lines that begin with the same word and have as many fields are taken to come from one statement."""
+    fields = FIELD.findall(text)
+    word = "".join(fields[:1])
+    return ("" if NUMBER.search(word) else word), len(fields)
 
 
 def _by_source(run: Run, variation: Variation) -> dict[Hashable, list[Line]]:

@@ -5,6 +5,7 @@ and runs none of the code that a pickle names.
 """
 
 import ast
+import codecs
 import hashlib
 import io
 import math
@@ -26,8 +27,8 @@ SAMPLES = 8  # elements of a tensor
 DEEPEST = 12  # containers in each other
 ARCHIVE = b"PK\x03\x04"
 ARRAY = b"\x93NUMPY"
-# A copy of the source differs by the patch itself.
-CODE = (".py", ".pyc", ".ipynb")
+# A copy of the source differs by the patch itself, and so does an exported graph. TensorBoard's files hold the time.
+INCOMPARABLE = ("*.py", "*.pyc", "*.ipynb", "*.onnx", "*.pt2", "events.out.tfevents.*")
 CACHES = ("__pycache__", ".pytest_cache")
 # As `struct` names the elements of torch's storages, and of numpy's arrays.
 STORAGE_FORMATS = {
@@ -49,6 +50,7 @@ class SavedFile:
     lines: tuple[str, ...] = ()
     digest: str = ""  # in place of the lines, where the format is not known
     is_text: bool = False  # or else its lines are an outline, each with a key and a value
+    is_long: bool = False  # whether the text goes on beyond these lines
 
 
 def read(scratch: Path, folder: Path) -> dict[str, SavedFile]:
@@ -71,7 +73,8 @@ def _files_in(root: Path) -> Iterator[Path]:
         folders[:] = [name for name in folders if name not in CACHES]
         for name in names:
             path = Path(folder, name)
-            if path.suffix not in CODE and os.access(path, os.R_OK) and stat.S_ISREG(path.lstat().st_mode):
+            is_readable = stat.S_ISREG(path.lstat().st_mode) and os.access(path, os.R_OK)
+            if is_readable and not any(map(path.match, INCOMPARABLE)):
                 yield path
 
 
@@ -84,7 +87,8 @@ def _contents(path: Path, scratch: str) -> SavedFile:
             lines = _text_lines(start) if is_text else list(_outline_of(stream, start))
         except Exception:  # Whatever a parser makes of another format, or of half a file.
             return SavedFile(digest=_digest(stream))
-    return SavedFile(tuple(line.replace(scratch, SCRATCH_NAME) for line in lines), is_text=is_text)
+    placed = tuple(line.replace(scratch, SCRATCH_NAME) for line in lines)
+    return SavedFile(placed, is_text=is_text, is_long=is_text and len(start) == MOST_BYTES)
 
 
 def _digest(stream: IO[bytes]) -> str:
@@ -99,8 +103,8 @@ def _digest(stream: IO[bytes]) -> str:
 def _text_lines(start: bytes) -> list[str]:
     if b"\0" in start:
         raise ValueError("it is no text")
-    whole_lines = start if len(start) < MOST_BYTES else start.rpartition(b"\n")[0]
-    return whole_lines.decode().splitlines()
+    # The last character may be cut in two.
+    return codecs.getincrementaldecoder("utf-8")().decode(start).splitlines()
 
 
 def _outline_of(stream: IO[bytes], start: bytes) -> Iterator[str]:
