@@ -31,8 +31,10 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 def _after_its_backward(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, step, backward in in_one_scope(project, finding.stack("step"), finding.stack("backward")):
+        pair = siblings(syntax, step, backward)
+        if pair and pair[1] in syntax.following(step):
+            yield Candidate(AFTER_BACKWARD, move_after(syntax, step, pair[1]), 10)
         if backward in syntax.following(step):
-            yield Candidate(AFTER_BACKWARD, move_after(syntax, step, backward), 10)
             yield Candidate(AFTER_BACKWARD, move_before(syntax, backward, step), 12)
 
 

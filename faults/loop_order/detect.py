@@ -11,7 +11,7 @@ from ...probe.protocol import cure_named
 from ...probe.tracing.violation_log import PROVEN, Judgement
 from ...probe.vocabulary import Fact
 from .interventions import Reordering, lines_of
-from .rule import ACCUMULATE, DISCARDED, IDLE_CLIP, SCALED_CLIP, UNCLEARED
+from .rule import ACCUMULATE, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, UNCLEARED
 from .turns import Disorder, disorders, scaled_clips, turns_of, uncleared
 
 GROWTH = 1.25  # of the log, from one look at it to the next
@@ -61,6 +61,8 @@ def _cure(disorder: Disorder) -> tuple[Any, ...]:
     clip = disorder.clip
     if disorder.kind == DISCARDED:
         return *cure, places.name_of_line(disorder.places["cleared"])
+    if disorder.kind == EARLY_STEP:
+        return *cure, disorder.backwards
     if clip and disorder.kind == SCALED_CLIP:
         return *cure, places.name_of_line(clip.place)
     if clip and disorder.kind == IDLE_CLIP:

@@ -48,11 +48,11 @@ class Reordering(Observer):
         self.own_backwards: dict[int, places.Frames] = {}  # of those optimizers, once they have stepped
 
         # The step moves, or is another optimizer's.
-        self.early = {number for [number] in planned(EARLY_STEP)}
+        self.early: dict[int, int] = dict(planned(EARLY_STEP))
         self.after_each = [(number, lines) for number, lines in planned(STEP_EACH)]
         self.rhythms = {number: (period, remainder) for number, period, remainder in planned(ACCUMULATE)}
         self.redirected = planned(OTHER_OPTIMIZER)
-        self.postponed: list[Callable[[], None]] = []  # steps that wait for a backward
+        self.postponed: dict[int, Callable[[], None]] = {}  # the steps that wait for their backward passes
         self.calls: Counter[int] = Counter()  # of `step`, by the program
         self.is_in_step = False
 
@@ -118,7 +118,7 @@ class Reordering(Observer):
             return None
         if number in self.early:
             rates = [group["lr"] for group in optimizer.param_groups]
-            self.postponed.append(functools.partial(self._step_late, optimizer, rates, run))
+            self.postponed[number] = functools.partial(self._step_late, optimizer, rates, run)
             return None
         for written, lines, meant in self.redirected:
             if written == number and lines == lines_of(places.here()):
@@ -155,9 +155,9 @@ class Reordering(Observer):
 
     def _backward_and_step(self, backward: Call) -> None:
         backward.run()
-        steps, self.postponed = self.postponed, []
-        for step in steps:
-            step()
+        for number in list(self.postponed):
+            if len(self.turns.open[number].held) >= self.early[number]:
+                self.postponed.pop(number)()
         self._step_if_due()
 
     def _step_if_due(self) -> None:

@@ -113,12 +113,14 @@ class Disorder:
     when: When
     weights: int = 0  # those that show it
     clip: Clip | None = None
+    backwards: int = 0  # that an early step has to wait for
     doubt: str | None = None  # why the program may be right as it is
     # The readings beside the usual one, each with what it takes to follow it. None for one that no run can follow.
     others: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)
 
 
 FOR_ANOTHER_USE = "that backward may be there for another purpose than training"
+IRREGULAR = "the number of backward passes differs from turn to turn, so it is not known which the step should follow"
 LIMIT_IS_SCALED = "the limit is so large that it may be meant for scaled gradients"
 
 
@@ -213,12 +215,23 @@ def discarded(turns: Turns) -> Iterator[Disorder]:
             turn, step = losing[0]
             places: dict[Role, Any] = {"backward": backward, "cleared": clear, "step": step.place}
             if not has_trained and not first_turn.backwards and first_step.place == step.place:
-                yield Disorder(EARLY_STEP, optimizer, places, step.when)
+                yield _early_step(turns, losing, places)
             elif not is_meant_to_count:
                 yield Disorder(DISCARDED, optimizer, places, step.when, doubt=FOR_ANOTHER_USE)
             else:
                 others = {**_step_each(losing, clear), **_other_optimizer(turns, turn, step)}
                 yield Disorder(DISCARDED, optimizer, places, step.when, others=others)
+
+
+def _early_step(turns: Turns, losing: list[tuple[Turn, Step]], places: dict[Role, Any]) -> Disorder:
+    """The step belongs after the last backward of its turn."""
+    turn, step = losing[0]
+    count = len(turn.backwards)
+    is_regular = all(len(each.backwards) == count for each, _ in losing)
+    places = {**places, "backward": turn.backwards[-1].place}
+    doubt = None if is_regular else IRREGULAR
+    others = _other_optimizer(turns, turn, step)
+    return Disorder(EARLY_STEP, step.optimizer, places, step.when, backwards=count, doubt=doubt, others=others)
 
 
 def _losses(turn: Turn, step: Step) -> dict[tuple[Any, Any, bool], None]:

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from safegrad.faults.loop_order.turns import FOR_ANOTHER_USE, LIMIT_IS_SCALED, disorders
+from safegrad.faults.loop_order.turns import FOR_ANOTHER_USE, IRREGULAR, LIMIT_IS_SCALED, disorders
 from safegrad.probe.log.events import Backward, Clear, Clip, Log, Read, Step, Unscale, When, Write
 
 WEIGHTS = {"a": 0b0011, "b": 0b1100}
@@ -106,7 +106,11 @@ def test_a_fault_and_its_other_readings(turn, kind, step, others):
 
 @pytest.mark.parametrize(
     ("turn", "doubt"),
-    [("zero back zero back2 step", FOR_ANOTHER_USE), ("zero back clip-at-scale unscale step", LIMIT_IS_SCALED)],
+    [
+        ("zero step back zero step back back", IRREGULAR),
+        ("zero back zero back2 step", FOR_ANOTHER_USE),
+        ("zero back clip-at-scale unscale step", LIMIT_IS_SCALED),
+    ],
 )
 def test_what_a_right_program_may_do_too(turn, doubt):
     assert [found.doubt for found in disorders(loop(turn))] == [doubt]
@@ -116,6 +120,11 @@ def test_one_clearing_at_the_start_may_recur_beyond_the_end_of_a_run():
     events = loop("back step", before="zero")
     assert [found.others for found in disorders(events, is_whole_run=True)] == [{}]
     assert [found.others for found in disorders(events, is_whole_run=False)] == [{"accumulate": None}]
+
+
+def test_an_early_step_waits_for_the_last_backward_of_its_turn():
+    found = disorders(loop("zero step back back2"))
+    assert {(each.kind, each.places["backward"], each.backwards) for each in found} == {("early-step", "back2", 2)}
 
 
 def test_an_uncleared_critic_is_blamed_on_its_own_backward():
