@@ -25,7 +25,7 @@ LOOP = PRELUDE + textwrap.dedent("""\
         opt.step()
     print("finished at", step)
     """)
-ALL_REPAIRS = {case.id: case.values[0] for case in repairs()}
+ALL_REPAIRS = {case.id: case.values[0] for case in (*repairs(), *cases("untrained/chosen.txt"))}
 
 
 def loop(line="pass", clear="opt.zero_grad()", steps=40):
@@ -137,7 +137,7 @@ def test_a_correct_program_trains_bit_for_bit_and_raises_no_alarm(case, watched)
     "name",
     [
         "distances with a diagonal",
-        "heads in a dict",
+        "a parameter that is unsqueezed",
         "a head that is replaced, with a scheduler in between",
         "a whole loss that is wrapped again",
         "zero_grad between backward and step",
@@ -199,6 +199,8 @@ def test_what_was_built_before_the_watch_is_taken_up(watched):
     setup, _, training = ALL_REPAIRS["heads in a dict"].written.partition("for x in")
     _, warnings, _ = watched(f"for x in{training}", before=setup)
     assert re.search(rf"SG701 \S*setup.py:{line_of(setup, 'self.heads =')}", warnings), warnings
+    # A right program may keep layers in a plain dict too.
+    assert "safegrad: a silent fault" not in warnings
 
 
 def test_stop_raises_and_noqa_silences(watched):
@@ -223,14 +225,14 @@ def test_attention_keeps_its_fused_kernel_in_evaluation(watched):
     "method",
     [
         "probe.log.history.History.mark",
-        "probe.log.ledger.Ledger.discard",
+        "probe.log.ledger.Ledger.follow",
         "probe.recording.recorder.Recorder._note_gradients",
         "probe.recording.recorder.Recorder._note_backward",
         "faults.overwritten.live.LiveOverwrites._noted",
         "faults.overwritten.live.LiveOverwrites._before_node",
         "faults.checkpoint.detect.Segments._compare",
-        "faults.loop_order.detect.Order._clip",
-        "faults.loop_order.detect.Order.finish",
+        "probe.tracing.loop.LoopEvents._note_clip",
+        "faults.loop_order.detect.Order.review",
         "probe.hosts.live.steps.Steps.routine",
     ],
 )
