@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..source.text import Sources
-from .syntax import Function, called_name, last_name, statements_in, walk_scope
+from .syntax import Function, called_name, import_path, imports_in, last_name, statements_in, walk_scope
 
 DIFFERENTIATING = {"backward", "manual_backward", "grad", "grad_and_value"}
 DIFFERENTIATING |= {"vjp", "jvp", "jacrev", "jacfwd", "hessian"}
@@ -54,14 +54,7 @@ class _Module:
 
     @cached_property
     def imported_names(self) -> list[str]:
-        names = []
-        for node in self.statements:
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                prefix = f"{node.module}." if node.module else ""
-                names += [prefix + alias.name for alias in node.names]
-        return names
+        return [import_path(*found).lstrip(".") for found in imports_in(self.tree)]
 
     @cached_property
     def is_declared_main(self) -> bool:

@@ -11,11 +11,13 @@ from ..source.text import SourceFile
 from .syntax import (
     Comprehension,
     Function,
+    Import,
     ScopeNode,
     Syntax,
     argument,
     binds,
     dotted,
+    imported_by,
     names_bound,
     names_read,
     variable_name,
@@ -197,12 +199,10 @@ class Index:
         return isinstance(self.definition(node), ast.ClassDef)
 
     def _imported_by(self, binding: ast.AST) -> str:
-        if not isinstance(binding, ast.alias):
-            return ""
         statement = self.parents[binding]
-        if isinstance(statement, ast.ImportFrom):
-            return f"{'.' * statement.level}{statement.module or ''}.{binding.name}"
-        return binding.name if binding.asname else variable_name(binding)
+        if isinstance(statement, Import) and isinstance(binding, ast.alias):
+            return imported_by(statement, binding)
+        return ""
 
     def _homes(self, name: str) -> dict[ast.AST, list[ast.AST]]:
         """The mentions of a name, by the scope that binds it."""

@@ -11,6 +11,7 @@ from ..source.text import SourceFile, Span
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 ScopeNode = Function | ast.Lambda | ast.ClassDef | ast.Module
 Loop = ast.For | ast.AsyncFor | ast.While
+Import = ast.Import | ast.ImportFrom
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
@@ -35,19 +36,7 @@ class Syntax:
     @cached_property
     def imports(self) -> dict[str, str]:
         """The dotted name that each imported name stands for."""
-        names = {}
-        for node in statements_in(self.tree):
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    top = alias.name.partition(".")[0]
-                    names[alias.asname or top] = alias.name if alias.asname else top
-            elif isinstance(node, ast.ImportFrom):
-                prefix = "." * node.level
-                if node.module:
-                    prefix += f"{node.module}."
-                for alias in node.names:
-                    names[alias.asname or alias.name] = prefix + alias.name
-        return names
+        return {variable_name(alias): imported_by(statement, alias) for statement, alias in imports_in(self.tree)}
 
     def qualified(self, node: ast.AST) -> str:
         """`th.nn.ReLU` as "torch.nn.ReLU". Empty unless it is a dotted name on an import."""
@@ -206,6 +195,26 @@ def statements_in(node: ast.AST) -> Iterator[ast.stmt]:
             if isinstance(child, ast.stmt):
                 yield child
             yield from statements_in(child)
+
+
+def imports_in(tree: ast.AST) -> Iterator[tuple[Import, ast.alias]]:
+    for statement in statements_in(tree):
+        if isinstance(statement, Import):
+            yield from ((statement, alias) for alias in statement.names)
+
+
+def import_path(statement: Import, alias: ast.alias) -> str:
+    """All that is loaded: "a.b" for `import a.b`, and ".a.b" for `from .a import b`."""
+    if isinstance(statement, ast.Import):
+        return alias.name
+    package = f"{statement.module}." if statement.module else ""
+    return "." * statement.level + package + alias.name
+
+
+def imported_by(statement: Import, alias: ast.alias) -> str:
+    """The dotted name that the variable stands for. `import a.b` binds `a`."""
+    is_whole = alias.asname or isinstance(statement, ast.ImportFrom)
+    return import_path(statement, alias) if is_whole else variable_name(alias)
 
 
 def walk_scope(node: ast.AST) -> Iterator[ast.AST]:

@@ -4,7 +4,7 @@ import ast
 import os
 from pathlib import Path
 
-from ..analysis.syntax import statements_in
+from ..analysis.syntax import import_path, imports_in, statements_in
 from ..source.text import SourceFile
 from ..verification.running.runs import Program
 
@@ -82,10 +82,4 @@ def _relative_depth(file: SourceFile) -> int:
 
 def _imported_packages(file: SourceFile) -> set[str]:
     """The first name of each absolute import."""
-    names = []
-    for node in statements_in(file.tree):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names.append(node.module)
-    return {name.partition(".")[0] for name in names}
+    return {import_path(*found).partition(".")[0] for found in imports_in(file.tree)} - {""}

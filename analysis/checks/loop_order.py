@@ -12,7 +12,7 @@ from ..flow.evidence import Event, Sighting
 from ..flow.machine import Machine
 from ..flow.values import UNKNOWN, Instance
 from ..index import index_of
-from ..syntax import Function, argument, is_true, keyword, receiver, statements_in
+from ..syntax import Function, argument, import_path, imports_in, is_true, keyword, receiver
 from .control import guards, has_word, innermost_loop, may_expect_error, repeats, runs_on_each_pass
 from .effects import INERT_LIBRARIES, may_touch_gradients
 from .timeline import Subject, Timeline, call_of, model_in, optimizer_of, owner_of
@@ -259,18 +259,9 @@ def _may_clear(file: SourceFile, sources: Sources, seen: set[SourceFile]) -> boo
     seen.add(file)
     if index_of(file).has_word(*CLEARING):
         return True
-    for module in _imported_modules(file):
+    for statement, alias in imports_in(file.tree):
+        module = import_path(statement, alias).partition(".")[0]  # Empty for a relative import.
         neighbour = sources.get(file.path.parent / f"{module}.py")
         if _may_clear(neighbour, sources, seen) if neighbour else module not in INERT_LIBRARIES:
             return True
     return False
-
-
-def _imported_modules(file: SourceFile) -> Iterator[str]:
-    """The first part of each name. That of a relative import is empty."""
-    for statement in statements_in(file.tree):
-        if isinstance(statement, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in statement.names)
-        elif isinstance(statement, ast.ImportFrom):
-            module = "." * statement.level + (statement.module or "")
-            yield module.partition(".")[0]

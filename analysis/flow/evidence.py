@@ -67,7 +67,7 @@ class Sighting:
         stacks: dict[Role, tuple[Span, ...]] = {}
         for role, place in self.stacks.items():
             if place:
-                stacks[role] = _stack(place)
+                stacks[role] = tuple(_span(frame.node, frame.file) for frame in place.stack())
 
         sites: dict[SiteRole, tuple[Site, ...]] = {}
         for site_role, mentions in self.sites.items():
@@ -93,14 +93,6 @@ def _nearest_first(reads: list[Span], user: tuple[Span, ...]) -> list[Span]:
     for frame in user:
         operands += [read for read in reads if frame.contains(read) and read != frame]
     return [*operands, *reversed(reads)]
-
-
-def _stack(place: Moment | None) -> tuple[Span, ...]:
-    spans = []
-    while place:
-        spans.append(_span(place.node, place.file))
-        place = place.caller
-    return tuple(spans)
 
 
 def _span(node: ast.AST, file: SourceFile) -> Span:

@@ -33,8 +33,8 @@ BUDGET = 150_000
 # Each level takes a few of Python's own frames, of which there are a thousand.
 DEEPEST = 90
 NO_ARGUMENTS = Arguments()
-# After any other event, one arm of a branch is kept apart from the next in the log.
-HARMLESS_IN_AN_ARM = ("unseen", "pass", "clip", "scale", "checkpoint", "build")
+# The events that by themselves do nothing to a gradient.
+BYSTANDERS = ("unseen", "pass", "scale", "checkpoint", "build")
 
 
 class PathEnds(Exception):
@@ -205,6 +205,7 @@ class Machine(ABC):
         mark = len(self.heap.journal)
         mode = self.mode
         outcomes = []
+        forked = len(self.log)
         self.forks.append(self.here().time)
         try:
             for arm in arms:
@@ -216,8 +217,7 @@ class Machine(ABC):
                     self._arrive_early(jump)
                 except PathEnds:
                     pass
-                if any(event.action not in HARMLESS_IN_AN_ARM for event in self.log[logged:]):
-                    self.note("unknown", self.node)
+                self._close_arm(forked, logged)
                 self.heap.undo(mark)
                 self.heap.mode_escaped |= self.mode != mode
                 self.mode = mode
@@ -260,6 +260,18 @@ class Machine(ABC):
         self.heap.undo(target.mark)
         unneeded = finished.names if finished and not finished.captured else None
         return Merger(self.heap).merge(target.outcomes, unneeded)
+
+    def _close_arm(self, forked: int, began: int) -> None:
+        """Keeps an arm's events apart from those of the other arms, which come next to them in the log.
+
+        An arm that only clips stays open, so that `if limit: clip_grad_norm_(...)` is seen beside what follows it.
+        """
+        if all(event.action in ("clip", *BYSTANDERS) for event in self.log[began:]):
+            return
+        self.note("unknown", self.node)
+        if any(event.action == "clip" for event in self.log[forked:began]):
+            self.note("unknown", self.node)
+            self.log.insert(began, self.log.pop())
 
     def _arrive_early(self, jump: Jump) -> None:
         """Leaves a path's outcome where it lands, to be merged once the other paths get there."""

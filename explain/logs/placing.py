@@ -1,13 +1,12 @@
 """Finds a log's frames in the project, which may have moved or changed since, and the files that they import."""
 
-import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...analysis.syntax import statements_in
+from ...analysis.syntax import import_path, imports_in
 from ...source.notebook import Notebook
 from ...source.text import SourceFile, Sources
 from .tracebacks import Frame
@@ -148,9 +147,5 @@ def _module_name(path: Path) -> str:
 
 
 def _imported_names(file: SourceFile) -> Iterator[str]:
-    for node in statements_in(file.tree):
-        if isinstance(node, ast.ImportFrom) and node.module:
-            yield from node.module.split(".")
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                yield from alias.name.split(".")
+    for statement, alias in imports_in(file.tree):
+        yield from import_path(statement, alias).lstrip(".").split(".")
