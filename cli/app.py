@@ -81,8 +81,5 @@ def _run(arguments: list[str]) -> None:
 
 
 def _may_ask(arguments: list[str]) -> bool:
-    if arguments[:1] != ["fix"] or not os.isatty(0):
-        return False
-    # Some CI services give a job a terminal, at which nobody sits.
-    is_watched = sys.stderr.isatty() and not os.environ.get("CI")
-    return is_watched or "--interactive" in arguments
+    is_invited = "--interactive" in arguments and os.isatty(0)
+    return arguments[:1] == ["fix"] and (is_invited or terminal.is_attended())

@@ -78,7 +78,7 @@ def fix(
             write=not diff,
             verify=not no_verify,
             progress=progress,
-            reviewer=Prompts() if interactive else None,
+            reviewer=Prompts(reviews_patches=interactive) if interactive or terminal.is_attended() else None,
             **options,
         )
     finish(report, paths, options, diff)

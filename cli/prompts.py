@@ -45,25 +45,16 @@ def _answer_to(question: str, answers: Sequence[str]) -> str:
 class Prompts:
     """A `Reviewer` at the terminal."""
 
-    def __init__(self) -> None:
-        self.standing_answer: bool | None = None
+    def __init__(self, reviews_patches: bool) -> None:
+        """It asks what the program means in either case."""
+        self.standing_answer: bool | None = None if reviews_patches else True
         self.original: Sources = {}
-
-    def choose(self, alternatives: Sequence[Result]) -> int:
-        if self.standing_answer is not None:
-            return 0
-        numbers = self._present_numbered("alternative", alternatives)
-        answer = self._ask("Which one?", {**numbers, "quit": QUIT_CHOOSING})
-        if answer == "quit":
-            # Any index will do, since the standing answer now declines each part of that patch.
-            return 0
-        return int(answer) - 1
 
     def decide(self, readings: Sequence[Result]) -> int | None:
         # "all" accepts verified patches. It does not say what the program means.
         if self.standing_answer is False:
             return None
-        numbers = self._present_numbered("reading", readings)
+        numbers = self._present_numbered(readings)
         refusals = {"none": "leave this program as it is", "quit": QUIT_CHOOSING}
         answer = self._ask("Which one did you mean?", {**numbers, **refusals})
         return None if answer in refusals else int(answer) - 1
@@ -86,13 +77,13 @@ class Prompts:
             legend = [f"   {answer:5} {meaning}" for answer, meaning in answers.items()]
             terminal.show(legend, sys.stderr)
 
-    def _present_numbered(self, noun: str, results: Sequence[Result]) -> dict[str, str]:
+    def _present_numbered(self, results: Sequence[Result]) -> dict[str, str]:
         """Returns the answers that pick one of them."""
         answers = {}
         for number, result in enumerate(results, start=1):
-            terminal.show(["", f"{noun.capitalize()} {number}:"], sys.stderr)
+            terminal.show(["", f"Patch {number}:"], sys.stderr)
             self._present(result)
-            answers[str(number)] = f"review {noun} {number}"
+            answers[str(number)] = f"take patch {number}"
         return answers
 
     def _present(self, result: Result) -> None:

@@ -11,7 +11,10 @@ from ..source.text import Edit, Sources, Span
 
 # How a patch treats an old or a cut graph, which spares trying it against references
 # that it cannot equal. A value is "cut" if it is detached though the snapshot trains through it.
-Treatment = Literal["same", "detached", "cut", "recomputed", "reconnected", "connected"]
+GraphTreatment = Literal["same", "detached", "cut", "recomputed", "reconnected", "connected"]
+# Or the one reading that it follows, by changing what the program does.
+OwnReading = Literal["copy", "reset", "restrict", "first-backward", "last-backward", "sum", "skip", "zero", "constant"]
+Treatment = GraphTreatment | OwnReading
 
 
 @dataclass(frozen=True)

@@ -182,3 +182,27 @@ class Observer:
 
     def finish(self) -> None:
         """Reports what only the whole run can show."""
+
+
+class Intervention(Observer):
+    """Makes the unpatched program follow a reading. It takes part only in runs whose plan asks for it."""
+
+    names: tuple[str, ...] = ()
+
+    @classmethod
+    def takes_part(cls, trace: Trace) -> bool:
+        return any(map(trace.violations.cures, cls.names))
+
+    def planned(self, name: str) -> list[list[Any]]:
+        """The arguments of each planned intervention of this name."""
+        return self.violations.cures(name)
+
+    def note_effect(self, name: str) -> None:
+        self.keep_awake()
+        for arguments in self.planned(name):
+            self.faults.note_effect(name, *arguments)
+
+    def keep_awake(self) -> None:
+        """A loop in which it acts has to stay traced, unless that lies before a late fault."""
+        if not self.trace.sleep.is_before_window:
+            self.trace.sleep.stir()

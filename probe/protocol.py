@@ -110,7 +110,6 @@ class Plan(TypedDict):
     is_alone: bool  # whether the program is only isolated, and nothing is recorded but how it ends
     aids: list[Aid]  # none: the program runs as it is, compiled and with autograd's checks on
     # These name code by `places.key`.
-    constants: list[str]  # values that a backward takes as constants
     intended: list[str]  # errors that the program catches on purpose, and writes that it undoes
     cures: list[str]  # the violations to put right, as `Violation.cure` names them
     jitter: bool  # move each parameter by one rounding error, to measure how such errors grow
@@ -245,8 +244,7 @@ class Objection(TypedDict):
     kind: Literal["rival", "accounting", "unrunnable"]
     reason: str
     rival: str | None  # the reading that may hold instead
-    stack: Stack  # of the backward in question
-    constant: str | None  # the value in question, as `Plan.constants` names it
+    constant: str | None  # the value in question, as the intervention that makes it a constant
 
 
 class Failure(TypedDict):
@@ -368,7 +366,6 @@ def live_plan() -> Plan:
         cuda_on_cpu=False,
         is_alone=False,
         aids=["live"],
-        constants=[],
         intended=[],
         cures=[],
         jitter=False,

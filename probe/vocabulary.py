@@ -30,6 +30,9 @@ NO_GRAPH = Kind("no-graph")
 # What the glance at every step of real training reports, with no observer.
 NOT_FINITE = Kind("not-finite")
 
+# The reading that every write in place has, and its intervention: see `tracing.copying`.
+COPY = "copy"
+
 # What happened at a stack.
 Role = Literal[
     "made",  # the operation that made the tensor
@@ -85,7 +88,7 @@ Fact = Literal[
     "writer",  # of the one that wrote to it
     "user",  # of the one that used it
     "carried",  # the stale value is state, which each step renews
-    "constant",  # its name in `Plan.constants`
+    "constant",  # the intervention that makes the stale value a constant
     "freed",  # a backward has freed its graph
     "trains",  # a step consumes gradients that this backward sends through the stale value
     "has_trained",  # or that the earlier backward sent through it

@@ -6,19 +6,18 @@ Then chooses among the patches, or leaves that to the user.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from ..source.diffs import patch_size
 from ..source.text import Sources
 from ..verification.judge import Judge
+from ..verification.readings.gathering import trains_the_same
 from ..verification.readings.references import Reference
-from ..verification.readings.rivals import trains_the_same
 from ..verification.trial import Trial
-from ..verification.verdicts import ObligationName, Verdict, unmet
+from ..verification.verdicts import ObligationName, Verdict
 from . import log
 from .attempts import Attempts
 from .examine import findings_of
 from .explanation import joined_titles, reading_lines
 from .notes import later_notes
-from .offers import Offer, as_choice, as_question, offer_of
+from .offers import Offer, as_question, offer_of
 from .report import Result
 from .review import Decider, Reviewer, reviewed
 from .search import Patch, Refusal, Search
@@ -55,31 +54,23 @@ class Repair:
     def result(self) -> Result:
         chosen = self.judge.chosen_references()
         if chosen:
-            return self._for_chosen(chosen)
+            offers = self._offers(chosen)
+            return self._taken(offers[0]) if offers else self._declined(chosen, [])
 
         alternatives = self.examination.survey.alternatives
         references = [each for each in self.examination.references if each not in alternatives]
+        # Sound readings all train alike, so any patch for one of them will do.
         offers = self._offers(_sound(references))
         if not offers:
-            # Mixed readings cost further runs, so they are made only when no other gives a patch.
-            mixed = self.examination.mixed_references
-            log.readings(mixed)
-            references += mixed
-            offers = self._offers(_sound(mixed))
+            # These cost further runs, so they are made only when no other reading gives a patch.
+            further = self.examination.further_references
+            log.readings(further)
+            references += further
+            offers = self._offers(_sound(further))
 
-        accepted = _accepted(offers)
-        if accepted:
-            return self._taken(sorted(accepted, key=self._offer_rank))
-        return self._asked(references, offers)
-
-    def _for_chosen(self, chosen: list[Reference]) -> Result:
-        offers = self._offers(chosen)
-        if offers and chosen[0].is_sound:
-            # The report also names the patches for the other sound readings.
-            offers = _accepted(self._offers(_sound(self.examination.references), offers))
-        if offers:
-            return self._taken(offers)
-        return self._declined(chosen, [])
+        accepted = [offer for offer in offers if offer.result.status in ("verified", "choice")]
+        # A patch for a sound reading can still raise a question of its own, as by removing a `detach`.
+        return self._taken(accepted[0]) if accepted else self._asked(references, offers)
 
     def _asked(self, references: list[Reference], known: list[Offer]) -> Result:
         """No patch can be taken without the user's word on which reading was meant."""
@@ -99,20 +90,10 @@ class Repair:
         without_patch = [each for each in references if each.name not in offered]
         return self._declined(with_patch + without_patch, questions)
 
-    def _offer_rank(self, offer: Offer) -> tuple[bool, int]:
-        """The preferred reading comes first, then the smallest patch."""
-        is_preferred = offer.reference.name == self.settings.prefer
-        return not is_preferred, patch_size(self.start, offer.result.after)
-
-    def _search_rank(self, reference: Reference) -> tuple[bool, bool]:
-        """The preferred reading comes first, then a rewritten one, for it is its own patch."""
-        is_preferred = reference.name == self.settings.prefer
-        return not is_preferred, not reference.rewrites
-
-    def _offers(self, references: Iterable[Reference], known: Iterable[Offer] = ()) -> list[Offer]:
-        """One for each way to train."""
-        offers = list(known)
-        ordered = sorted(references, key=self._search_rank)
+    def _offers(self, references: Iterable[Reference]) -> list[Offer]:
+        """One for each way to train. The reading that the settings prefer comes first."""
+        offers: list[Offer] = []
+        ordered = sorted(references, key=lambda reference: reference.name != self.settings.prefer)
         for done, reference in enumerate(ordered, 1):
             self.attempts.readings_to_come = len(ordered) - done
             if any(_adds_nothing(reference, offer.reference) for offer in offers):
@@ -145,15 +126,10 @@ class Repair:
         self.refusals.insert(0, Refusal(title, harm))
         return True
 
-    def _taken(self, offers: list[Offer]) -> Result:
-        """The first of the offers, or what the reviewer makes of them."""
-        if len(offers) > 1:
-            offers = [as_choice(offer, offers) for offer in offers]
-        offer = offers[0]
+    def _taken(self, offer: Offer) -> Result:
+        """The offer, or what the reviewer makes of it."""
         if self.reviewer is None or not offer.stages:
             return offer.result
-        if len(offers) > 1:
-            offer = offers[self.reviewer.choose([each.result for each in offers])]
 
         def judge_subset(subset: Sources) -> Verdict:
             verdict = self.judge.against(subset, offer.reference)
@@ -167,7 +143,7 @@ class Repair:
         # `--unsafe-fixes` accepts a lack of evidence. It does not choose a reading.
         unverified = [offer for offer in self.unverified if self._needs_no_choice(offer.reference)]
         if unverified and self.settings.unsafe_fixes:
-            return self._taken(unverified[:1])
+            return self._taken(unverified[0])
         if unverified and not questions:
             hint = "--unsafe-fixes accepts this patch all the same"
             return replace(unverified[0].result, details=(hint,), before={}, after={})
@@ -182,7 +158,7 @@ class Repair:
         if obligation:
             device = self.examination.plain.device
             verdict = Verdict("unverified", device, reason, obligation=obligation)
-        summary = f"not fixed: {reason}{unmet(obligation)}"
+        summary = f"not fixed: {reason}"
         return Result("not fixed", summary, tuple(self.found), tuple(details), verdict=verdict)
 
     def _needs_no_choice(self, reference: Reference) -> bool:
@@ -190,18 +166,18 @@ class Repair:
 
     def _why_not(self, references: list[Reference], questions: list[Offer]) -> tuple[str, ObligationName | None]:
         if questions:
-            reason = "the program can be read in more than one way; choose the one that you meant"
+            reason = "the run does not show which of these you meant"
             return reason, "no rival"
         if not self.has_searched:
             flaws = [reference.flaw for reference in references if reference.flaw]
             obligation = flaws[0].obligation if flaws else "evidence"
-            return "no reference can tell a right patch from a wrong one", obligation
+            return "safegrad has no way to tell a right patch from a wrong one here", obligation
         if self.refusals and self.attempts.is_exhausted:
             tried = len(self.attempts.tried)
-            return f"the {tried} likeliest candidate patches were refuted", self.refusals[0].verdict.obligation
+            return f"the {tried} likeliest patches were refuted", self.refusals[0].verdict.obligation
         if self.refusals:
-            return "every candidate patch was refuted", self.refusals[0].verdict.obligation
-        return "no codemod covers this form of the fault", None
+            return "every patch that safegrad tried was refuted", self.refusals[0].verdict.obligation
+        return "safegrad cannot write this change. Make it, and check it with `safegrad verify`", None
 
     def _refusal_lines(self) -> Iterator[str]:
         by_title: dict[str, Refusal] = {}
@@ -217,11 +193,6 @@ class Repair:
 
 def _sound(references: Iterable[Reference]) -> list[Reference]:
     return [reference for reference in references if reference.is_sound]
-
-
-def _accepted(offers: list[Offer]) -> list[Offer]:
-    """A patch for a sound reading can still have a rival of its own, such as a `detach` that it removes."""
-    return [offer for offer in offers if offer.result.status in ("verified", "choice")]
 
 
 def _first_alike(offer: Offer, offers: list[Offer]) -> Offer:

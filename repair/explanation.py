@@ -6,7 +6,7 @@ from ..source.diffs import hunks
 from ..source.text import Sources
 from ..verification.readings.names import meaning
 from ..verification.readings.references import Reference
-from ..verification.readings.rivals import trains_the_same
+from ..verification.verdicts import Verdict
 from .report import Result
 
 MOST_DOUBTS_SHOWN = 2
@@ -37,28 +37,30 @@ def reading_lines(references: list[Reference], patches: Mapping[str, Result] | N
 def _advice(reference: Reference, patches: Mapping[str, Result] | None) -> Iterator[str]:
     name = reference.name
     if patches is None:
-        yield f"   --prefer {name} judges the patch by this reading"
+        yield f"   --prefer {name} judges the patch by that"
     elif name in patches:
         yield from change_lines(patches[name].before, patches[name].after)
-        yield f"   --prefer {name} takes this patch"
-    elif reference.is_sound:
-        yield "   which holds up, but no codemod found its patch; `safegrad verify` can judge one of yours"
+        yield f"   --prefer {name} writes this patch"
     else:
-        yield f"   no codemod found its patch; `safegrad verify --prefer {name}` can judge one of yours"
+        flag = "" if reference.is_sound else f" --prefer {name}"
+        yield f"   safegrad cannot write this change. Make it, and check it with `safegrad verify{flag}`"
 
 
-def other_sound_readings(followed: Reference, references: Iterable[Reference]) -> Iterator[str]:
-    for other in references:
-        if other.is_sound and other.name != followed.name and not trains_the_same(followed, other):
-            yield f"another reading holds too, and trains differently: {meaning(other.name)}"
+def assumption_lines(verdict: Verdict) -> list[str]:
+    return [f"this assumes that {assumption}" for assumption in verdict.assumptions]
 
 
 def described(reference: Reference) -> Iterator[str]:
-    yield f"reading: {meaning(reference.name)}"
-    if reference.flaw:
-        yield f"   but {reference.flaw.reason}"
+    flaw = reference.flaw
+    if flaw and not flaw.is_ours:
+        yield f"it cannot be meant to {meaning(reference.name)}"
+        yield f"   since {flaw.reason}"
         return
-    for doubt in reference.doubts[:MOST_DOUBTS_SHOWN]:
+    yield f"it may be meant to {meaning(reference.name)}"
+    if flaw:
+        yield f"   but {flaw.reason}"
+        return
+    for doubt in [each for each in reference.doubts if each.is_evidence][:MOST_DOUBTS_SHOWN]:
         yield f"   but {doubt.reason}"
 
 

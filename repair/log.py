@@ -24,7 +24,7 @@ def readings(references: Iterable[Reference]) -> None:
 
 
 def search(reference: Reference) -> None:
-    logger.debug("searching for a patch that follows the reading %s", reference.name)
+    logger.debug("searching for a patch that follows `%s`", reference.name)
 
 
 def candidate(title: str, before: Sources, after: Sources) -> None:

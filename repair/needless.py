@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..faults.stale_graph.rule import OLD_GRAPHS
+from ..faults.registry import SYMPTOMS
 from ..source.diffs import Hunk, hunks
 from ..source.text import Sources, Span
 from .proposals import Fix
@@ -34,7 +34,7 @@ def _may_overlap(together: Sequence[Fix]) -> bool:
         return False
     cures: defaultdict[tuple[Span, ...], set[str]] = defaultdict(set)
     for fix in together:
-        if fix.finding.kind in OLD_GRAPHS:
+        if SYMPTOMS[fix.finding.kind].is_stale:
             return True
         cause = fix.finding.stack("made") or fix.finding.stack("written")
         cures[cause[:1]].add(fix.title)

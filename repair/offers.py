@@ -1,15 +1,14 @@
 """A patch that was found for one reading, worded as a result."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from ..analysis.findings import Finding
 from ..source.text import Sources
-from ..verification.comparing.agreement import agree
 from ..verification.readings.names import meaning
 from ..verification.readings.references import Doubt, Reference
 from .all_clear import cut_short
-from .explanation import described, joined_titles
+from .explanation import assumption_lines, described
 from .report import SAME_PATCH, Result, Rewrite
 from .review import Stage
 from .search import Patch
@@ -47,7 +46,8 @@ def offer_of(found: list[Finding], start: Sources, patch: Patch, reference: Refe
         reference = reference.doubted(Doubt(verdict.reason))
     details = []
     if verdict.status == "choice":
-        details.append(f"reading: {meaning(reference.name)}, as you chose")
+        details.append(f"as you chose: {meaning(reference.name)}")
+    details += assumption_lines(verdict)
     details += cut_short(reference.completed().run)
 
     result = Result(
@@ -85,21 +85,3 @@ def _closest(finding: Finding, found: list[Finding], matched: Container[int]) ->
 def as_question(offer: Offer) -> Result:
     summary, *details = described(offer.reference)
     return replace(offer.result, summary=summary, details=tuple(details))
-
-
-def as_choice(chosen: Offer, offers: list[Offer]) -> Offer:
-    details = list(chosen.result.details)
-    for other in offers:
-        if other is not chosen:
-            details += _alternative_lines(chosen, other)
-    return replace(chosen, result=replace(chosen.result, status="choice", details=tuple(details)))
-
-
-def _alternative_lines(chosen: Offer, other: Offer) -> Iterator[str]:
-    titles = joined_titles(other.result.fixes[index] for index, _ in other.stages)
-    yield f"choice: another patch is verified too, and trains differently: {titles}"
-    agreement = agree(chosen.reference.experiment, other.reference.experiment)
-    difference = agreement.comparison.difference
-    if difference:
-        yield f"   {difference.text}"
-    yield f"   --prefer {other.reference.name} takes that one"

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import get_args
 
 from ..analysis.findings import Finding
-from ..codemods.candidate import Candidate, Treatment
+from ..codemods.candidate import Candidate, OwnReading, Treatment
 from ..codemods.registry import candidates
-from ..faults.stale_graph.rule import OLD_GRAPHS
+from ..faults.registry import SYMPTOMS
 from ..source.text import Edit, Sources, apply_edits, changed_files
+from ..verification.readings.names import kinds
 from ..verification.readings.references import Reference
 from .explanation import joined_titles
 
 MOST_FINDINGS_TRIED = 3  # one at a time
+OWN_READINGS: frozenset[Treatment] = frozenset(get_args(OwnReading))
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Proposal:
 
     fixes: tuple[Fix, ...]
     may_cure_all: bool  # whether it has a fix for every finding
+    follows_the_reading: bool = False  # whether it does what the reading's interventions do, which may leave the fault
 
     @property
     def sources(self) -> Sources:
@@ -44,7 +48,8 @@ def proposals(findings: list[Finding], sources: Sources, reference: Reference) -
         yield together
     for finding in findings[:MOST_FINDINGS_TRIED]:
         for candidate, patched in _fitting(finding, sources, reference):
-            yield Proposal((Fix(finding, candidate.title, patched),), len(findings) == 1)
+            fix = Fix(finding, candidate.title, patched)
+            yield Proposal((fix,), len(findings) == 1, candidate.gives in OWN_READINGS)
 
 
 def _together(findings: list[Finding], sources: Sources, reference: Reference) -> Proposal | None:
@@ -78,7 +83,7 @@ def _is_covered(cures: list[Candidate], edits: list[Edit]) -> bool:
 
 def _is_cured_on_its_own(finding: Finding) -> bool:
     """The cure for a graph that two losses share moves or merges statements, and so changes the other findings."""
-    return finding.kind not in OLD_GRAPHS or bool(finding.facts.get("carried"))
+    return not SYMPTOMS[finding.kind].is_stale or bool(finding.facts.get("carried"))
 
 
 def _applied(sources: Sources, edits: list[Edit]) -> Sources | None:
@@ -89,8 +94,9 @@ def _applied(sources: Sources, edits: list[Edit]) -> Sources | None:
 
 
 def _fitting(finding: Finding, sources: Sources, reference: Reference) -> list[tuple[Candidate, Sources]]:
-    allowed = _treatments(reference)
+    allowed = _treatments(reference) | OWN_READINGS.intersection(kinds(reference.name))
     fitting = [each for each in candidates(finding, sources) if each[0].gives in allowed]
+    fitting.sort(key=lambda each: each[0].gives not in OWN_READINGS)
     if not {"detached", "recomputed"} <= allowed:
         return fitting
     # A mixed reading cuts some values and recomputes the others.
@@ -100,7 +106,7 @@ def _fitting(finding: Finding, sources: Sources, reference: Reference) -> list[t
 
 def _is_cut(finding: Finding, reference: Reference) -> bool:
     setup = reference.experiment.setup
-    if finding.facts.get("carried") or finding.facts.get("constant") in setup.constants:
+    if finding.facts.get("carried") or finding.facts.get("constant") in setup.cures:
         return True
     return "cut" in setup.aids and bool(finding.stack("spent"))
 
@@ -112,7 +118,7 @@ def _treatments(reference: Reference) -> set[Treatment]:
         return {"same", "reconnected"}
     if "create-graph" in setup.aids:
         return {"same", "connected"}
-    cuts = setup.constants or setup.aids & {"cut", "cut-state"}
+    cuts = "cut" in kinds(reference.name) or setup.aids & {"cut", "cut-state"}
     if "replay" not in setup.aids:
         return {"same", "detached", "cut"} if cuts else {"same", "detached"}
     if cuts:

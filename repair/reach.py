@@ -56,11 +56,7 @@ def _is_reported(finding: Finding, result: Result) -> bool:
 
 
 def _is_refuted(finding: Finding, examination: Examination) -> bool:
-    runs = [examination.aided]
-    for reference in examination.references:
-        # A rewritten reference ran other source than the finding is about.
-        if not reference.rewrites:
-            runs.append(reference.run)
+    runs = [examination.aided, *(reference.run for reference in examination.references)]
     finished = (run for run in runs if run and run.succeeded and not run.stopped)
     return any(_reached(finding, examination.sources, run) for run in finished)
 

@@ -16,10 +16,6 @@ Parts = dict[int, list[Hunk]]
 
 
 class Reviewer(Protocol):
-    def choose(self, alternatives: Sequence[Result]) -> int:
-        """The index of one of several verified patches that train differently."""
-        ...
-
     def accepts(self, part: Result) -> bool:
         """Whether to keep the change from `part.before` to `part.after`."""
         ...

@@ -40,6 +40,7 @@ class Screen:
         self.reference = reference
         self.settings = settings
         self.horizon = self._horizon()
+        self.faulty = reference.origin or reference.experiment
 
     def _horizon(self) -> Horizon:
         run = self.reference.run
@@ -54,11 +55,11 @@ class Screen:
 
     def first_run(self, sources: Sources, may_cure_all: bool) -> Experiment:
         """A candidate that cures everything needs no aid, and its run is then the one that the judge observes."""
-        experiment = self.reference.experiment
+        experiment = self.faulty
         if sources == self.reference.sources:
             return self._showing_faults(experiment)
         aids = frozenset({"snapshot"}) if may_cure_all else experiment.setup.aids - READING_AIDS
-        first = experiment.of(sources).varied(aids=aids, constants=frozenset(), horizon=self.horizon, is_tentative=True)
+        first = experiment.of(sources).varied(aids=aids, cures=frozenset(), horizon=self.horizon, is_tentative=True)
         is_long = self.reference.run.seconds > LONG_RUN_SECONDS
         if may_cure_all and is_long and not self.reference.is_by_slope:
             return first.following(self.reference.run)
@@ -83,7 +84,7 @@ class Screen:
         if first.run.shows("parted") and not first.run.faults and self._difference(first):
             return first
         # A candidate that needs an aid which the reference does not has brought a fault of its own.
-        return first.varied(expected=()).surviving(within=self.reference.experiment.setup.aids)
+        return first.varied(expected=()).surviving(within=self.reference.experiment.setup.aids | self.faulty.setup.aids)
 
     def unsound_part(self, sources: Sources) -> Assessment | None:
         """With the reference's aids for the faults that it leaves, a sound part of a patch changes no gradient."""

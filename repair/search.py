@@ -10,11 +10,9 @@ from functools import partial
 from itertools import chain, islice
 
 from ..analysis.findings import Finding
-from ..faults.compiled.rule import COMPILED_JVP
-from ..faults.leak.rule import LEAK
-from ..faults.stale_graph.rule import OLD_GRAPHS
+from ..faults.registry import SYMPTOMS
 from ..source.diffs import hunks, span_before, undo
-from ..source.text import Sources, Span, apply_edits, changed_files
+from ..source.text import Sources, Span, apply_edits
 from ..verification.judge import Judge
 from ..verification.readings.references import Reference
 from ..verification.running.experiments import anticipating
@@ -24,7 +22,6 @@ from . import log
 from .attempts import Attempts, Changes
 from .cure_screening import CureScreen
 from .examine import findings_of
-from .explanation import joined_titles
 from .needless import maybe_needless
 from .proposals import Fix, Proposal, proposals
 from .refusals import cut_alias
@@ -81,8 +78,7 @@ class Search:
     def run(self, start: Sources) -> Patch | None:
         """A verified patch, else one that nothing refutes, else None."""
         log.search(self.reference)
-        first = self._rewritten(start) if self.reference.rewrites else self._as_it_is(start)
-        patch = (first and self._extend(first)) or self.leaking
+        patch = self._extend(self._as_it_is(start)) or self.leaking
         if patch is None:
             return self.unverified
         return self._minimised(patch, start)
@@ -90,22 +86,6 @@ class Search:
     def _as_it_is(self, sources: Sources) -> Patch:
         found = self.screen.findings_left(sources, False) or self.screen.judged(sources, False)
         return Patch(sources, found.verdict, found.remaining)
-
-    def _rewritten(self, start: Sources) -> Patch | None:
-        """The reference's own program, unless the patch for another program has changed the same files."""
-        files = changed_files(self.original, self.reference.sources)
-        found = findings_of(self.judge.examination)
-        if not found or any(start[file.path] != self.original[file.path] for file in files):
-            return None
-
-        sources = {**start, **{file.path: file for file in files}}
-        title = joined_titles(self.reference.rewrites)
-        self._announce(title, start, sources)
-        patch = replace(self._as_it_is(sources), fixes=(Fix(found[0], title, sources),), last_fixes=1)
-        log.outcome(title, patch.verdict)
-        if patch.lacks_evidence:
-            self.unverified = patch
-        return patch
 
     def _announce(self, title: str, before: Sources, after: Sources) -> None:
         first = next(hunks(before, after), None)
@@ -178,7 +158,7 @@ class Search:
         if not carried:
             return False
         run = Trial(self.judge.examination, self.reference, self.judge.patched(patch.sources)).observed.run
-        return any(each["kind"] == LEAK and each["facts"]["names"][0] in carried for each in run.violations)
+        return any(SYMPTOMS[each["kind"]].piles_up and each["facts"]["names"][0] in carried for each in run.violations)
 
     def _edit(self, patch: Patch, proposal: Proposal) -> Hashable:
         """Names what a proposal adds to a patch, by its new lines and their places in the unpatched program."""
@@ -210,12 +190,13 @@ class Search:
         return proposal, left
 
     def _helped(self, before: Patch, proposal: Proposal, remaining: list[Finding]) -> bool:
-        """Whether each of its fixes has removed its own finding."""
+        """Whether each of its fixes has removed its own finding, or is the first and follows the reading."""
+        if proposal.follows_the_reading and remaining and not before.fixes:
+            return True
         had = Counter(self._key(finding, before.sources) for finding in before.remaining)
         has = Counter(self._key(finding, proposal.sources) for finding in remaining)
         for fix in proposal.fixes:
-            if fix.finding.kind == COMPILED_JVP and remaining:
-                # A jvp that has been cured is still a jvp in compiled code.
+            if SYMPTOMS[fix.finding.kind].outlives_its_cure and remaining:
                 old, new = (self.screen.deciding(each).run for each in (before.sources, proposal.sources))
                 return old.problem != new.problem
             key = self._key(fix.finding, before.sources)
@@ -263,7 +244,7 @@ def _credited(proposal: Proposal, findings: list[Finding]) -> Iterator[Proposal]
     """Where one backward meets several old values, the fix that was proposed for one may remove another."""
     yield proposal
     fix, *others = proposal.fixes
-    if others or fix.finding.kind not in OLD_GRAPHS:
+    if others or not SYMPTOMS[fix.finding.kind].is_stale:
         return
     for finding in findings:
         if finding.kind == fix.finding.kind and finding.stack("read") == fix.finding.stack("read"):

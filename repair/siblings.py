@@ -31,7 +31,7 @@ def sibling_notes(result: Result, reference: Reference) -> list[str]:
     for cause in causes(result):
         for change in cause.changes:
             # Findings have their places in the file as it was before any program's patch.
-            if not reference.rewrites and reference.sources[change.path] != before[change.path]:
+            if reference.sources[change.path] != before[change.path]:
                 continue
             syntax = syntax_of(before[change.path])
             has_run = partial(_has_run, syntax, before, reference)

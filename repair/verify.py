@@ -23,7 +23,7 @@ from . import log, revisions
 from .all_clear import cut_short, without_fault
 from .entry_points import EntryPoint, entry_points
 from .examine import examine_further, examined_judges, findings_of, start_runner, unrelated_problems
-from .explanation import other_sound_readings, reading_lines
+from .explanation import assumption_lines, reading_lines
 from .report import Report, Result, as_notes
 from .settings import Progress, Settings
 from .starting import in_working_order, starts, with_notes
@@ -189,24 +189,24 @@ def _result(judge: Judge, new: Sources, has_other_changes: bool) -> Result:
         details += _rival_lines(examination, verdict)
     if verdict.is_accepted:
         reference = _reference_of(verdict, examination)
+        details += assumption_lines(verdict)
         details += cut_short(reference.completed().run)
         details += [f"either version {problem}" for problem in unrelated_problems(examination)]
-        details += other_sound_readings(reference, examination.references)
     return Result(verdict.status, str(verdict), tuple(found), tuple(details), verdict=verdict)
 
 
 def _rival_lines(examination: Examination, verdict: Verdict) -> Iterator[str]:
     if verdict.awaits_choice:
-        yield f"the patch follows the reading that --prefer {verdict.reference} names"
-    log.readings(examination.mixed_references)
-    yield from reading_lines([*examination.references, *examination.mixed_references])
+        yield f"if that is what you meant, --prefer {verdict.reference} accepts the patch"
+    log.readings(examination.further_references)
+    yield from reading_lines([*examination.references, *examination.further_references])
 
 
 def _reference_of(verdict: Verdict, examination: Examination) -> Reference:
     known = list(examination.references)
-    # Mixed readings cost further runs, and only they have a comma in their names.
-    if "," in str(verdict.reference):
-        log.readings(examination.mixed_references)
-        known += examination.mixed_references
+    # The others cost further runs.
+    if all(reference.name != verdict.reference for reference in known):
+        log.readings(examination.further_references)
+        known += examination.further_references
     named = (reference for reference in known if reference.name == verdict.reference)
     return next(named, examination.references[0])

@@ -7,7 +7,7 @@ from safegrad.probe.protocol import Plan
 
 
 def plan(*aids, **changes):
-    empty = {name: [] for name in ("files", "writable", "constants", "cures", "intended", "copied")}
+    empty = {name: [] for name in ("files", "writable", "cures", "intended", "copied")}
     off = dict.fromkeys(("is_tentative", "cuda_on_cpu", "jitter", "forks_ranks", "is_alone"), False)
     off.update(caches=[], updated=[], confinement=[], allows_network=False, allows_unconfined=False)
     off.update(gradients="", disturbed=[])

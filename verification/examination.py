@@ -10,8 +10,8 @@ from ..probe.vocabulary import NO_CUDA, OTHER
 from ..source.text import Sources
 from .comparing.agreement import departure
 from .readings.family import Families
+from .readings.gathering import further_references, references_of
 from .readings.references import Flaw, Reference
-from .readings.rivals import further_references, references_of
 from .readings.survey import Survey, Wishes, survey
 from .running.excuses import unrelated_failures
 from .running.experiments import Experiment
@@ -69,7 +69,8 @@ class Examination:
         return list(dict.fromkeys([*self.plain.unobserved, *aided]))
 
     @cached_property
-    def mixed_references(self) -> tuple[Reference, ...]:
+    def further_references(self) -> tuple[Reference, ...]:
+        """Those that a default sets aside, and the mixed ones."""
         if self.base is None or self.is_clean or self.survey.violations or not self.base.run.succeeded:
             return ()
         return further_references(self.base, self.references, self.oracles())

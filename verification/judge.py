@@ -10,6 +10,7 @@ from ..source.text import Sources
 from .checks import OBLIGATIONS
 from .comparing.compare import compare
 from .examination import Examination
+from .readings.names import meaning
 from .readings.references import Reference
 from .readings.slopes import Check, Unmeasurable
 from .running.blaming import is_our_failure
@@ -49,10 +50,7 @@ class Judge:
         if self.chosen is None:
             return []
         found = self._named(self.examination.references)
-        # Mixed references cost runs, and only a name such as "replay,cut" can be one of them.
-        if found or "," not in self.chosen:
-            return found
-        return self._named(self.examination.mixed_references)
+        return found or self._named(self.examination.further_references)
 
     def _named(self, references: Iterable[Reference]) -> list[Reference]:
         return [each for each in references if each.name == self.chosen and each.flaw is None]
@@ -66,7 +64,7 @@ class Judge:
         tried = self._against_each(sources, self.examination.references)
         is_accepted = any(verdict.is_accepted for _, verdict in tried)
         if not is_accepted and self.patched(sources).run.succeeded:
-            tried += self._against_each(sources, self.examination.mixed_references)
+            tried += self._against_each(sources, self.examination.further_references)
         if not tried:
             return self._without_reference(sources)
 
@@ -74,7 +72,7 @@ class Judge:
         is_disputed = not any(reference.is_sound for reference, _ in tried)
         if best.status == "refuted" and is_disputed and self.patched(sources).run.succeeded:
             # Each reading has a rival, so the user may have meant one that nobody thought of.
-            premise = "the program has several readings, and the patch follows none of them"
+            premise = "the program may mean several things, and the patch does none of those that safegrad tried"
             reason = f"{premise}: {best.reason}"
             return Verdict("unverified", best.device, reason, obligation="no rival")
         return best
@@ -109,7 +107,7 @@ class Judge:
         if not flaws:
             reason = f"the original program {examination.plain.problem}"
             return Verdict("unverified", run.device, reason, obligation="evidence")
-        reason = "; ".join(f"the {name} reference is void: {flaw.reason}" for name, flaw in flaws)
+        reason = "; ".join(f"it cannot be meant to {meaning(name)}: {flaw.reason}" for name, flaw in flaws)
         _, first_flaw = flaws[0]
         return Verdict("unverified", run.device, reason, obligation=first_flaw.obligation)
 
@@ -142,7 +140,8 @@ class Judge:
                 if obligation.name == "no rival" and reference.name == self.chosen:
                     return verdict("choice", reason=_summary(trial))
                 return verdict("unverified", reason=reason, obligation=obligation.name)
-        return verdict("verified", reason=_summary(trial))
+        assumptions = () if reference.name == self.chosen else reference.assumptions
+        return verdict("verified", reason=_summary(trial), assumptions=assumptions)
 
     def _elsewhere(self, sources: Sources) -> tuple[list[Run], list[Run]]:
         before = [other.examination.aided for other in self.others if other.examination.aided]
@@ -179,12 +178,10 @@ def _summary(trial: Trial) -> str:
     tensors = max(by_iteration.values())
     largest = max(pair.distance / pair.expected[0] for pair in compared)
 
-    counts = f"{plural(tensors, 'tensor')} over {plural(len(by_iteration), 'step')}"
-    verb = "equals" if tensors == 1 else "equal"
-    reference = f"the {trial.reference.name} reference"
-    if trial.agreement.is_widened:
-        reference += " in float64"
-    return f"{counts} {verb} {reference} (largest difference {largest:.2g})"
+    gradients = "the gradient equals that" if tensors == 1 else f"all {tensors} gradients equal those"
+    precision = ", in float64" if trial.agreement.is_widened else ""
+    evidence = f"for {plural(len(by_iteration), 'step')}, {gradients} of {trial.reference.program}{precision}"
+    return f"{evidence} (largest difference {largest:.2g})"
 
 
 def _slope_summary(checks: list[Check]) -> str:

@@ -14,6 +14,7 @@ class Verdict:
     reason: str
     reference: str | None = None
     obligation: ObligationName | None = None  # the one that is not met
+    assumptions: tuple[str, ...] = ()  # what the patch takes the program to mean, each to follow "this assumes that"
 
     @property
     def is_accepted(self) -> bool:
@@ -26,11 +27,7 @@ class Verdict:
 
     def __str__(self) -> str:
         where = f" on {self.device}" if self.device else ""
-        return f"{self.status}{where}: {self.reason}{unmet(self.obligation)}"
-
-
-def unmet(obligation: ObligationName | None) -> str:
-    return f" [not met: {obligation}]" if obligation else ""
+        return f"{self.status}{where}: {self.reason}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -102,6 +102,11 @@ def progress(keeps_all: bool) -> Iterator[Callable[[str], None]]:
             _live_line.erase()
 
 
+def is_attended() -> bool:
+    """Whether someone can see a question, and answer it. Some CI services give a job a terminal, with nobody at it."""
+    return os.isatty(0) and sys.stderr.isatty() and not os.environ.get("CI")
+
+
 def _has_colour(stream: TextIO) -> bool:
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return False

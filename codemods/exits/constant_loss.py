@@ -34,20 +34,24 @@ class StepOnLoss:
         return text.replace(self.expression, self.loss, 1)
 
 
-def skip(finding: Finding, project: Project) -> Iterator[Candidate]:
+def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
+    yield from _skip(finding, project)
+    yield from _zero(finding, project)
+
+
+def _skip(finding: Finding, project: Project) -> Iterator[Candidate]:
     for step in _steps(finding, project):
-        skipped = list(step.statements)
-        # Gradients are still cleared, in case they are left over from the last step.
-        while len(skipped) > 1 and _is_zero_grad(skipped[-1]):
-            skipped.pop()
+        # Gradients are still cleared, in case they are left over from the last step. A scheduler may go on too.
+        ends = [end for end, last in enumerate(step.statements, 1) if not _is_zero_grad(last)]
+        for end in reversed(ends[1:] or ends):
+            skipped = step.statements[:end]
+            body = indented(step.source_of(skipped), indent_unit(step.syntax))
+            guarded = f"{step.binding}if {step.loss}.requires_grad:\n{body}"
+            edit = replace_statements(step.syntax, skipped, guarded)
+            yield Candidate("skip the step where the loss is a constant", (edit,), 10, "skip")
 
-        body = indented(step.source_of(skipped), indent_unit(step.syntax))
-        guarded = f"{step.binding}if {step.loss}.requires_grad:\n{body}"
-        edit = replace_statements(step.syntax, skipped, guarded)
-        yield Candidate("skip the step where the loss is a constant", (edit,), 10)
 
-
-def zero(finding: Finding, project: Project) -> Iterator[Candidate]:
+def _zero(finding: Finding, project: Project) -> Iterator[Candidate]:
     for step in _steps(finding, project):
         syntax, loss = step.syntax, step.loss
         backward = step.statements[0]
@@ -60,7 +64,7 @@ def zero(finding: Finding, project: Project) -> Iterator[Candidate]:
         guard = f"if not {loss}.requires_grad:\n{indent_unit(syntax)}{loss} = {loss} + 0 * {total}\n"
         text = step.binding + guard + step.source_of([backward])
         edit = replace_statements(syntax, [backward], text)
-        yield Candidate("give a constant loss a zero gradient", (edit,), 10)
+        yield Candidate("give a constant loss a zero gradient", (edit,), 10, "zero")
 
 
 def _steps(finding: Finding, project: Project) -> Iterator[StepOnLoss]:

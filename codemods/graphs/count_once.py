@@ -3,13 +3,22 @@
 import ast
 from collections.abc import Iterator
 
+from ...analysis.findings import Finding
 from ...analysis.syntax import Loop, Syntax
 from ...source.text import Edit, Span
-from ..candidate import Candidate, Project
+from ..candidate import Candidate, OwnReading, Project
 from ..editing.statements import move_after, remove
 
 
-def propose(dropped: list[Span], kept: list[Span], project: Project) -> Iterator[Candidate]:
+def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
+    earlier = [site.span for site in finding.expressions("repeated")]
+    later = list(finding.stack("read")[:1])
+    yield from _dropping(earlier, later, project, "last-backward")
+    if earlier and set(earlier).isdisjoint(later):
+        yield from _dropping(later, earlier, project, "first-backward")
+
+
+def _dropping(dropped: list[Span], kept: list[Span], project: Project, reading: OwnReading) -> Iterator[Candidate]:
     calls = dict.fromkeys(project.calls(dropped, "backward"))
     kept_calls = {call for _, call in project.calls(kept, "backward")}
     edits: list[Edit] = []
@@ -22,7 +31,7 @@ def propose(dropped: list[Span], kept: list[Span], project: Project) -> Iterator
         else:
             edits.append(remove(syntax, [statement]))
     if edits:
-        yield Candidate("run the backward once", tuple(edits), 10)
+        yield Candidate("run the backward once", tuple(edits), 10, reading)
 
 
 def _after_its_loop(syntax: Syntax, backward: ast.stmt) -> list[Edit]:

@@ -33,6 +33,9 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if finding.kind == DEEPCOPY:
         return
 
+    if is_carried:
+        for syntax, node, site in _stores(finding, project)[::-1][:1]:
+            yield Candidate("detach the value as it is computed", detach(syntax, node, site), 10, "constant")
     is_input = is_constant or finding.facts.get("by_grad")
     if is_input and not is_carried and not finding.expressions("outdated"):
         yield from _as_leaf(finding, project, 45)

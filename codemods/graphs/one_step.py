@@ -32,7 +32,7 @@ def _step_once(syntax: Syntax, first: ast.Call, second: ast.Call) -> Iterator[Ca
     if steps and steps.issubset(map(ast.dump, syntax.following(end))):
         edits = [remove(syntax, [statement]) for statement in between]
         edits.append(set_keyword(syntax, first, "retain_graph", "True"))
-        yield Candidate("step once, after both backward passes", tuple(edits), 10)
+        yield Candidate("step once, after both backward passes", tuple(edits), 10, "sum")
 
 
 def _retaining_before(syntax: Syntax, statement: ast.stmt) -> list[ast.Call]:

@@ -7,7 +7,7 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.resets import first_values, lists_behind
+from ...analysis.resets import first_values, lists_behind, resets_of
 from ...analysis.syntax import Function, Loop, Syntax, parameters_of
 from ...source.text import Span
 from ..candidate import Candidate, Project
@@ -18,7 +18,10 @@ from .detach_state import owners_of
 MOST_CALLS = 2  # more modules than this are reset in a loop
 
 
-def propose(finding: Finding, project: Project, unused_resets: list[Span]) -> Iterator[Candidate]:
+def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
+    if not finding.facts.get("carried"):
+        return
+    resets = list(resets_of(finding, project.sources))
     for span in finding.stack("spent"):
         holders = [holder for holder in finding.holders if holder.span == span]
         owners = {}
@@ -28,15 +31,15 @@ def propose(finding: Finding, project: Project, unused_resets: list[Span]) -> It
 
         for syntax, node in project.find([span]):
             backward = syntax.statement(node)
-            for title, text in _ways(project, syntax, backward, states, unused_resets):
+            for title, text in _ways(project, syntax, backward, states, resets):
                 yield from _placed(title, syntax, backward, text)
 
 
 def _ways(
-    project: Project, syntax: Syntax, backward: ast.stmt, states: list[str], unused_resets: list[Span]
+    project: Project, syntax: Syntax, backward: ast.stmt, states: list[str], resets: list[Span]
 ) -> Iterator[tuple[str, str]]:
     """The title and the code of each way to start afresh."""
-    for reset_syntax, reset in project.find(unused_resets):
+    for reset_syntax, reset in project.find(resets):
         if text := _reset_calls(syntax, reset_syntax.scope(reset), states):
             yield "call the reset at each step", text
 
@@ -103,6 +106,6 @@ def _placed(title: str, syntax: Syntax, backward: ast.stmt, text: str) -> Iterat
     """At the start of the step, the last step's state is still there for what follows the loop."""
     if isinstance(syntax.parents[backward], Loop):
         start_of_step = syntax.block(backward)[0]
-        yield Candidate(title, (insert_before(syntax, start_of_step, text),), 10)
+        yield Candidate(title, (insert_before(syntax, start_of_step, text),), 10, "reset")
     if not isinstance(backward, ast.Return):
-        yield Candidate(title, (insert_after(syntax, end_of_step(syntax, backward), text),), 10)
+        yield Candidate(title, (insert_after(syntax, end_of_step(syntax, backward), text),), 10, "reset")

@@ -2,10 +2,11 @@
 
 import ast
 from collections.abc import Iterator
+from itertools import islice
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, dotted, keyword, statements_in
-from ...source.text import Edit, Span
+from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
 from ..editing.order import optimizer_of, steps_after
@@ -18,6 +19,9 @@ WAIT_AND_RESTRICT = "step after the second backward, and restrict that backward"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
+    for syntax, backward in project.calls([site.span for site in finding.expressions("leaking")], "backward"):
+        for edit in islice(_restrictions(syntax, backward), 1):
+            yield Candidate(RESTRICT, (edit,), 40, "restrict")
     if finding.facts.get("carried"):
         return
     kept = keeping(finding, project) if finding.facts.get("needs_freed") else ()
@@ -41,12 +45,6 @@ def _delays(finding: Finding, project: Project, syntax: Syntax, backward: ast.st
         step = step_syntax.statement(node)
         if step_syntax is syntax and backward in syntax.following(step):
             yield move_after(syntax, step, backward)
-
-
-def restrict(backwards: list[Span], project: Project) -> Iterator[Candidate]:
-    for syntax, backward in project.calls(backwards, "backward"):
-        if restrictions := list(_restrictions(syntax, backward)):
-            yield Candidate(RESTRICT, (restrictions[0],), 40)
 
 
 def _restrictions(syntax: Syntax, backward: ast.Call) -> Iterator[Edit]:

@@ -1,16 +1,19 @@
-"""Makes two tensors of one, where a program writes to it and then reads it under two names, as if they differed.
+"""Makes a write go to a new tensor, which the other names of the old one do not see.
 
-The second name comes from `b = a` before the write, or from the write itself, as in `b = a.relu_()`.
+masked = frames.clone()   # where it gets its second name
+x = x / length            # or at the write itself
 """
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, names_bound, walk_scope
+from ...analysis.syntax import Syntax, dotted, walk_scope
+from ...probe.vocabulary import Role
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
-from ..editing.statements import last_line
+from ..editing.statements import insert_before
 from . import out_of_place
 from .targets import written_variable
 
@@ -18,63 +21,29 @@ TITLE = "copy the tensor where it gets a second name"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    for syntax, write in project.find(finding.stack("written")[:1]):
+    # State that a write has made is read by that same write, one step later.
+    role: Role = "written" if finding.stack("written") else "used"
+    for candidate in (*out_of_place.inplace_off(finding, project), *out_of_place.at(finding, project, role)):
+        yield replace(candidate, rank=10, gives="copy")
+    # A helper that writes to its argument gets a copy from its caller.
+    for depth, (syntax, write) in enumerate(project.find(finding.stack(role))):
         statement = syntax.statement(write)
-        if _is_taken_for_a_function(syntax, write):
-            yield from out_of_place.propose(finding, project)
         name = written_variable(syntax, write)
-        if name is None:
+        if name is None or name == "self":
             continue
-        binding = _last_binding(syntax, statement, name)
-        if binding is None or not isinstance(binding.value, ast.Name):
-            continue
-        original = binding.value
-        if _is_read_next(syntax, statement, name) and _is_read_next(syntax, statement, original.id):
-            yield Candidate(TITLE, (call_on(syntax, original, "clone"),), 10)
+        if original := _bound_to(syntax, statement, name):
+            yield Candidate(TITLE, (call_on(syntax, original, "clone"),), 11 + depth, "copy")
+        rebinding = insert_before(syntax, statement, f"{name} = {name}.clone()")
+        yield Candidate("write to a copy", (rebinding,), 20 + depth, "copy")
 
 
-def _is_taken_for_a_function(syntax: Syntax, write: ast.AST) -> bool:
-    """Whether the program uses a write's result, and then reads the operand too."""
-    if not isinstance(write, ast.Call) or isinstance(syntax.parents[write], ast.Expr):
-        return False
-    operand = next(iter(write.args), None)
-    if isinstance(write.func, ast.Attribute) and write.func.attr.endswith("_"):
-        is_method = not syntax.qualified(write.func).startswith("torch.")
-        if is_method:
-            operand = write.func.value
-    statement = syntax.statement(write)
-    if not isinstance(operand, ast.Name) or operand.id in names_bound(statement):
-        return False
-    return _is_read_next(syntax, statement, operand.id)
+def _bound_to(syntax: Syntax, statement: ast.stmt, name: str) -> ast.expr | None:
+    """The `a` of the last `name = a` above the statement, if that is another name for a tensor, or a part of one."""
+    assignments = (node for node in walk_scope(syntax.scope(statement)) if isinstance(node, ast.Assign | ast.AnnAssign))
+    above = [node for node in assignments if node.lineno < statement.lineno and name in map(dotted, _targets(node))]
+    value = max(above, key=lambda node: node.lineno).value if above else None
+    return value if isinstance(value, ast.Name | ast.Attribute | ast.Subscript) else None
 
 
-def _mentions(syntax: Syntax, statement: ast.stmt, name: str) -> list[ast.Name]:
-    """In the order in which they run, where a statement reads before it binds."""
-
-    def order(node: ast.Name) -> tuple[int, bool]:
-        return syntax.statement(node).lineno, isinstance(node.ctx, ast.Store)
-
-    nodes = walk_scope(syntax.scope(statement))
-    found = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
-    return sorted(found, key=order)
-
-
-def _last_binding(syntax: Syntax, statement: ast.stmt, name: str) -> ast.Assign | None:
-    """What last bound the name above the statement, if that is a plain assignment."""
-    for node in reversed(_mentions(syntax, statement, name)):
-        if node.lineno >= statement.lineno or not isinstance(node.ctx, ast.Store):
-            continue
-        binder = syntax.parents[node]
-        if isinstance(binder, ast.Assign):
-            return binder
-        # `b += 1` leaves the name with the same tensor.
-        if not isinstance(binder, ast.AugAssign):
-            return None
-    return None
-
-
-def _is_read_next(syntax: Syntax, statement: ast.stmt, name: str) -> bool:
-    for node in _mentions(syntax, statement, name):
-        if node.lineno > last_line(statement):
-            return isinstance(node.ctx, ast.Load)
-    return False
+def _targets(assignment: ast.Assign | ast.AnnAssign) -> list[ast.expr]:
+    return assignment.targets if isinstance(assignment, ast.Assign) else [assignment.target]

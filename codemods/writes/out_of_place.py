@@ -40,9 +40,13 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         return
     if finding.facts.get("writer") == "broadcast":
         return
+    yield from inplace_off(finding, project)
+    yield from at(finding, project, "written")
+
+
+def inplace_off(finding: Finding, project: Project) -> Iterator[Candidate]:
     for edit in _settings_off(finding, project):
         yield Candidate("turn `inplace` off", (edit,), 15)
-    yield from at(finding, project, "written")
 
 
 def at(finding: Finding, project: Project, role: Role) -> Iterator[Candidate]:

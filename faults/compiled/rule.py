@@ -87,6 +87,7 @@ SG302 = Rule(
     symptoms=(
         Symptom(
             COMPILED_JVP,
+            outlives_its_cure=True,
             headline="{} captures weights, which fails under compile",
             located_by=("jvp",),
             codemods=("compiled.jvp_closure", "compiled.jvp_tensors"),

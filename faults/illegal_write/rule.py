@@ -30,7 +30,7 @@ SG401 = Rule(
             located_by=("written",),
             errors=("leaf Variable that requires grad",),
             aid="legal-write",
-            codemods=("writes.leaf_write", "writes.out_of_place", "writes.clone_before_write"),
+            codemods=("writes.leaf_write", "writes.out_of_place", "writes.clone_before_write", "writes.copy_alias"),
         ),
     ),
 )
@@ -53,7 +53,7 @@ SG402 = Rule(
             located_by=("written",),
             errors=("created inside a custom Function",),
             aid="copy-function-views",
-            codemods=("writes.own_memory", "writes.out_of_place", "writes.clone_before_write"),
+            codemods=("writes.own_memory", "writes.out_of_place", "writes.clone_before_write", "writes.copy_alias"),
         ),
         Symptom(
             UNTRACKED_VIEW,
@@ -61,7 +61,7 @@ SG402 = Rule(
             located_by=("written",),
             errors=("created in no_grad mode and is being modified",),
             aid="legal-write",
-            codemods=("writes.detach_view", "writes.out_of_place", "writes.clone_before_write"),
+            codemods=("writes.detach_view", "writes.out_of_place", "writes.clone_before_write", "writes.copy_alias"),
         ),
         Symptom(
             VIEW,
@@ -73,7 +73,13 @@ SG402 = Rule(
                 "view was created in no_grad mode",
             ),
             aid="legal-write",
-            codemods=("writes.out_of_place", "writes.clone_before_write", "writes.index_views", "writes.split_views"),
+            codemods=(
+                "writes.out_of_place",
+                "writes.clone_before_write",
+                "writes.index_views",
+                "writes.split_views",
+                "writes.copy_alias",
+            ),
         ),
     ),
 )
@@ -94,7 +100,7 @@ SG403 = Rule(
             located_by=("written",),
             errors=("more than one element of the written-to tensor",),
             aid="own-memory",
-            codemods=("writes.own_memory", "writes.out_of_place", "writes.clone_before_write"),
+            codemods=("writes.own_memory", "writes.out_of_place", "writes.clone_before_write", "writes.copy_alias"),
         ),
     ),
 )
@@ -112,7 +118,7 @@ SG404 = Rule(
             located_by=("written",),
             errors=("out=... arguments don't support automatic differentiation",),
             aid="legal-write",
-            codemods=("writes.out_argument",),
+            codemods=("writes.out_argument", "writes.copy_alias"),
         ),
     ),
 )
@@ -133,7 +139,13 @@ SG405 = Rule(
             located_by=("reads", "saved", "written"),
             errors=("Inference tensors cannot be saved for backward", "Inplace update to inference tensor"),
             aid="inference-as-no-grad",
-            codemods=("writes.inference_mode", "writes.clone_read", "writes.out_of_place", "writes.clone_before_write"),
+            codemods=(
+                "writes.inference_mode",
+                "writes.clone_read",
+                "writes.out_of_place",
+                "writes.clone_before_write",
+                "writes.copy_alias",
+            ),
         ),
     ),
 )
@@ -168,7 +180,7 @@ SG406 = Rule(
             located_by=("written",),
             errors=("would mutate a captured Tensor",),
             aid="legal-write",
-            codemods=("writes.out_of_place", "writes.clone_before_write"),
+            codemods=("writes.out_of_place", "writes.clone_before_write", "writes.copy_alias"),
         ),
         Symptom(
             UNBATCHED,
@@ -177,7 +189,7 @@ SG406 = Rule(
             errors=("is not possible because there exists a Tensor `other`",),
             errors_under_vmap=(BROADCAST_ERROR,),
             aid="legal-write",
-            codemods=("writes.batch_tensor", "writes.out_of_place"),
+            codemods=("writes.batch_tensor", "writes.out_of_place", "writes.copy_alias"),
         ),
     ),
 )
@@ -186,7 +198,7 @@ FAMILY = Family(
     rules=(SG401, SG402, SG403, SG404, SG405, SG406),
     readings={
         "legal-write": "do the write outside autograd, or on a copy",
-        "update": "the write is an update, which autograd should not follow",
-        "copy": "compute a new tensor, and leave the old one as it is",
+        "update": "update the tensor itself, outside autograd",
+        "copy": "write to a new tensor, which the other names of the old one do not see",
     },
 )

@@ -28,6 +28,7 @@ SG861 = Rule(
     symptoms=(
         Symptom(
             LEAK,
+            piles_up=True,
             headline="{} is kept with its graph on each pass, and no backward uses it",
             located_by=("reads", "made"),
             codemods=("graphs.keep_detached",),

@@ -16,7 +16,8 @@ from ...probe.protocol import Fault, Place, RecordedSite
 from ...probe.recording import holders
 from ...probe.torch_facts import CUTS
 from ...probe.vocabulary import Fact, Role, SiteRole
-from .rule import DEEPCOPY, GRAD_MODE_OFF, NO_GRAPH, NUMPY
+from .interventions import ConstantLosses
+from .rule import DEEPCOPY, GRAD_MODE_OFF, NO_GRAPH, NUMPY, SKIP, ZERO
 from .switched_off import SwitchedOff
 
 # The calls that refuse a tensor with a graph.
@@ -97,6 +98,8 @@ class Exits(Observer):
         found: dict[SiteRole, list[RecordedSite]] = {"cuts": self._cut_sites(), "unrecorded": self._unrecorded_sites()}
         stacks: dict[Role, places.Frames] = {"switched": self.switched_off.mode.left_off_at, "read": frames}
         self.faults.add(NO_GRAPH, frames[:1], stacks, found)
+        for reading in (SKIP, ZERO):
+            self.faults.suggest(reading, reading, places.key(frames))
 
         loss, *others = backward.args
         return backward.function(loss.detach().requires_grad_(), *others, **backward.kwargs)
@@ -191,4 +194,4 @@ def _is_refused(sink: Call) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-OBSERVERS = (Exits,)
+OBSERVERS = (ConstantLosses, Exits)

@@ -3,18 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...codemods.candidate import Project
-from ...codemods.exits import constant_loss
 from ...verification.comparing.compare import TRAINING, is_identical
 from ...verification.comparing.pairs import Scope
-from ...verification.readings.family import Readings, Rival
+from ...verification.readings.family import Alternative, Readings
 from ...verification.readings.names import FINITE_DIFFERENCES
 from ...verification.readings.references import Doubt, Flaw, Reference, reference_from
 from ...verification.readings.slopes import is_flat
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
-from ..rewriting import findings_of, variants
-from .rule import GRAD_MODE_OFF, NO_GRAPH
+from .rule import GRAD_MODE_OFF, NO_GRAPH, SKIP, ZERO
 
 WITH_LOSSES = Scope(losses=True)
 LOSES_A_GRADIENT = "training depends on a value that leaves the graph, so detaching it may lose a gradient"
@@ -36,20 +33,17 @@ class LeftGraphReadings(Readings):
             return "enable-grad"
         return "sink" if "sink" in base.setup.aids else None
 
-    def references(self, base: Experiment, known: list[Reference]) -> list[Reference]:
+    def references(self, base: Experiment, known: list[Reference], everything: bool) -> list[Reference]:
         if base.run.succeeded and "sink" in base.setup.aids:
             return _with_reconnection(base, known)
         return known
 
-    def rivals(self, base: Experiment, known: list[Reference]) -> Iterator[Rival]:
-        finding = next((finding for finding in findings_of(base) if finding.kind == NO_GRAPH), None)
-        if finding is None or not base.run.has_gradient or not is_flat(base):
-            return
-        project = Project(base.sources)
-        skipping = variants(base, constant_loss.skip, finding, project)
-        yield Rival("skip", skipping, Doubt(CONSTANT_LOSS, "zero"))
-        zeroing = variants(base, constant_loss.zero, finding, project)
-        yield Rival("zero", zeroing, Doubt(CONSTANT_LOSS, "skip"))
+    def alternatives(self, base: Experiment, known: list[Reference], everything: bool) -> Iterator[Alternative]:
+        """A loss that does not depend on the weights has no path to reconnect."""
+        if base.run.suggested(SKIP) and base.run.has_gradient and is_flat(base):
+            for name, other in ((SKIP, ZERO), (ZERO, SKIP)):
+                doubts = (Doubt(CONSTANT_LOSS, other),)
+                yield Alternative(name, base.run.suggested(name), doubts, replaces=frozenset({"pass-constant-loss"}))
 
 
 def _only_lacks_grad_mode(run: Run) -> bool:

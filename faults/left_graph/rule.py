@@ -6,6 +6,9 @@ from ..rule import Family, Rule, Symptom
 GRAD_MODE_OFF = Kind("grad-mode-off")
 NUMPY = Kind("numpy")
 DEEPCOPY = Kind("deepcopy")
+# The readings of a loss that is a constant on some batches, and their interventions.
+SKIP = "skip"
+ZERO = "zero"
 # The probe's own words, since torch has one message for every loss without a graph.
 GRAD_MODE_ERROR = "has no graph to follow, since grad mode is off"
 
@@ -27,7 +30,13 @@ SG501 = Rule(
             located_by=("read",),
             errors=("does not require grad and does not have a grad_fn",),
             aid="pass-constant-loss",
-            codemods=("exits.reconnect", "exits.grad_mode", "exits.restore_grad_mode", "graphs.create_graph"),
+            codemods=(
+                "exits.reconnect",
+                "exits.grad_mode",
+                "exits.restore_grad_mode",
+                "graphs.create_graph",
+                "exits.constant_loss",
+            ),
             leaves_graph=True,
         ),
         Symptom(

@@ -32,6 +32,7 @@ SG101 = Rule(
                 "writes.ddp_buffers",
                 "writes.own_statistics",
                 "writes.defer_write",
+                "writes.copy_alias",
             ),
             silent_code="SG102",
             needs_a_backward=True,
@@ -54,6 +55,6 @@ SG102 = Rule(
 FAMILY = Family(
     rules=(SG101, SG102),
     readings={
-        "snapshot": "keep the old graph, and take gradients at the old weights",
+        "snapshot": "take gradients at the values that the forward saw, and change nothing else",
     },
 )

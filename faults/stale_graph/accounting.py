@@ -51,7 +51,7 @@ class Accounting:
     def _report_repeat(self, earlier: places.Frames, later: places.Frames) -> None:
         first, second = places.describe(earlier), places.describe(later)
         reason = f"the loss of the backward at {first} would be counted again by that at {second}"
-        self.faults.misaccount(reason, "once", earlier)
+        self.faults.misaccount(reason, "once")
         self.miscounted["repeated", earlier] = None
         if earlier is later:
             self.faults.suggest("last-backward", DEFER, places.key(earlier))
@@ -65,7 +65,7 @@ class Accounting:
             return
         frames = foreign[0].backward.frames
         reason = f"the backward at {places.describe(frames)} belongs to another optimizer, yet its gradient leaks into"
-        self.faults.misaccount(f"{reason} `{self.recorder.name(leaf)}`", "restrict", frames)
+        self.faults.misaccount(f"{reason} `{self.recorder.name(leaf)}`", "restrict")
         self.miscounted["leaking", frames] = None
         self.faults.suggest("restrict", RESTRICT, places.key(frames), foreign[0].optimizer)
 

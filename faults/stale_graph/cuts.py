@@ -11,36 +11,36 @@ import torch
 
 from ...probe import places
 from ...probe.log.graph import Graph
-from ...probe.log.history import History, Mark, Operation, map_tensors, mark_behind, node_of
-from ...probe.log.ledger import Contribution, Ledger
+from ...probe.log.history import Mark, Operation, map_tensors, mark_behind, node_of
+from ...probe.log.ledger import Contribution
 from ...probe.log.staleness import Staleness, union
+from ...probe.observer import Trace
 from ...probe.places import Frames
-from ...probe.protocol import Plan
+from ...probe.protocol import cure_named
 from ...probe.torch_api import Node
 from ...probe.torch_facts import is_in_place
-from ...probe.tracing.fault_log import FaultLog
-from .stand_ins import StandIns
-from .totals import Edge, unemptied
-from .windows import Windows
+from .carrying import Carrying, as_constant
+from .rule import CONSTANT
 
 # After this many cuts between the same two lines, the state is detached as it is read: see `Cuts.shed`.
 ROUTINE = 32
+# From a parent to a child. A root has no parent.
+Edge = tuple["Node | None", Node]
 
 
 def constant_key(backward: Operation, made: Operation) -> str:
-    """Names a value that a backward takes as a constant, for `Plan.constants`."""
-    return f"{places.key(backward.frames)}\n\n{places.key(made.frames)}"
+    return cure_named(*as_constant(backward, made))
 
 
 class Cuts:
-    def __init__(self, plan: Plan, history: History, faults: FaultLog, ledger: Ledger) -> None:
-        self.aids = plan["aids"]
-        self.constants = set(plan["constants"])
-        self.history = history
-        self.faults = faults
-        self.ledger = ledger
-        self.windows = Windows()
-        self.stand_ins = StandIns()
+    def __init__(self, trace: Trace) -> None:
+        self.aids = trace.aids
+        self.cuts_state = not self.aids.isdisjoint(("cut", "cut-state"))
+        self.constants = {cure_named(CONSTANT, *each) for each in trace.violations.cures(CONSTANT)}
+        self.history = trace.history
+        self.faults = trace.faults
+        self.ledger = trace.ledger
+        self.carrying = Carrying(trace.faults)
         self.counts: Counter[tuple[Frames, Frames]] = Counter()  # by where state is made and where it is read
         self.routine_readers: set[Frames] = set()
         self.reached = 0  # leaves that some gradient has reached
@@ -75,34 +75,31 @@ class Cuts:
         """Whether an earlier step made it for no loss of its own, as it makes a running centre from a teacher."""
         return mark.outdated is not None and self.history.has_run_since(mark.operation, mark.outdated)
 
-    def note(self, found: Staleness, rest: Staleness, cut: dict[Node, None], contribution: Contribution) -> None:
+    def note(
+        self, found: Staleness, rest: Staleness, cut: dict[Node, None], contribution: Contribution, roots: Any
+    ) -> None:
         """`rest` is what remains of the graph that was `found`."""
         reach = union(rest.reach, rest.graph.roots)
         self.reached |= reach
-        if "cut" in self.aids:
-            for node in self.stand_ins.among(cut, found, rest, contribution.backward):
-                self._doubt_stand_in(found, node, contribution)
+        edges = _edges_into(cut, found.graph, rest.graph) if cut else []
+        state = list(dict.fromkeys(child for _, child in edges if self._is_state(found, child)))
+        others = list(dict.fromkeys(child for _, child in edges if child not in state))
+        if self.cuts_state:
+            self.carrying.note(state, found, rest, contribution, roots)
         if not cut:
             return
-        edges = _edges_into(cut, found.graph, rest.graph)
-        is_state = {child: self._is_state(found, child) for _, child in edges}
 
         if lost := contribution.leaves & ~reach:
-            self._doubt_lost(lost, any(is_state.values()), contribution)
-        for child in is_state:
-            self._doubt_value(found.marks[child], found.reach[child], is_state[child], contribution)
-        if not all(is_state.values()):
+            self._doubt_lost(lost, bool(state), contribution)
+        for node in others:
+            doubt = partial(self._doubt_constant, contribution.backward, found.marks[node].operation)
+            contribution.objections.append((found.reach[node], doubt))
+        if others:
             self._doubt_copies(rest, contribution)
         if found.cause and not any(found.marks[node].visit for node in found.cause):
-            self._doubt_unspent(found, next(iter(is_state)), contribution)
-        total = unemptied(found, rest, edges)
-        if total is not None:
-            self._doubt_total(found, total, contribution)
-
-        makers = [found.marks[child].operation for child in is_state]
-        self.windows.note(contribution.backward, makers)
+            self._doubt_unspent(found, edges[0][1], contribution)
         for parent, child in edges:
-            if parent is not None and is_state[child]:
+            if parent is not None and child in state:
                 self._count(found.marks[child].operation, found.marks[parent].operation)
 
     def _is_state(self, found: Staleness, node: Node) -> bool:
@@ -120,20 +117,6 @@ class Cuts:
 
         contribution.objections.append((lost, doubt))
 
-    def _doubt_total(self, found: Staleness, total: Node, contribution: Contribution) -> None:
-        made = places.describe(found.marks[total].operation.frames)
-        reason = f"the loss pools the value made at {made} with later ones, so a reset may be missing"
-        contribution.objections.append((found.reach[total], lambda _: self.faults.doubt(reason, "reset")))
-
-    def _doubt_value(self, mark: Mark, leaves: int, is_state: bool, contribution: Contribution) -> None:
-        moment = self.faults.moment()
-        mark.cut_at = mark.cut_at or moment
-        if not is_state:
-            doubt = partial(self._doubt_constant, contribution.backward, mark.operation)
-            contribution.objections.append((leaves, doubt))
-        elif mark.cut_at < moment:
-            contribution.objections.append((leaves, partial(self._doubt_window, mark.operation)))
-
     def _doubt_copies(self, rest: Staleness, contribution: Contribution) -> None:
         """Beside a constant, an old copy of the weights is one too, though it saves nothing and so raises no error."""
         for node, mark in rest.marks.items():
@@ -146,22 +129,13 @@ class Cuts:
         reason = f"no earlier loss used the value made at {made}, so this one may be meant to train through it"
         contribution.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
 
-    def _doubt_stand_in(self, found: Staleness, node: Node, contribution: Contribution) -> None:
-        made = places.describe(found.marks[node].operation.frames)
-        reason = f"the value made at {made} takes the place of one that the step before trained"
-        contribution.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
-
     def _doubt_constant(self, backward: Operation, made: Operation, name: str) -> None:
         value = f"the value made at {places.describe(made.frames)} depends on `{name}`"
         reason = f"{value} and is not state that each step renews"
         self.faults.doubt(reason, "replay", constant_key(backward, made))
 
-    def _doubt_window(self, made: Operation, name: str) -> None:
-        value = f"the value made at {places.describe(made.frames)} depends on `{name}`"
-        self.windows.doubt(made.frames, f"{value} and is used at several steps")
-
     def _count(self, made: Operation, reader: Operation) -> None:
-        if made.frames not in self.windows.doubts:
+        if not self.carrying.is_kept_for_long(made):
             self.counts[made.frames, reader.frames] += 1
             if self.counts[made.frames, reader.frames] >= ROUTINE:
                 self.routine_readers.add(reader.frames)
@@ -186,7 +160,7 @@ class Cuts:
         return tensor.detach() if node_of(tensor) in found.cause else tensor
 
     def finish(self) -> None:
-        self.windows.settle(self.faults)
+        self.carrying.finish()
         for contribution, lost in self.lost:
             if untrained := lost & contribution.consumed & ~self.reached:
                 name = self.ledger.name_of_first(untrained)

@@ -14,7 +14,9 @@ from ...probe.log.staleness import Staleness, union
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.protocol import Fault, RecordedSite
 from ...probe.recording.recorder import RunBackward
+from ...probe.source_files import line_of
 from ...probe.torch_api import Node
+from ...probe.torch_facts import is_in_place
 from ...probe.tracing.fault_log import extend
 from ...probe.vocabulary import Kind, Role, SiteRole
 from ..overwritten.reporting import Overwrites
@@ -24,9 +26,11 @@ from .cuts import Cuts, constant_key
 from .factors import Factors
 from .growth import Growth
 from .holding import feeders, note_holders
+from .interventions import Dropping, OneStep, Resetting, Restricting
+from .linearity import note_forms
 from .needs import Needs
 from .replay import Replay, Unrepeatable, recipe
-from .rule import SPENT, STALE
+from .rule import RESET, SPENT, STALE
 
 # Limits on what one fault records.
 MOST_EDGES = 2000
@@ -41,8 +45,8 @@ class Backwards(Observer):
         self.intended = trace.plan["intended"]
         self.overwrites = trace.observer(Overwrites)
         self.previous: Operation | None = None  # the last backward
-        self.cuts = Cuts(trace.plan, self.history, self.faults, self.ledger)
-        is_cutting = "cut" in self.aids or bool(trace.plan["constants"])
+        self.cuts = Cuts(trace)
+        is_cutting = "cut" in self.aids or bool(self.cuts.constants)
         self.factors = Factors(self.history, self.faults, is_cutting)
         self.growth = Growth(self.faults)
         self.retained = False  # whether the program itself kept the previous graph
@@ -61,6 +65,8 @@ class Backwards(Observer):
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
+        if self.cuts.cuts_state and call.is_tracked:
+            note_forms(call.results)
         if operation.recipe is not None:
             operation.recipe.shapes.extend(result.shape for result in call.results)
 
@@ -79,10 +85,10 @@ class Backwards(Observer):
             rest = Staleness(backward.graph.without(cut), self.ledger) if cut else found
 
             contribution = Contribution(operation, union(found.reach, backward.graph.roots))
-            self.cuts.note(found, rest, cut, contribution)
+            self.cuts.note(found, rest, cut, contribution, roots)
             self._doubt_old_weights(rest, contribution)
             if "retain" in self.aids:
-                self.factors.note(found, contribution)
+                self.factors.note(found, contribution, roots)
             # A replay leaves nothing to report, yet the backward is no less at fault.
             contribution.faulty = "replay" in self.aids and bool(found.cause)
             self._note_repeats(found, cut, contribution, roots)
@@ -219,6 +225,14 @@ class Backwards(Observer):
             self.step_needs.note(fault, alike, found, rest, contribution)
             if is_carried:
                 fault["facts"]["feeders"] = feeders(found, child)
+                self._suggest_for_state(fault, mark.operation, backward)
+
+    def _suggest_for_state(self, fault: Fault, made: Operation, backward: Operation) -> None:
+        for path, line, *_ in (*(site["place"] for site in fault["sites"]["reads"]), *fault["stacks"].get("used", ())):
+            self.faults.suggest("reset", RESET, places.key(backward.frames), line_of(path, line).strip())
+        # A constant may have become state only through a write in place.
+        if is_in_place(made.name):
+            self.faults.suggest_copy(made.frames)
 
     def report_edge(self, kind: Kind, mark: Mark, cause: Operation, use: Operation, backward: Operation) -> Fault:
         """`mark` is the stale node's, `cause` made it stale, and `use` brought it into this backward."""
@@ -278,4 +292,4 @@ def _no_gradients(gradients: tuple[torch.Tensor | None, ...]) -> tuple[None, ...
     return (None,) * len(gradients)
 
 
-OBSERVERS = (Backwards,)
+OBSERVERS = (Backwards, Resetting, Restricting, Dropping, OneStep)

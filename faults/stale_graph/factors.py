@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from ...probe import places
 from ...probe.log.history import History, Mark, Operation, before, sites
 from ...probe.log.ledger import Contribution
 from ...probe.log.staleness import Staleness
 from ...probe.protocol import Place, RecordedSite
-from ...probe.torch_api import Node, kind_of_node
+from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import FaultLog, extend
 from .cuts import constant_key
+from .linearity import products
 from .rule import SPENT
-from .totals import LINEAR
 
 MOST_PRODUCTS = 4
-RESHAPING = ("StackBackward", "CatBackward", "ViewBackward", "SqueezeBackward", "UnsqueezeBackward")
+MOST_BACKWARDS = 16  # of one call, that are looked at
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,19 @@ class Factor:
 class Factors:
     def __init__(self, history: History, faults: FaultLog, is_cutting: bool) -> None:
         self.history, self.faults, self.is_cutting = history, faults, is_cutting
+        self.counts: Counter[places.Frames] = Counter()
         self.previous: list[Factor] = []
         self.suspects: list[Suspect] = []
         # The expressions that pass such a weight on, by each place behind it at which a graph may be found spent.
         self.reads: dict[Place | None, list[RecordedSite]] = {}
 
-    def note(self, found: Staleness, contribution: Contribution) -> None:
+    def note(self, found: Staleness, contribution: Contribution, roots: Any) -> None:
         """Either of the two losses may come first."""
         shared = {mark for mark in found.marks.values() if self._is_shared(mark)}
-        products = islice(_products(found), MOST_PRODUCTS)
-        factors = [factor for product in products for factor in _factors(found, product, contribution)]
+        self.counts[contribution.backward.frames] += 1
+        most = MOST_PRODUCTS if self.counts[contribution.backward.frames] <= MOST_BACKWARDS else 0
+        weighting = islice(products(found.graph, roots), most)
+        factors = [factor for product in weighting for factor in _factors(found, product, contribution)]
         for factor in (*self.previous, *factors):
             if factor.is_all_that_is_shared(shared):
                 self._suspect(factor)
@@ -96,32 +101,32 @@ class Factors:
                 extend(fault, "discarded", self.reads[made])
 
 
-def _products(found: Staleness) -> Iterator[Node]:
-    """The products of two computed values that reach the loss through linear operations only."""
-    pending, seen = list(found.graph.roots), set(found.graph.roots)
-    while pending:
-        node = pending.pop()
-        kind, children = kind_of_node(node), found.graph.children[node]
-        if kind.startswith("MulBackward") and len(children) == 2:
-            if all(child in found.marks for child in children):
-                yield node
-        elif kind.startswith((*LINEAR, *RESHAPING)):
-            further = [child for child in children if child not in seen]
-            seen.update(further)
-            pending += further
-
-
 def _factors(found: Staleness, product: Node, contribution: Contribution) -> Iterator[Factor]:
-    left, right = found.graph.children[product]
+    left, right = (_operand(found, product, child) for child in found.graph.children[product])
     behind = {left: _marks_behind(found, left), right: _marks_behind(found, right)}
     for side, opposite in ((left, right), (right, left)):
         own = behind[side] - behind[opposite]
         others = behind[opposite] - behind[side]
-        if own and others:
+        if own and others and _is_computed(found, side) and _is_computed(found, opposite):
             mark = found.marks[side]
             reads = sites(before(mark.reads, found.marks[product].operation.clock, most=1))
             suspect = Suspect(contribution, mark.operation, found.reach[side], found.reach[opposite], reads)
             yield Factor(suspect, own, others)
+
+
+def _operand(found: Staleness, product: Node, node: Node) -> Node:
+    """What the program gave the operation. `einsum` and `matmul` reshape that first."""
+    operation = found.marks[product].operation
+    while node in found.marks and found.marks[node].operation is operation and len(found.graph.children[node]) == 1:
+        [node] = found.graph.children[node]
+    return node
+
+
+def _is_computed(found: Staleness, node: Node) -> bool:
+    """False for a weight and for a view of one: a layer's product weights nothing."""
+    while node in found.marks and found.marks[node].operation.is_view:
+        node = found.graph.children[node][0]
+    return node in found.marks
 
 
 def _marks_behind(found: Staleness, top: Node) -> set[Mark]:

@@ -7,6 +7,7 @@ COMPILED_SPENT = Kind("compiled-spent")
 STALE = Kind("stale")
 OLD_GRAPHS = (SPENT, STALE)
 # The names of its interventions.
+CONSTANT = "constant"
 RESET = "reset"
 RESTRICT = "restrict"
 DROP = "drop-backward"
@@ -19,6 +20,11 @@ OLD_GRAPH_CODEMODS = (
     "graphs.step_order",
     "graphs.recompute",
     "graphs.uncache",
+    "graphs.reset_state",
+    "graphs.reset_total",
+    "graphs.count_once",
+    "graphs.one_step",
+    "writes.copy_alias",
 )
 
 _CARRIED = "for _ in range(3):\n    x = net(x).tanh()\n    opt.zero_grad()\n    x.sum().backward()\n    opt.step()\n"
@@ -42,7 +48,8 @@ SG201 = Rule(
             errors=("backward through the graph a second time",),
             is_old_graph=True,
             aid="retain",
-            codemods=(*OLD_GRAPH_CODEMODS, "graphs.reset_total", "graphs.create_graph"),
+            is_stale=True,
+            codemods=(*OLD_GRAPH_CODEMODS, "graphs.create_graph"),
             needs_a_backward=True,
         ),
         Symptom(
@@ -90,6 +97,7 @@ SG202 = Rule(
             is_old_graph=True,
             needs_a_backward=True,
             may_be_harmless=True,
+            is_stale=True,
             raises_as=(OVERWRITTEN,),
         ),
     ),
@@ -99,6 +107,7 @@ FAMILY = Family(
     rules=(SG201, SG202),
     readings={
         "cut": "detach the old value, and keep it as a constant",
+        "constant": "send no gradient through the value at all, not even in the step that computes it",
         "replay": "recompute the old value at the current weights",
         "create-graph": "train through the gradient, with `create_graph=True`",
         "reset": "start the state, total or list afresh at each step",

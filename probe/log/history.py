@@ -70,7 +70,6 @@ class Mark:
     last_visit: Operation | None = None
     freed: Operation | None = None  # the first that would have freed its saved tensors
     outdated: Operation | None = None  # the step that changed a weight behind it
-    cut_at: int | None = None  # the first moment at which it was cut
     # The expressions that named its tensor at a backward: where, their text, and calls that may detach it.
     holders: tuple[tuple[Place, str, list[str]], ...] = ()
 

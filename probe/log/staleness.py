@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from .. import torch_api
@@ -106,28 +105,17 @@ class Staleness:
         return behind
 
     def reused_weights(self) -> int:
-        """Leaves that enter the same kind of operation both before and after their last step."""
-        # Both by the name of the operation.
-        old_uses: defaultdict[str, int] = defaultdict(int)
-        fresh_uses: defaultdict[str, int] = defaultdict(int)
-        direct: dict[Node, int] = {}  # the leaves that a node is, or is a view of
+        """Leaves that the loss uses both as they were before their last step, and as they are now."""
+        old_uses = fresh_uses = 0
+        direct = Masks()  # the leaves that a node is, or is a view of
         for node in self.graph.nodes:
-            if is_leaf(node):
-                direct[node] = self.reach[node]
-                continue
-            operation = self.marks[node].operation
-            leaves = union(direct, self.graph.children[node])
-            if operation.is_view:
+            leaves = self.reach[node] if is_leaf(node) else union(direct, self.graph.children[node])
+            if is_leaf(node) or self.marks[node].operation.is_view:
                 direct[node] = leaves
-                continue
-            direct[node] = 0
-            old_uses[operation.name] |= leaves & self.old[node]
-            fresh_uses[operation.name] |= leaves & ~self.old[node]
-
-        reused = 0
-        for name, leaves in old_uses.items():
-            reused |= leaves & fresh_uses[name]
-        return reused
+            else:
+                old_uses |= leaves & self.old[node]
+                fresh_uses |= leaves & ~self.old[node]
+        return old_uses & fresh_uses
 
 
 def union(masks: dict[Node, int], nodes: Iterable[Node]) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
-from ..places import Frames, resolve
+from ..places import Frames, name_of_line, resolve
 from ..protocol import Fault, Objection, RecordedSite, cure_named
 from ..recording.recorder import Recorder
-from ..vocabulary import Fact, Kind, Role, SiteRole
+from ..vocabulary import COPY, Fact, Kind, Role, SiteRole
 
 MOST_OBJECTIONS = 32  # of one kind and one rival
 
@@ -44,6 +44,7 @@ class FaultLog:
                 facts=facts or {},
             )
             self.record["faults"].append(self.known[kind, key])
+            self.suggest_copy(stacks.get("written", ()))
 
         fault = self.known[kind, key]
         for role, new in (sites or {}).items():
@@ -56,6 +57,10 @@ class FaultLog:
         if cure_named(*intervention) not in known:
             known.append(cure_named(*intervention))
 
+    def suggest_copy(self, write: Frames) -> None:
+        if write:
+            self.suggest(COPY, COPY, name_of_line(write))
+
     def note_effect(self, *intervention: Any) -> None:
         if cure_named(*intervention) not in self.record["effective"]:
             self.record["effective"].append(cure_named(*intervention))
@@ -64,9 +69,9 @@ class FaultLog:
         """Says that another reading is plausible too."""
         self._object("rival", reason, rival, constant=constant)
 
-    def misaccount(self, reason: str, rival: str | None = None, backward: Frames = ()) -> None:
+    def misaccount(self, reason: str, rival: str | None = None) -> None:
         """Says that this reading loses a gradient, counts it twice or gives it to the wrong optimizer."""
-        self._object("accounting", reason, rival, backward)
+        self._object("accounting", reason, rival)
 
     def give_up(self, reason: str) -> None:
         """Says that the probe cannot follow this reading."""
@@ -77,11 +82,9 @@ class FaultLog:
         kind: Literal["rival", "accounting", "unrunnable"],
         reason: str,
         rival: str | None = None,
-        backward: Frames = (),
         constant: str | None = None,
     ) -> None:
-        stack = resolve(backward)
-        objection = Objection(kind=kind, reason=reason, rival=rival, stack=stack, constant=constant)
+        objection = Objection(kind=kind, reason=reason, rival=rival, constant=constant)
         known = self.record["objections"]
         alike = [other for other in known if other["kind"] == kind and other["rival"] == rival]
         if objection not in alike and len(alike) < MOST_OBJECTIONS:

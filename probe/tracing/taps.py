@@ -6,8 +6,8 @@ import builtins
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class Taps(Observer):
         self.aliases = trace.observer(Aliases) if Aliases.needs in self.aids else None
         self.outside_constructors: set[Place] = set()
         self.in_constructors: set[Place] = set()
+        self.statement_listeners: list[Callable[[FrameType, Place], None]] = []  # called before each one runs
 
     def install(self, patches: Patches) -> None:
         patches.replace(builtins, TAP, self.tap)
@@ -47,6 +48,9 @@ class Taps(Observer):
     def reach(self, statement: str, place: Place) -> None:
         self.sleep.reach(statement)
         self.note_ran(place)
+        for listener in self.statement_listeners:
+            with torch_api.unobserved():
+                listener(sys._getframe(1), place)
 
     def note_ran(self, place: Place) -> None:
         if place in self.outside_constructors:

@@ -23,6 +23,7 @@ from ..recording.recorder import Recorder, RunBackward
 from ..recording.state import parameters_of
 from .aliases import Aliases
 from .builders import Builders
+from .copying import Copying
 from .dormant import Dormant
 from .fault_log import FaultLog
 from .loop import LoopEvents
@@ -35,7 +36,7 @@ from .taps import Taps
 from .violation_log import ViolationLog
 
 # The observers that belong to no family. The first may change a call's arguments, so they run before the families'.
-FIRST_OBSERVERS = (Widening, Dormant, Builders, LoopEvents)
+FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, LoopEvents)
 LAST_OBSERVERS = (Aliases, Taps, Lineage, Readouts, Printing, Measurements, Stops, Precision)
 
 # These tell a tensor's shape or type, and compute nothing.

@@ -45,7 +45,7 @@ def test_doubt_is_explained_and_nothing_is_patched(case, runner, tmp_path):
 def test_a_reading_is_offered_and_then_taken(case, runner, tmp_path, capsys):
     offer, patched = repair(runner, tmp_path, case.written)
     assert (patched, offer.verdict.obligation) == (case.written, "no rival")
-    assert f"   --prefer {case.expected} takes this patch" in offer.details, offer.details
+    assert f"   --prefer {case.expected} writes this patch" in offer.details, offer.details
     result, patched = repair(runner, tmp_path, case.written, chosen=case.expected)
     assert (result.status, result.verdict.reference) == ("choice", case.expected)
     assert printed(patched, capsys) == pytest.approx(printed(case.meant, capsys), rel=1e-5), patched

@@ -39,7 +39,6 @@ def observe(tmp_path):
             forks_ranks=False,
             cuda_on_cpu=False,
             aids=["snapshot", "retain"],
-            constants=[],
             intended=[],
             cures=[],
             jitter=False,

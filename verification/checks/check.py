@@ -24,4 +24,4 @@ class Obligation(ABC):
 
 
 def against(trial: Trial, difference: str) -> str:
-    return f"{difference} (against the {trial.reference.name} reference)"
+    return f"{difference} (against {trial.reference.program})"

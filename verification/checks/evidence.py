@@ -80,11 +80,8 @@ def _has_hooked_fault(run: Run) -> bool:
 def _unreached(trial: Trial) -> Iterator[str]:
     old = trial.examination.sources
     new = trial.patched.sources
-    before = set(trial.faulty_runs[0].places)
+    before = trial.faulty_runs[0].places | trial.reference.run.places
     after = trial.observed.run.places | repeated_on_the_way_out(old, new, trial.observed.run.places)
-    # The places in a rewritten reference are not those of the old sources.
-    if not trial.reference.rewrites:
-        before |= trial.reference.run.places
     if not unreached_change(old, new, before, after):
         return
 
@@ -182,12 +179,8 @@ def _excused(run: Run, sources: Sources) -> set[tuple[Excuse, int]]:
 
 def _dormant_terms(trial: Trial) -> list[str]:
     """The places where the program multiplied a term by zero for as far as it was compared."""
-    original, reference = trial.faulty_runs
     unseen_from = trial.agreement.comparison.noisy_from
-    # A rewrite moves lines, and may have a zero of its own.
-    if trial.reference.rewrites and not _dormant(original):
-        return []
-    terms = _dormant(reference)
+    terms = _dormant(trial.reference.run)
     return [place for place, woke in terms.items() if woke is None or woke >= unseen_from]
 
 

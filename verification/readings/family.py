@@ -1,28 +1,27 @@
 """What a family of faults tells the judge: the readings of a program that has one of its faults."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ...probe.protocol import Violation
-from ...source.text import Sources
+from ...probe.vocabulary import Aid
 from ..running.experiments import Experiment
 from .references import Doubt, Reference
 from .remedies import Remedy, remedy_by_cures
 
 
 @dataclass(frozen=True)
-class Rival:
-    """A reading that only a rewritten program can follow."""
+class Alternative:
+    """A reading that changes what the program does, such as which tensor a name stands for, or which calls run."""
 
     name: str
-    variants: Iterable[tuple[str, Sources]]  # the title of each way to write it, and its result
-    doubt: Doubt  # what speaks against it
-    # What it holds against the readings of the unchanged program, once it proves possible.
-    threat: Doubt | None = None
-    threatened: tuple[str, ...] = ()  # their names
-    is_named_in_source: bool = False  # then the threat holds even if no variant runs
-    # Whether a variant is pointless unless gradients flow through it.
-    must_be_differentiated: bool = False
+    interventions: frozenset[str]  # as the run has suggested them; with none, the program does not have this reading
+    doubts: tuple[Doubt, ...] = ()  # what speaks against it
+    replaces: frozenset[Aid] = frozenset()  # the aids for the fault that it removes
+    is_usually_alike: bool = False  # whether it makes no difference to most programs
+
+    def applied_to(self, experiment: Experiment) -> Experiment:
+        return experiment.varied(aids=experiment.setup.aids - self.replaces).intervening(self.interventions)
 
 
 class Readings:
@@ -36,16 +35,15 @@ class Readings:
         """The reading that `base` follows, if it is this family's."""
         return None
 
-    def references(self, base: Experiment, known: list[Reference]) -> list[Reference]:
-        """`known`, with the readings that further aids can follow, and with the doubts that those raise."""
+    def references(self, base: Experiment, known: list[Reference], everything: bool) -> list[Reference]:
+        """`known`, with the readings that further aids can follow. A default sets some aside, unless `everything`."""
         return known
 
     def mixed_references(self, base: Experiment) -> Iterator[Reference]:
         """Those that give each of several faults a reading of its own."""
         yield from ()
 
-    def rivals(self, base: Experiment, known: list[Reference]) -> Iterator[Rival]:
-        """The judge runs each, and decides what it shows."""
+    def alternatives(self, base: Experiment, known: list[Reference], everything: bool) -> Iterator[Alternative]:
         yield from ()
 
     def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:

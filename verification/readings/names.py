@@ -5,7 +5,12 @@ import re
 from ...faults.registry import MEANINGS as FAMILY_MEANINGS
 
 FINITE_DIFFERENCES = "finite-difference"
-MEANINGS = {"original": "the program as it is", **FAMILY_MEANINGS}
+MEANINGS = {"original": "stay as it is", **FAMILY_MEANINGS}
+AS_RUN = {
+    "original": "as it was",
+    "snapshot": "with every saved tensor kept as it was saved",
+    "eager": "without compilation",
+}
 
 
 def kinds(name: str) -> list[str]:
@@ -19,3 +24,8 @@ def is_reading(name: str) -> bool:
 
 def meaning(name: str) -> str:
     return "; elsewhere, ".join(MEANINGS[kind] for kind in kinds(name))
+
+
+def as_run(name: str) -> str:
+    """To follow "your program"."""
+    return AS_RUN.get(name) or f"when it is made to {meaning(name)}"

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from ...probe.protocol import Objection
 from ...source.text import Sources
 from ..comparing.pairs import Scope
+from ..running.blaming import is_our_failure
 from ..running.experiments import Experiment
 from ..running.runs import Run
 from ..verdicts import ObligationName
-from .names import FINITE_DIFFERENCES, kinds
+from .names import FINITE_DIFFERENCES, as_run, kinds
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Doubt:
     reason: str
     rival: str | None = None  # that reading; if it trains the same, the doubt falls
     concerns_output: bool = False  # whether the rival must also print the same
+    is_evidence: bool = True  # False if all that it says is that the other reading exists
+    is_about_the_program: bool = False  # whether it speaks against every reading of the stale values alike
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Flaw:
 
     obligation: ObligationName
     reason: str
+    is_ours: bool = False  # whether safegrad cannot follow it, which does not rule it out
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,9 @@ class Reference:
     experiment: Experiment
     doubts: tuple[Doubt, ...] = ()
     flaw: Flaw | None = None
-    rewrites: tuple[str, ...] = ()  # what was done to the program, where no aid can follow the reading
+    origin: Experiment | None = None  # which shows the faults, where its interventions remove them
+    assumptions: tuple[str, ...] = ()  # the defaults by which other readings were set aside
+    described: str | None = None  # how it runs the program, in the program's own terms
     leeway: Scope = Scope(readouts=True)  # how a patch is compared with it
 
     @property
@@ -64,9 +70,17 @@ class Reference:
         distinct = dict.fromkeys((*self.doubts, *doubts))
         return replace(self, doubts=tuple(distinct))
 
+    def assuming(self, default: str) -> "Reference":
+        return replace(self, assumptions=(*self.assumptions, default))
+
+    @property
+    def program(self) -> str:
+        """What the user reads for it."""
+        return f"your program {self.described or as_run(self.name)}"
+
     def completed(self) -> "Reference":
         experiment = self.experiment.completed()
-        return replace(self, experiment=experiment, flaw=self.flaw or _flaw(experiment.run))
+        return replace(self, experiment=experiment, flaw=self.flaw or flaw_of(experiment.run))
 
 
 def reference_from(name: str, experiment: Experiment) -> Reference:
@@ -74,7 +88,7 @@ def reference_from(name: str, experiment: Experiment) -> Reference:
     experiment = experiment.surviving()
     run = experiment.run
     doubts = tuple(_doubt(each) for each in run.objections if each["kind"] == "rival")
-    return Reference(name, experiment, doubts, _flaw(run))
+    return Reference(name, experiment, doubts, flaw_of(run))
 
 
 def _doubt(objection: Objection) -> Doubt:
@@ -82,12 +96,13 @@ def _doubt(objection: Objection) -> Doubt:
     return Doubt(objection["reason"], rival, concerns_output=rival == "reset")
 
 
-def _flaw(run: Run) -> Flaw | None:
+def flaw_of(run: Run) -> Flaw | None:
     for objection in run.objections:
         if objection["kind"] == "accounting":
             return Flaw("accounting", objection["reason"])
         if objection["kind"] == "unrunnable":
-            return Flaw("evidence", objection["reason"])
+            return Flaw("evidence", objection["reason"], is_ours=True)
     if not run.succeeded:
-        return Flaw("evidence", f"with it, the program {run.problem}")
+        is_ours = run.code is None or run.crashed or is_our_failure(run)
+        return Flaw("evidence", f"with it, the program {run.problem}", is_ours)
     return None

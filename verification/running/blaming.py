@@ -55,7 +55,7 @@ def is_our_failure(run: Run) -> bool:
 
 def _only_observes(setup: Setup, plain: Run) -> bool:
     """Any other run changes the program on purpose, and its failure may speak against that change."""
-    is_changed = setup.cures or setup.constants or setup.jitter or setup.nudge
+    is_changed = setup.cures or setup.jitter or setup.nudge
     return not is_changed and setup.aids <= {"snapshot", *aids_for(plain)}
 
 

@@ -71,6 +71,9 @@ class Experiment:
         setup = replace(self.setup, **changes)
         return replace(self, setup=replace(setup, aids=setup.aids | set(more_aids)))
 
+    def intervening(self, interventions: frozenset[str]) -> "Experiment":
+        return self.varied(cures=self.setup.cures | interventions)
+
     def again(self, *more_aids: Aid, **changes: Any) -> "Experiment":
         """A variation that goes exactly as far."""
         return self.varied(*more_aids, horizon=self.extent, is_tentative=False, **changes)

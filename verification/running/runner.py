@@ -239,7 +239,6 @@ class Runner:
             cuda_on_cpu=program.cuda_on_cpu,
             is_alone=setup.is_alone,
             aids=sorted(setup.aids),
-            constants=sorted(setup.constants),
             intended=sorted(program.intended),
             cures=sorted(setup.cures),
             jitter=setup.jitter,

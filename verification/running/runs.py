@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 from ...faults.registry import SYMPTOMS
-from ...faults.stale_graph.rule import OLD_GRAPHS
 from ...probe.protocol import DEFAULT_STEPS, Failure, Fault, Nudge, Objection, Place, Record, Violation, gradient_size
 from ...probe.vocabulary import NO_CUDA, Aid
 from . import problems
@@ -48,7 +47,6 @@ class Setup:
 
     horizon: Horizon
     aids: frozenset[Aid] = frozenset()
-    constants: frozenset[str] = frozenset()
     cures: frozenset[str] = frozenset()
     is_tentative: bool = False
     window: int = 0
@@ -176,6 +174,14 @@ class Run:
     def objections(self) -> list[Objection]:
         return [objection for record in self.records.values() for objection in record["objections"]]
 
+    def suggested(self, reading: str) -> frozenset[str]:
+        """The interventions by which another run would follow this reading of the faults."""
+        return frozenset(each for record in self.records.values() for each in record["suggested"].get(reading, ()))
+
+    @property
+    def effective(self) -> frozenset[str]:
+        return frozenset(each for record in self.records.values() for each in record["effective"])
+
     @property
     def compiled(self) -> bool:
         return any(record["compiled"] for record in self.records.values())
@@ -263,6 +269,6 @@ def aids_for(run: Run) -> set[Aid]:
     symptom = SYMPTOMS.get(run.failure["kind"]) if run.failure else None
     if symptom and symptom.aid:
         aids.add(symptom.aid)
-    if any(fault["kind"] in OLD_GRAPHS for fault in run.faults):
+    if any(SYMPTOMS[fault["kind"]].is_stale for fault in run.faults):
         aids.add("retain")
     return aids

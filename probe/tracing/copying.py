@@ -1,0 +1,139 @@
+"""The `copy` reading of a write in place: it makes a new tensor, which the tensor's other names do not see.
+
+    masked = frames
+    masked[::2] = 0     # `masked` becomes a copy, and `frames` stays as it was
+
+The new tensor goes by the name through which the write was made. That is the operation's result where the program
+uses it, as in `x += y`. Where a call is made only for its effect, as `mask(masked)` is, it is the caller's name too.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import places, torch_api
+from ..log.history import map_tensors
+from ..observer import BackwardCall, Call, Intervention, Trace
+from ..protocol import Place
+from ..vocabulary import COPY
+from .slots import Slot, is_around, slots_in, statement_at
+
+# What one line may copy between two backward passes. A loop that fills a large buffer would else need its square.
+MOST_ELEMENTS = 2**24
+FEWEST_COPIES = 8
+MOST_UNREAD = 64
+
+
+class Copying(Intervention):
+    names = (COPY,)
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.lines = {line for [line] in self.planned(COPY)}
+        self.copies: Counter[str] = Counter()  # by line, since the last backward
+        self.unread: dict[int, tuple[torch.Tensor, str]] = {}  # by address: a new tensor, and the line that made it
+
+    def on_call(self, call: Call) -> None:
+        targets = call.targets()
+        self._note_reads(call, targets)
+        if not targets or not _can_copy(targets[0]):
+            return
+        line = places.name_of_line(call.operation.frames)
+        if line in self.lines:
+            self._write_to_a_copy(call, targets[0], line)
+
+    def _note_reads(self, call: Call, targets: list[torch.Tensor]) -> None:
+        """A write that nothing reads would be lost, and so cannot have been meant for a copy."""
+        for tensor in call.inputs:
+            address = torch_api.address(tensor)
+            if address in self.unread and not any(tensor is target for target in targets):
+                self.faults.note_effect(COPY, self.unread.pop(address)[1])
+
+    def _write_to_a_copy(self, call: Call, target: torch.Tensor, line: str) -> None:
+        self.keep_awake()
+        names = _names_of_the_write(call, torch_api.address(target))
+        root = torch_api.base_of(names[-1].value) if names else target
+        self.copies[line] += 1
+        is_too_much = self.copies[line] > max(FEWEST_COPIES, MOST_ELEMENTS / max(root.numel(), 1))
+        if is_too_much or any(map(_is_registered, names)):
+            return
+
+        try:
+            with torch.enable_grad():
+                copy, in_copy = _copied(root)
+                for name in names:
+                    name.assign(in_copy(name.value))
+                new_target = in_copy(target)
+        except (RuntimeError, TypeError, AttributeError) as error:
+            at = places.describe(call.operation.frames)
+            self.faults.give_up(f"safegrad cannot give the write at {at} a copy: {error}")
+            return
+        arguments = map_tensors(lambda tensor: new_target if tensor is target else tensor, (call.args, call.kwargs))
+        call.set_arguments(*arguments)
+        self._await_read(target, copy, line)
+
+    def _await_read(self, target: torch.Tensor, copy: torch.Tensor, line: str) -> None:
+        self.history.renew(torch_api.address(copy))
+        self.unread[torch_api.address(copy)] = (copy.detach(), line)
+        # An earlier write, on another line, is read through this one.
+        _, earlier = self.unread.pop(torch_api.address(target), (None, line))
+        if earlier != line:
+            self.faults.note_effect(COPY, earlier)
+        if len(self.unread) > MOST_UNREAD:
+            del self.unread[next(iter(self.unread))]
+
+    def after_backward(self, backward: BackwardCall) -> None:
+        self.copies.clear()
+
+
+def _names_of_the_write(call: Call, address: int) -> list[Slot]:
+    """In each running statement that is there only for its effect, the first name for this memory."""
+    names = []
+    for depth, (frame, place) in enumerate(zip(places.user_frames(), places.resolve(call.operation.frames))):
+        statement = statement_at(frame.f_code.co_filename, place)
+        assigns_items = depth == 0 and call.operation.name == "__setitem__"
+        if statement is None or not (assigns_items or _drops_the_result(statement, place)):
+            if depth:
+                break
+            continue
+        tensors = (slot for slot in slots_in(frame, statement) if issubclass(type(slot.value), torch.Tensor))
+        names += [slot for slot in tensors if torch_api.address(slot.value) == address][:1]
+    return names
+
+
+def _drops_the_result(statement: ast.stmt, running: Place) -> bool:
+    """True of `mask(x)` and of both calls in `x.mul_(2).add_(1)`. In `maps.append(norm(x))`, that of `norm` is used."""
+    if not isinstance(statement, ast.Expr):
+        return False
+    _, line, column, *_ = running
+    calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    return not any(is_around(argument, line, column) for call in calls for argument in (*call.args, *call.keywords))
+
+
+def _can_copy(target: torch.Tensor) -> bool:
+    return bool(torch_api.address(target)) and torch_api.is_plain(target) and not torch_api.in_transform()
+
+
+def _is_registered(slot: Slot) -> bool:
+    """A module's parameter cannot be replaced by what is computed from it."""
+    return issubclass(type(slot.owner), torch.nn.Module) and issubclass(type(slot.value), torch.nn.Parameter)
+
+
+def _copied(root: torch.Tensor) -> tuple[torch.Tensor, Callable[[Any], torch.Tensor]]:
+    """A copy with the same strides, and a function from each view of the original to the same view of the copy."""
+    overlaps = any(stride == 0 and size > 1 for stride, size in zip(root.stride(), root.shape))
+    copy = root.clone() if overlaps else root.new_empty_strided(root.shape, root.stride()).copy_(root)
+
+    def in_copy(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor is root:
+            return copy
+        # What `.data` or `detach` gives shares the memory, and not the graph.
+        whole = copy if torch_api.base_of(tensor) is root else copy.data
+        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - root.storage_offset())
+
+    return copy, in_copy
