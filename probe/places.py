@@ -165,6 +165,11 @@ def key(frames: Frames) -> str:
     return "\n".join(_text(code, line) for code, _, line in frames)
 
 
+def exact_key(frames: Frames) -> str:
+    """Tells two calls with the same text apart, as `key` does not. It holds for this version of the program alone."""
+    return " ".join(f"{os.path.basename(path)}:{line}:{column}" for path, line, column, *_ in resolve(frames))
+
+
 def line_text(frames: Frames) -> str:
     """The innermost line that is the project's own, or nothing."""
     return key(in_project(frames))

@@ -88,6 +88,9 @@ class Screen:
 
     def unsound_part(self, sources: Sources) -> Assessment | None:
         """With the reference's aids for the faults that it leaves, a sound part of a patch changes no gradient."""
+        if self.reference.origin:
+            # Its interventions name places in the unpatched program.
+            return None
         aided = self.reference.experiment.of(sources).varied(horizon=self.horizon, is_tentative=False)
         if not aided.run.succeeded:
             return self._refuted(f"the patched program {aided.run.problem}", [])
@@ -120,7 +123,7 @@ class Screen:
         # What compiled code makes of a spent graph shows only with the reference's aids.
         if has_reached and not first.run.compiled:
             return first.run
-        return self._showing_faults(self.reference.experiment.again().of(first.sources)).run
+        return self._showing_faults(self.faulty.again().of(first.sources)).run
 
     def _difference(self, experiment: Experiment) -> str | None:
         if self.reference.is_by_slope:

@@ -99,7 +99,7 @@ class Exits(Observer):
         stacks: dict[Role, places.Frames] = {"switched": self.switched_off.mode.left_off_at, "read": frames}
         self.faults.add(NO_GRAPH, frames[:1], stacks, found)
         for reading in (SKIP, ZERO):
-            self.faults.suggest(reading, reading, places.key(frames))
+            self.faults.suggest(reading, reading, places.exact_key(frames))
 
         loss, *others = backward.args
         return backward.function(loss.detach().requires_grad_(), *others, **backward.kwargs)

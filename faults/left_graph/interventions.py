@@ -34,7 +34,7 @@ class ConstantLosses(Intervention):
     def intercept(self, call: Call) -> Callable[[Call], Any] | None:
         if call.operation.name != "backward" or getattr(call.args[0], "requires_grad", True):
             return None
-        key = [places.key(call.operation.frames)]
+        key = [places.exact_key(call.operation.frames)]
         if key in self.planned(SKIP):
             return self._skip
         return self._zero if key in self.planned(ZERO) else None

@@ -54,10 +54,10 @@ class Accounting:
         self.faults.misaccount(reason, "once")
         self.miscounted["repeated", earlier] = None
         if earlier is later:
-            self.faults.suggest("last-backward", DEFER, places.key(earlier))
+            self.faults.suggest("last-backward", DEFER, places.exact_key(earlier))
         else:
-            self.faults.suggest("last-backward", DROP, places.key(earlier))
-            self.faults.suggest("first-backward", DROP, places.key(later))
+            self.faults.suggest("last-backward", DROP, places.exact_key(earlier))
+            self.faults.suggest("first-backward", DROP, places.exact_key(later))
 
     def _check_for_leak(self, leaf: torch.Tensor, summed: list[Contribution], step: Operation) -> None:
         foreign = [each for each in summed if each.first_step is not step]
@@ -67,7 +67,7 @@ class Accounting:
         reason = f"the backward at {places.describe(frames)} belongs to another optimizer, yet its gradient leaks into"
         self.faults.misaccount(f"{reason} `{self.recorder.name(leaf)}`", "restrict")
         self.miscounted["leaking", frames] = None
-        self.faults.suggest("restrict", RESTRICT, places.key(frames), foreign[0].optimizer)
+        self.faults.suggest("restrict", RESTRICT, places.exact_key(frames), foreign[0].optimizer)
 
     def _check_for_inspection(self, summed: list[Contribution]) -> None:
         inspected = [each.backward for each in summed if each.is_inspected]
@@ -89,7 +89,7 @@ class Accounting:
     def _check_for_two_steps(self, summed: list[Contribution], step: Operation, last: Operation) -> None:
         """One optimizer has stepped, from another line, between a forward and its backward."""
         if any(each.first_step is step and last in each.outdated_by for each in summed):
-            self.faults.suggest("sum", ONE_STEP, places.key(last.frames))
+            self.faults.suggest("sum", ONE_STEP, places.exact_key(last.frames))
 
     def finish(self) -> None:
         for contribution in self.ledger.contributions:

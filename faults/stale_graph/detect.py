@@ -229,7 +229,7 @@ class Backwards(Observer):
 
     def _suggest_for_state(self, fault: Fault, made: Operation, backward: Operation) -> None:
         for path, line, *_ in (*(site["place"] for site in fault["sites"]["reads"]), *fault["stacks"].get("used", ())):
-            self.faults.suggest("reset", RESET, places.key(backward.frames), line_of(path, line).strip())
+            self.faults.suggest("reset", RESET, places.exact_key(backward.frames), line_of(path, line).strip())
         # A constant may have become state only through a write in place.
         if is_in_place(made.name):
             self.faults.suggest_copy(made.frames)

@@ -1,6 +1,6 @@
 """The readings of an old graph that change what the program does, and not only where its gradients flow.
 
-Each names a call by `places.key`.
+Each names a call by `places.exact_key`.
 """
 
 from __future__ import annotations
@@ -95,7 +95,7 @@ class Resetting(Intervention):
             self.lists[id(companion)] = (companion, start)
 
     def after_backward(self, backward: BackwardCall) -> None:
-        if places.key(places.here()) in self.backwards:
+        if places.exact_key(places.here()) in self.backwards:
             self.ended_at = tick()
             self.grown = [(each, start, len(each)) for each, start in self.lists.values()]
             self.lists = {}
@@ -123,7 +123,7 @@ class Restricting(Intervention):
         if call.operation.name != "backward":
             return
         for key, number in self.planned(RESTRICT):
-            if key == places.key(call.operation.frames) and number is not None:
+            if key == places.exact_key(call.operation.frames) and number is not None:
                 weights = parameters_of(self.trace.recorder.optimizer(number))
                 inputs = [weight for weight in weights if weight.requires_grad]
                 call.set_arguments(call.args, {**call.kwargs, "inputs": inputs})
@@ -148,7 +148,7 @@ class Dropping(Intervention):
     def intercept(self, call: Call) -> Callable[[Call], Any] | None:
         if call.operation.name != "backward":
             return None
-        key = [places.key(call.operation.frames)]
+        key = [places.exact_key(call.operation.frames)]
         if key in self.planned(DEFER):
             return self._defer
         return self._drop if key in self.planned(DROP) else None
@@ -184,7 +184,7 @@ class OneStep(Intervention):
         around_steps(patches, self._step)
 
     def _step(self, optimizer: Any, step: Callable[[], Any]) -> Any:
-        if [places.key(places.here())] not in self.planned(ONE_STEP):
+        if [places.exact_key(places.here())] not in self.planned(ONE_STEP):
             return step()
         self.note_effect(ONE_STEP)
         with torch_api.unobserved():
