@@ -10,13 +10,13 @@ from ..source.text import Sources
 from ..verification.judge import Judge
 from ..verification.readings.gathering import trains_the_same
 from ..verification.readings.references import Reference
+from ..verification.running.runs import Run
 from ..verification.trial import Trial
 from ..verification.verdicts import ObligationName, Verdict
 from . import log
 from .attempts import Attempts
 from .examine import findings_of
 from .explanation import joined_titles, reading_lines
-from .notes import later_notes
 from .offers import Offer, as_question, offer_of
 from .report import Result
 from .review import Decider, Reviewer, reviewed
@@ -50,6 +50,7 @@ class Repair:
         self.refusals: list[Refusal] = []
         self.unverified: list[Offer] = []
         self.has_searched = False
+        self.observed: Run | None = None  # the program with the patch that was taken
 
     def result(self) -> Result:
         chosen = self.judge.chosen_references()
@@ -63,10 +64,10 @@ class Repair:
         offers = self._offers(_sound(references))
         if not offers:
             # These cost further runs, so they are made only when no other reading gives a patch.
-            further = self.examination.further_references
-            log.readings(further)
-            references += further
-            offers = self._offers(_sound(further))
+            mixed = self.examination.mixed_references
+            log.readings(mixed)
+            references += mixed
+            offers = self._offers(_sound(mixed))
 
         accepted = [offer for offer in offers if offer.result.status in ("verified", "choice")]
         # A patch for a sound reading can still raise a question of its own, as by removing a `detach`.
@@ -102,19 +103,13 @@ class Repair:
             patch = search.run(self.start)
             self.has_searched = True
             if patch and not self._refused_for_harm(patch):
-                offer = offer_of(self.found, self.start, patch, reference, self._notes(patch, search.reference))
+                offer = offer_of(self.found, self.start, patch, reference)
                 if patch.is_complete:
                     offers.append(offer)
                 else:
                     self.unverified.append(offer)
             self.refusals += search.refusals
         return offers
-
-    def _notes(self, patch: Patch, reference: Reference) -> list[str]:
-        if not patch.verdict.is_accepted:
-            return []
-        observed = Trial(self.examination, reference, self.judge.patched(patch.sources)).observed
-        return later_notes(self.examination.survey, observed.run, patch.sources, self.settings)
 
     def _refused_for_harm(self, patch: Patch) -> bool:
         harm = self.harm(patch.sources)
@@ -128,6 +123,9 @@ class Repair:
 
     def _taken(self, offer: Offer) -> Result:
         """The offer, or what the reviewer makes of it."""
+        if offer.result.status in ("verified", "choice"):
+            patched = self.judge.patched(offer.result.after)
+            self.observed = Trial(self.examination, offer.reference.completed(), patched).observed.run
         if self.reviewer is None or not offer.stages:
             return offer.result
 
@@ -162,7 +160,7 @@ class Repair:
         return Result("not fixed", summary, tuple(self.found), tuple(details), verdict=verdict)
 
     def _needs_no_choice(self, reference: Reference) -> bool:
-        return reference.is_sound or reference.name == self.judge.chosen
+        return reference.is_sound or self.judge.is_chosen(reference)
 
     def _why_not(self, references: list[Reference], questions: list[Offer]) -> tuple[str, ObligationName | None]:
         if questions:

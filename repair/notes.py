@@ -1,4 +1,4 @@
-"""Words the violations that stay: those that may be decisions, and those that a later `fix` has to take up."""
+"""Words the violations that stay: those that may be decisions, and those that change no gradient in this run."""
 
 from collections.abc import Iterable, Iterator
 
@@ -39,6 +39,6 @@ def _note(violation: Violation, sources: Sources, settings: Settings) -> Iterato
 
 def _advice(violation: Violation) -> str:
     if violation["certainty"] == "proven":
-        return violation["doubt"] or "run `safegrad fix` again for that"
+        return violation["doubt"] or "it is not patched"
     reading = SYMPTOMS[violation["kind"]].reading
     return f"{violation['doubt']}. If not, `safegrad fix --prefer {reading}` patches it"

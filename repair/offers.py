@@ -22,7 +22,7 @@ class Offer:
     stages: tuple[Stage, ...]
 
 
-def offer_of(found: list[Finding], start: Sources, patch: Patch, reference: Reference, notes: list[str]) -> Offer:
+def offer_of(found: list[Finding], start: Sources, patch: Patch, reference: Reference) -> Offer:
     """Matches each fix with its finding."""
     found = list(found)
     titles: dict[int, str] = {}
@@ -62,7 +62,7 @@ def offer_of(found: list[Finding], start: Sources, patch: Patch, reference: Refe
         rewrites=tuple(rewrites),
     )
     if verdict.is_accepted:
-        result = replace(result, details=(*details, *sibling_notes(result, reference), *notes))
+        result = replace(result, details=(*details, *sibling_notes(result, reference)))
     return Offer(result, reference, tuple(stages))
 
 

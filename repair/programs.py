@@ -10,11 +10,11 @@ from ..verification.running.runner import Runner
 from ..verification.running.runs import Program
 from ..verification.verdicts import Verdict
 from .all_clear import without_fault
-from .choice import Repair
-from .examine import examine_further, examined_judges, findings_of
+from .examine import examined_judges, findings_of
 from .notes import notes
 from .report import Result
 from .review import Reviewer
+from .rounds import Rounds
 from .selection import selected
 from .settings import Progress, Settings
 
@@ -49,16 +49,10 @@ def repair_programs(
             continue
 
         judge.others = list(settled)
-        result = None
-        while result is None:
-            try:
-                result = Repair(judge, patched, settings, progress, harm, reviewer).result()
-            except TooShort as later:
-                judge.examination = examine_further(judge.examination, later.iteration)
-
+        result, last_judge = Rounds(settings, progress, harm, reviewer).repair(judge, patched)
         patched = result.after or patched
-        if result.status in ("verified", "choice"):
-            settled.append(judge)
+        if result.verdict and result.verdict.is_accepted:
+            settled.append(last_judge)
         outcomes.append((judge, result))
     return outcomes
 

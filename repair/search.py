@@ -131,7 +131,9 @@ class Search:
         proposal, found = self._assess(patch, proposal)
         if found.differs and patch.fixes:
             self.wrong_edits.add(edit)
-        fixes = [replace(fix, finding=self._in_original(fix.finding, patch.sources)) for fix in proposal.fixes]
+        fixes = [
+            replace(fix, finding=finding_before(fix.finding, self.original, patch.sources)) for fix in proposal.fixes
+        ]
         trial = Patch(proposal.sources, found.verdict, found.remaining, (*patch.fixes, *fixes), len(fixes))
         log.outcome(title, trial.verdict)
 
@@ -212,13 +214,6 @@ class Search:
             lines.append((span.path, span.line))
         return finding.kind, tuple(lines)
 
-    def _in_original(self, finding: Finding, sources: Sources) -> Finding:
-        def moved(span: Span) -> Span:
-            return span_before(span, self.original, sources)
-
-        stacks = {role: tuple(map(moved, stack)) for role, stack in finding.stacks.items()}
-        return replace(finding, span=moved(finding.span), stacks=stacks)
-
     def _minimised(self, patch: Patch, start: Sources) -> Patch:
         """Takes back each change that a later one has made needless."""
         for change in maybe_needless(start, patch.fixes, patch.last_fixes, patch.sources):
@@ -238,6 +233,16 @@ class Search:
             if shorter.is_complete and (patch is self.leaking or not self._turns_into_leak(shorter)):
                 return self._minimised(shorter, start)
         return patch
+
+
+def finding_before(finding: Finding, original: Sources, patched: Sources) -> Finding:
+    """With its places in the program as it was without the patch."""
+
+    def moved(span: Span) -> Span:
+        return span_before(span, original, patched)
+
+    stacks = {role: tuple(map(moved, stack)) for role, stack in finding.stacks.items()}
+    return replace(finding, span=moved(finding.span), stacks=stacks)
 
 
 def _credited(proposal: Proposal, findings: list[Finding]) -> Iterator[Proposal]:

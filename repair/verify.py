@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from ..source.changes import DiskState, refuse_changed
@@ -203,10 +204,7 @@ def _rival_lines(examination: Examination, verdict: Verdict) -> Iterator[str]:
 
 
 def _reference_of(verdict: Verdict, examination: Examination) -> Reference:
-    known = list(examination.references)
-    # The others cost further runs.
-    if all(reference.name != verdict.reference for reference in known):
-        log.readings(examination.further_references)
-        known += examination.further_references
-    named = (reference for reference in known if reference.name == verdict.reference)
-    return next(named, examination.references[0])
+    """Any other goes as far as the first plausible one."""
+    named = (reference for reference in examination.references if reference.name == verdict.reference)
+    plausible = (reference for reference in examination.references if reference.flaw is None)
+    return next(chain(named, plausible, examination.references))

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import textwrap
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,11 @@ def repairs():
     return [case for name in REPAIRED for case in cases(name)]
 
 
+def questions():
+    """The programs that are repaired once the user has chosen a reading."""
+    return [case for path in sorted(ROOT.glob("tests/cases/**/chosen.txt")) for case in cases(path)]
+
+
 def look_alikes():
     return [case for path in sorted(ROOT.glob("tests/cases/*/look-alikes.txt")) for case in cases(path)]
 
@@ -112,13 +118,20 @@ def repair(runner, folder, text, **settings):
     return result, (result.after or sources)[folder / "main.py"].text
 
 
+def judge_for(runner, folder, text, chosen=None):
+    sources, _ = load([write(folder, {"main.py": text})])
+    program = Program(("python", "main.py"), folder)
+    return Judge(examine(runner, program, sources, settings=Settings(chosen=chosen)), chosen)
+
+
+def verdict_on(judge, patched):
+    [path] = judge.examination.sources
+    return judge.verdict({path: SourceFile(path, patched)})
+
+
 def judge_of(runner, folder, text, chosen=None):
     """A function from a patched text to its verdict."""
-    sources, _ = load([write(folder, {"main.py": text})])
-    judge = Judge(
-        examine(runner, Program(("python", "main.py"), folder), sources, settings=Settings(chosen=chosen)), chosen
-    )
-    return lambda patched: judge.verdict({folder / "main.py": SourceFile(folder / "main.py", patched)})
+    return partial(verdict_on, judge_for(runner, folder, text, chosen))
 
 
 def numbers(output):

@@ -32,6 +32,15 @@ def averaged(tensor):
 
 
 """
+PRODUCTS = """\
+def mean_product(first, second):
+    if not (torch.is_tensor(first) and torch.is_tensor(second) and first.dtype == second.dtype):
+        return (first * second).mean()
+    first, second = torch.broadcast_tensors(first, second)
+    return torch.dot(first.flatten(), second.flatten()) / first.numel()
+
+
+"""
 OPERATORS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult}
 MOST_SECONDS = 5  # a mutant may loop for ever
 
@@ -49,11 +58,111 @@ def _methods(spellings):
     return lambda body: ast.unparse(Respelling().visit(ast.parse(body))) + "\n"
 
 
+def _transforming(change):
+    """`change` edits a tree in place."""
+
+    def respell(body):
+        tree = ast.parse(body)
+        change(tree)
+        return ast.unparse(ast.fix_missing_locations(tree)) + "\n"
+
+    return respell
+
+
+def _replace_expressions(tree, replacement):
+    """`replacement` gives the text for a node, or None."""
+
+    class Replacing(ast.NodeTransformer):
+        def visit(self, node):
+            self.generic_visit(node)
+            text = replacement(node)
+            return node if text is None else ast.parse(text, mode="eval").body
+
+    Replacing().visit(tree)
+
+
+def _blocks(tree):
+    return [(owner, owner.body) for owner in ast.walk(tree) if isinstance(getattr(owner, "body", None), list)]
+
+
+@_transforming
+def _annotations(tree):
+    declared = {name for node in ast.walk(tree) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    for owner, block in _blocks(tree):
+        for index, statement in enumerate(block if not isinstance(owner, ast.ClassDef) else ()):
+            match statement:
+                case ast.Assign(targets=[ast.Name() | ast.Attribute() as target]):
+                    if ast.unparse(target) not in declared:
+                        is_simple = int(isinstance(target, ast.Name))
+                        block[index] = ast.AnnAssign(target, ast.Name("object"), statement.value, is_simple)
+
+
+@_transforming
+def _early_exits(tree):
+    """A last `if` becomes an early `return` or `continue`."""
+    for owner, block in _blocks(tree):
+        last = block[-1]
+        if isinstance(owner, ast.FunctionDef | ast.For) and isinstance(last, ast.If) and not last.orelse:
+            leaving = ast.Continue() if isinstance(owner, ast.For) else ast.Return()
+            block[-1:] = [ast.If(ast.UnaryOp(ast.Not(), last.test), [leaving], []), *last.body]
+
+
+@_transforming
+def _moves_to_a_device(tree):
+    def moved(node):
+        is_new = isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("torch.randn", "mlp", ".tanh"))
+        return f"{ast.unparse(node)}.to('cpu')" if is_new else None
+
+    _replace_expressions(tree, moved)
+
+
+@_transforming
+def _dot_products(tree):
+    def as_dot(node):
+        match node:
+            case ast.Call(
+                func=ast.Attribute(value=ast.BinOp(left, ast.Mult(), right), attr="mean"), args=[], keywords=[]
+            ):
+                return f"mean_product({ast.unparse(left)}, {ast.unparse(right)})"
+        return None
+
+    _replace_expressions(tree, as_dot)
+
+
+@_transforming
+def _containers(tree):
+    """The variables of the top level move into a dict."""
+    scopes = ast.FunctionDef | ast.Lambda | ast.ClassDef | ast.comprehension | ast.NamedExpr
+    inner = [node for scope in ast.walk(tree) if isinstance(scope, scopes) for node in ast.walk(scope)]
+    taken = {node.id for node in inner if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    taken |= {node.arg for node in inner if isinstance(node, ast.arg)}
+    taken |= {name for node in inner if isinstance(node, ast.Global) for name in node.names}
+    stored = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    kept = stored - taken
+    _replace_expressions(tree, lambda node: f"kept[{node.id!r}]" if getattr(node, "id", None) in kept else None)
+    tree.body.insert(0, ast.parse("kept = {}").body[0])
+
+
+def _inside(header, indent, call):
+    def respell(body):
+        # A name that a function declares global has to stay one.
+        return body if "global " in body else f"{header}\n{textwrap.indent(body, indent)}\n\n{call}\n"
+
+    return respell
+
+
+# They are applied in this order.
 RESPELLINGS = {
+    "other products": lambda body: PRODUCTS + _dot_products(body),
     "other methods": _methods({"square": "({}).pow(2)", "mean": "({}).flatten().mean(0)"}),
     "functions": _methods({name: f"torch.{name}({{}})" for name in ("square", "mean", "tanh", "exp", "sigmoid")}),
     "helpers": lambda body: HELPERS + _methods({"square": "squared({})", "mean": "averaged({})"})(body),
-    "a main function": lambda body: f"def main():\n{textwrap.indent(body, '    ')}\n\nmain()\n",
+    "a device": _moves_to_a_device,
+    "early exits": _early_exits,
+    "containers": _containers,
+    "annotations": _annotations,
+    "a main function": _inside("def main():", "    ", "main()"),
+    "a method": _inside("class Job:\n    def run(self):", "        ", "Job().run()"),
     "an earlier phase": lambda body: PRETRAINING + body,
 }
 

@@ -1,6 +1,6 @@
 """Runs the unpatched program, as it is and past its faults, to learn what is wrong and what it may have meant."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,9 +10,9 @@ from ..probe.vocabulary import NO_CUDA, OTHER
 from ..source.text import Sources
 from .comparing.agreement import departure
 from .readings.family import Families
-from .readings.gathering import further_references, references_of
+from .readings.gathering import mixed_references, references_of, set_aside
 from .readings.references import Flaw, Reference
-from .readings.survey import Survey, Wishes, survey
+from .readings.survey import STILL_FAULTY, Survey, Wishes, survey
 from .running.excuses import unrelated_failures
 from .running.experiments import Experiment
 from .running.runner import Runner
@@ -68,12 +68,36 @@ class Examination:
         aided = self.aided.unobserved if self.aided and self.aided.succeeded else []
         return list(dict.fromkeys([*self.plain.unobserved, *aided]))
 
+    @property
+    def _has_other_readings(self) -> bool:
+        is_carried_past_a_fault = not self.is_clean and not self.survey.violations
+        return is_carried_past_a_fault and self.base is not None and self.base.run.succeeded
+
+    @cached_property
+    def mixed_references(self) -> tuple[Reference, ...]:
+        if self.base is None or not self._has_other_readings:
+            return ()
+        return mixed_references(self.base, self.references, self.oracles())
+
     @cached_property
     def further_references(self) -> tuple[Reference, ...]:
-        """Those that a default sets aside, and the mixed ones."""
-        if self.base is None or self.is_clean or self.survey.violations or not self.base.run.succeeded:
+        """The mixed ones, and those that a default sets aside."""
+        if self.base is None or not self._has_other_readings:
             return ()
-        return further_references(self.base, self.references, self.oracles())
+        return (*self.mixed_references, *set_aside(self.base, self.references, self.oracles()))
+
+    def with_violations_cured(self, references: Iterable[Reference]) -> list[Reference]:
+        """For a patch that also mends the silent faults behind a crash."""
+        if self.is_clean or self.survey.violations:
+            return []
+        combined = []
+        for reference in (each.completed() for each in references if each.flaw is None and not each.is_by_slope):
+            found = survey(reference.experiment, self.oracles, self.wishes)
+            for cured in (found.reference, *found.others):
+                if cured and cured.run.succeeded and cured.flaw in (None, STILL_FAULTY):
+                    whole = replace(cured, name=f"{reference.name},{cured.name}", flaw=None)
+                    combined.append(replace(whole, assumptions=reference.assumptions).doubted(*reference.doubts))
+        return combined
 
     def surveyed(self) -> "Examination":
         """Goes on past a silent difference, to the faults that the snapshot shares."""

@@ -10,7 +10,7 @@ from ..source.text import Sources
 from .checks import OBLIGATIONS
 from .comparing.compare import compare
 from .examination import Examination
-from .readings.names import meaning
+from .readings.names import AS_IT_IS, meaning
 from .readings.references import Reference
 from .readings.slopes import Check, Unmeasurable
 from .running.blaming import is_our_failure
@@ -50,21 +50,34 @@ class Judge:
         if self.chosen is None:
             return []
         found = self._named(self.examination.references)
-        return found or self._named(self.examination.further_references)
+        if any(reference.name == self.chosen for reference in found) or self.chosen == AS_IT_IS:
+            return found
+        return self._named((*self.examination.references, *self.examination.further_references))
 
     def _named(self, references: Iterable[Reference]) -> list[Reference]:
-        return [each for each in references if each.name == self.chosen and each.flaw is None]
+        fitting = [each for each in references if each.flaw is None and self.is_chosen(each)]
+        longest = max((each.name for each in fitting), key=len, default=None)
+        return [each for each in fitting if each.name == longest]
+
+    def is_chosen(self, reference: Reference) -> bool:
+        """A choice such as "cut,train" may hold the answers for several faults, one behind the other."""
+        return self.chosen is not None and f",{reference.name}," in f",{self.chosen},"
 
     def verdict(self, sources: Sources) -> Verdict:
         """The best that any reference gives."""
         chosen = self.chosen_references()
         if chosen:
-            return min((self.against(sources, reference) for reference in chosen), key=_rank)
+            verdict = min((self.against(sources, reference) for reference in chosen), key=_rank)
+            if verdict.is_accepted:
+                return verdict
+            whole = self._against_each(sources, self.examination.with_violations_cured(chosen))
+            return min((verdict, *(each for _, each in whole)), key=_rank)
 
         tried = self._against_each(sources, self.examination.references)
         is_accepted = any(verdict.is_accepted for _, verdict in tried)
         if not is_accepted and self.patched(sources).run.succeeded:
-            tried += self._against_each(sources, self.examination.further_references)
+            whole = self.examination.with_violations_cured(self.examination.references)
+            tried += self._against_each(sources, (*whole, *self.examination.further_references))
         if not tried:
             return self._without_reference(sources)
 
@@ -137,10 +150,10 @@ class Judge:
                 return verdict("refuted", reason=reason, obligation=obligation.name)
         for obligation in OBLIGATIONS:
             for reason in obligation.doubts(trial):
-                if obligation.name == "no rival" and reference.name == self.chosen:
+                if obligation.name == "no rival" and self.is_chosen(reference):
                     return verdict("choice", reason=_summary(trial))
                 return verdict("unverified", reason=reason, obligation=obligation.name)
-        assumptions = () if reference.name == self.chosen else reference.assumptions
+        assumptions = () if self.is_chosen(reference) else reference.assumptions
         return verdict("verified", reason=_summary(trial), assumptions=assumptions)
 
     def _elsewhere(self, sources: Sources) -> tuple[list[Run], list[Run]]:

@@ -33,7 +33,7 @@ def lacking(gradients, is_stopped=False):
 def test_the_verdict_names_the_obligation(case, runner, tmp_path):
     verdict = judge_of(runner, tmp_path, case.written)(case.meant)
     assert f"{verdict.status}, {verdict.obligation}" == case.expected, verdict.reason
-    assert str(verdict).endswith(f"[not met: {verdict.obligation}]") != verdict.is_accepted
+    assert (verdict.obligation is None) == verdict.is_accepted
 
 
 @pytest.mark.parametrize("obligation", OBLIGATIONS, ids=lambda obligation: obligation.name)

@@ -1,29 +1,57 @@
-"""A verdict follows from what a program does: respelling it changes nothing, and changing its numbers is noticed."""
+"""A verdict follows from what a program does: neither its spelling nor the codemods at hand change it.
+
+`make test` takes a sample of the cases, and `make outcomes` the rest.
+"""
 
 import random
+from dataclasses import replace
 from itertools import islice
 
 import pytest
-from harness import cases, eager_repairs, judge_of, repair
+from harness import cases, eager_repairs, judge_for, judge_of, questions, verdict_on
 from rewriting import RESPELLINGS, outcome, respelled, wrong_patches
 
-RESPELLED = [
-    *random.Random(0).sample(eager_repairs(), 10),
-    *random.Random(0).sample(cases("chosen.txt"), 6),
-    *random.Random(0).sample(cases("judged.txt"), 6),
-]
+from safegrad.faults.registry import SYMPTOMS
+from safegrad.repair.choice import Repair
+from safegrad.repair.examine import findings_of
+from safegrad.repair.settings import Settings
+
+
+def with_sample(size, every):
+    sample = {case.id for case in random.Random(0).sample(every, size)}
+    marks = (() if case.id in sample else pytest.mark.outcomes for case in every)
+    return [pytest.param(*case.values, id=case.id, marks=mark) for case, mark in zip(every, marks, strict=True)]
+
+
+RESPELLED = [*with_sample(8, eager_repairs()), *with_sample(10, questions()), *with_sample(4, cases("judged.txt"))]
 
 
 @pytest.mark.parametrize("case", RESPELLED)
-def test_a_neutral_respelling_keeps_the_verdict(case, runner, tmp_path):
+def test_a_neutral_respelling_keeps_the_verdict_and_the_question(case, runner, tmp_path):
     def verdicts(names):
-        written, meant = (respelled(text, names) for text in (case.written, case.meant))
-        verdict = judge_of(runner, tmp_path, written)(meant)
-        return verdict.status, verdict.obligation, repair(runner, tmp_path, written)[0].status
+        judge = judge_for(runner, tmp_path, respelled(case.written, names))
+        verdict = verdict_on(judge, respelled(case.meant, names))
+        readings = {each.name: each.is_sound for each in judge.examination.references if each.flaw is None}
+        return verdict.status, verdict.obligation, readings
 
-    names = random.Random(case.name).sample(sorted(RESPELLINGS), 3)
+    names = random.Random(case.name).sample(sorted(RESPELLINGS), 6)
     assert outcome(respelled(case.meant, names)) == pytest.approx(outcome(case.meant), rel=1e-4), names
     assert verdicts(names) == verdicts(()), names
+
+
+@pytest.mark.parametrize("case", with_sample(4, questions()))
+def test_a_question_stays_one_without_any_one_codemod(case, runner, tmp_path, monkeypatch):
+    judge = judge_for(runner, tmp_path, case.written)
+    kinds = {finding.kind for finding in findings_of(judge.examination)}
+    codemods = {name for kind in kinds for name in SYMPTOMS[kind].codemods}
+    assert codemods
+    for removed in sorted(codemods):
+        with monkeypatch.context() as patches:
+            for kind, symptom in SYMPTOMS.items():
+                left = tuple(name for name in symptom.codemods if name != removed)
+                patches.setitem(SYMPTOMS, kind, replace(symptom, codemods=left))
+            repair = Repair(judge, judge.examination.sources, Settings(), lambda _: None, lambda _: None, None)
+            assert repair.result().status == "not fixed", removed
 
 
 @pytest.mark.parametrize("case", random.Random(1).sample(eager_repairs(), 12))

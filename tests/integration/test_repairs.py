@@ -1,10 +1,9 @@
 """Each kind of fault in several spellings. A patched program must print what the program that was meant prints."""
 
 import pytest
-from harness import ROOT, cases, look_alikes, printed, repair, repairs
+from harness import cases, look_alikes, printed, questions, repair, repairs
 
 REPAIRED = repairs()
-CHOSEN = [case for path in sorted(ROOT.glob("tests/cases/**/chosen.txt")) for case in cases(path)]
 
 
 @pytest.mark.parametrize("case", REPAIRED)
@@ -41,7 +40,7 @@ def test_doubt_is_explained_and_nothing_is_patched(case, runner, tmp_path):
     assert case.expected in "\n".join([result.summary, *result.details])
 
 
-@pytest.mark.parametrize("case", CHOSEN)
+@pytest.mark.parametrize("case", questions())
 def test_a_reading_is_offered_and_then_taken(case, runner, tmp_path, capsys):
     offer, patched = repair(runner, tmp_path, case.written)
     assert (patched, offer.verdict.obligation) == (case.written, "no rival")

@@ -37,7 +37,7 @@ ALLOWED = {
     "cli": {"explain", "repair", "verification", "codemods", "analysis", "source", "typer", "rich", *LIVE},
     "explain": {"repair", "faults.diagnosis", "codemods", "analysis", "source"},
     "repair": {"faults.diagnosis", "verification", "codemods", "analysis", "source"},
-    "faults": {"verification", "codemods", "analysis", "source", *WATCHING, "probe.failures", "torch"},
+    "faults": {"verification", "analysis", "source", *WATCHING, "probe.failures", "torch"},
     "verification": {"source"},
     "codemods": {"analysis", "source", "libcst"},
     "analysis": {"source"},
@@ -114,7 +114,21 @@ def test_the_probe_imports_no_family():
 
 def test_neither_the_declarations_nor_the_oracles_bring_torch_into_the_cli():
     assert outside_packages(reached_from(ROOT / "faults" / "registry.py", *of_each_family("rule.py"))) == set()
-    assert outside_packages(reached_from(*of_each_family("readings.py"))) == {"libcst"}
+    assert outside_packages(reached_from(*of_each_family("readings.py"))) <= {"pathspec"}
+
+
+@pytest.mark.parametrize("folder", ["repair", "verification", "probe"])
+def test_the_core_imports_no_family(folder):
+    families = [f"faults.{family}" for family in FOLDERS]
+    found = {(path.name, name) for path in (ROOT / folder).rglob("*.py") for name in imports(path)}
+    assert {(file, name) for file, name in found if is_among(name, families)} == set()
+
+
+def test_no_codemod_has_a_part_in_a_verdict():
+    """The families' readings are the judge's too, though it is handed them and does not import them."""
+    judging = reached_from(*(ROOT / "verification").rglob("*.py"), *of_each_family("readings.py"))
+    assert ROOT / "faults" / "stale_graph" / "readings.py" in judging
+    assert [path for path in judging if path.relative_to(ROOT).parts[0] == "codemods"] == []
 
 
 def test_the_users_process_needs_only_torch():

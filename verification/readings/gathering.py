@@ -34,28 +34,29 @@ def references_of(base: Experiment, families: list[Readings], despite_defaults: 
     return tuple(_as_update(each) for each in settled if not _is_a_twin(each, settled))
 
 
-def further_references(
-    base: Experiment, known: tuple[Reference, ...], families: list[Readings]
-) -> tuple[Reference, ...]:
-    """Those that a default sets aside, and the mixed ones. They cost a run each, and are seldom needed."""
+def set_aside(base: Experiment, known: tuple[Reference, ...], families: list[Readings]) -> tuple[Reference, ...]:
+    """The readings that a default has set aside. The user may still choose one, or bring a patch that follows it."""
+    assumptions = [assumption for reference in known for assumption in reference.assumptions]
+    names = {reference.name for reference in known}
+    reason = f"safegrad assumes that {assumptions[0]}" if assumptions else "nothing in the run speaks for it"
+    every = references_of(base, families, despite_defaults=True)
+    return tuple(each.doubted(Doubt(reason)) for each in every if each.name not in names and each.flaw is None)
+
+
+def mixed_references(base: Experiment, known: tuple[Reference, ...], families: list[Readings]) -> tuple[Reference, ...]:
+    """Those that give each of several faults a reading of its own. They cost a run each, and are seldom needed."""
     if any(reference.is_by_slope for reference in known):
         return ()
-    found: list[Reference] = []
-    if assumptions := [assumption for reference in known for assumption in reference.assumptions]:
-        doubt = Doubt(f"safegrad assumes that {assumptions[0]}")
-        names = {reference.name for reference in known}
-        every = references_of(base, families, despite_defaults=True)
-        found += [each.doubted(doubt) for each in every if each.name not in names and each.flaw is None]
-
     # What speaks for another way to run the program speaks against a mixed reading too.
     inherited = [doubt for each in known if each.origin is None for doubt in each.doubts if doubt.is_about_the_program]
     mixed: list[Reference] = []
     for reference in (each for family in families for each in family.mixed_references(base)):
-        if reference.flaw is None and not _is_redundant(reference, [*known, *found, *mixed]):
+        if reference.flaw is None and not _is_redundant(reference, [*known, *mixed]):
             mixed.append(reference.doubted(*inherited))
     mixed = _numbered(mixed)
-    sound = [each for each in (*known, *mixed) if each.is_sound]
-    return (*found, *(_doubted_for_each_other(each, sound) for each in mixed))
+    # A mixed reading sets aside only those that a run has found fault with.
+    standing = [each for each in (*known, *mixed) if not any(doubt.is_evidence for doubt in each.doubts)]
+    return tuple(_doubted_for_each_other(each, standing) for each in mixed)
 
 
 def _is_redundant(mixed: Reference, others: list[Reference]) -> bool:

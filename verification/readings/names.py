@@ -5,9 +5,10 @@ import re
 from ...faults.registry import MEANINGS as FAMILY_MEANINGS
 
 FINITE_DIFFERENCES = "finite-difference"
-MEANINGS = {"original": "stay as it is", **FAMILY_MEANINGS}
+AS_IT_IS = "original"
+MEANINGS = {AS_IT_IS: "stay as it is", **FAMILY_MEANINGS}
 AS_RUN = {
-    "original": "as it was",
+    AS_IT_IS: "as it was",
     "snapshot": "with every saved tensor kept as it was saved",
     "eager": "without compilation",
 }

@@ -14,7 +14,7 @@ from .references import Flaw, Reference
 from .remedies import ANY_ORDER, Remedy, doubts_of, with_cures
 
 MOST_REMEDIES = 8
-ANOTHER_FAULT = "the program has another fault, which has to be repaired first"
+STILL_FAULTY = Flaw("evidence", "the program has another fault, which has to be repaired first")
 
 
 @dataclass(frozen=True)
@@ -157,5 +157,5 @@ def _checked(reference: Reference) -> Reference:
     if not run.succeeded:
         return replace(reference, flaw=Flaw("evidence", f"with it, the program {run.problem}"))
     if any(map(is_loud, run.faults)):
-        return replace(reference, flaw=Flaw("evidence", ANOTHER_FAULT))
+        return replace(reference, flaw=STILL_FAULTY)
     return reference

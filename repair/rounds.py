@@ -1,0 +1,118 @@
+"""Repairs one program until it is clean. A crash hides the silent faults behind it, and so does many a silent one.
+
+Each round examines the program with the patches so far, and its patch is verified against that. Where a later round
+ends in a question, nothing is written: the patches so far would leave a program that runs, and may train wrongly.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..source.text import Sources
+from ..verification.judge import Judge, TooShort
+from ..verification.readings.names import AS_IT_IS, kinds
+from ..verification.verdicts import Verdict
+from .choice import Repair
+from .examine import examine, examine_further, findings_of
+from .explanation import change_lines
+from .notes import later_notes
+from .report import Result, Rewrite
+from .review import Reviewer
+from .search import finding_before
+from .selection import selected
+from .settings import Progress, Settings
+
+MOST_ROUNDS = 4
+PREFER = "   --prefer "
+
+
+class Rounds:
+    def __init__(
+        self,
+        settings: Settings,
+        progress: Progress,
+        harm: Callable[[Sources], Verdict | None],
+        reviewer: Reviewer | None,
+    ) -> None:
+        self.settings = settings
+        self.progress = progress
+        self.harm = harm
+        self.reviewer = reviewer
+
+    def repair(self, judge: Judge, start: Sources, rounds: int = MOST_ROUNDS) -> tuple[Result, Judge]:
+        """Also gives the judge of the last patch."""
+        repair, result = self._round(judge, start)
+        if repair.observed is None or result.status not in ("verified", "choice"):
+            return result, judge
+        following = self._judge_of_what_is_left(repair, result.after) if rounds > 1 else None
+        if following is None:
+            notes = later_notes(judge.examination.survey, repair.observed, result.after, self.settings)
+            return replace(result, details=(*result.details, *notes)), judge
+
+        later, last_judge = self.repair(following, result.after, rounds - 1)
+        later = _moved_back(later, judge.examination.sources, result.after)
+        if not later.after and any(line.startswith(PREFER) for line in later.details):
+            return _question(result, later), judge
+        return _joined(result, later), last_judge if later.after else judge
+
+    def _round(self, judge: Judge, start: Sources) -> tuple[Repair, Result]:
+        while True:
+            repair = Repair(judge, start, self.settings, self.progress, self.harm, self.reviewer)
+            try:
+                return repair, repair.result()
+            except TooShort as later:
+                judge.examination = examine_further(judge.examination, later.iteration)
+
+    def _judge_of_what_is_left(self, repair: Repair, patched: Sources) -> Judge | None:
+        """None if the patched program is clean, or the user wants the rest left as it is."""
+        assert repair.observed is not None
+        chosen = self.settings.chosen
+        has_suspects = any(violation["certainty"] != "noted" for violation in repair.observed.violations)
+        if not has_suspects or AS_IT_IS in kinds(chosen or ""):
+            return None
+        first = repair.examination
+        examination = examine(first.original.runner, first.program, patched, settings=self.settings)
+        if not examination.survey.violations or not selected(findings_of(examination), patched, self.settings):
+            return None
+        following = Judge(examination, chosen)
+        following.others = repair.judge.others
+        return following
+
+
+def _moved_back(result: Result, original: Sources, patched: Sources) -> Result:
+    """Findings have their places in the program as the user has it."""
+    moved = {id(finding): finding_before(finding, original, patched) for finding in result.findings}
+    rewrites = (Rewrite(moved[id(each.finding)], each.title, each.before, each.after) for each in result.rewrites)
+    return replace(result, findings=tuple(moved.values()), rewrites=tuple(rewrites))
+
+
+def _joined(first: Result, later: Result) -> Result:
+    """One patch, whose status is the weaker of the two. If the later faults stay, it is the first's alone."""
+    fixes = {len(first.findings) + index: title for index, title in later.fixes.items()}
+    weaker, other = (first, later) if later.status == "verified" else (later, first)
+    which = "later" if other is later else "earlier"
+    return replace(
+        weaker,
+        findings=(*first.findings, *later.findings),
+        details=(*weaker.details, f"and for the {which} findings, {other.summary}", *other.details),
+        fixes={**first.fixes, **(fixes if later.after else {})},
+        before=first.before,
+        verdict=weaker.verdict if later.after else first.verdict,
+        after=later.after or first.after,
+        rewrites=(*first.rewrites, *(later.rewrites if later.after else ())),
+    )
+
+
+def _question(first: Result, later: Result) -> Result:
+    details = [*later.details, "it may be meant to stay as it is", f"{PREFER}{AS_IT_IS} leaves it"]
+    if first.verdict and first.status == "choice":
+        # The next command has to repeat the answer that was given already.
+        details = [_with_answer(line, str(first.verdict.reference)) for line in details]
+    details += [
+        "each of these also writes the patch for the earlier findings",
+        *change_lines(first.before, first.after),
+    ]
+    return replace(later, findings=(*first.findings, *later.findings), details=tuple(details))
+
+
+def _with_answer(line: str, reading: str) -> str:
+    return f"{PREFER}{reading},{line.removeprefix(PREFER)}" if line.startswith(PREFER) else line
