@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from ..analysis.findings import Site
 from ..analysis.syntax import Syntax, syntax_of
@@ -25,6 +25,10 @@ class Candidate:
     gives: Treatment = "same"
     is_clone: bool = False
     keeps_values: bool = False  # proven from the source, so it may be written even if nothing can be run
+
+    @property
+    def has_own_reading(self) -> bool:
+        return self.gives in get_args(OwnReading)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Each has a `propose(finding, project)` that yields candidates.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from importlib import import_module
 
@@ -17,18 +17,18 @@ from .candidate import Candidate, Project
 from .editing.statements import NotApplicable
 
 
-def candidates(finding: Finding, sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
-    """Each distinct patch that parses, with the patched sources, in the order to try them."""
+def candidates(
+    finding: Finding, sources: Sources, readings: Container[str] = ()
+) -> Iterator[tuple[Candidate, Sources]]:
+    """Each distinct patch that parses, with the patched sources, in the order to try them.
+
+    One that changes what the program does is among them only if it follows one of these readings, and then comes first.
+    """
     found = []
     for name in SYMPTOMS[finding.kind].codemods:
         codemod = import_module(f".{name}", __package__)
         found += _proposed(partial(codemod.propose, finding, Project(sources)))
-    return _patches(found, sources)
-
-
-def applied(propose: Callable[[], Iterable[Candidate]], sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
-    """The same for one codemod."""
-    return _patches(_proposed(propose), sources)
+    return _patches([each for each in found if not each.has_own_reading or each.gives in readings], sources)
 
 
 def _proposed(propose: Callable[[], Iterable[Candidate]]) -> list[Candidate]:
@@ -43,7 +43,7 @@ def _proposed(propose: Callable[[], Iterable[Candidate]]) -> list[Candidate]:
 
 def _patches(found: list[Candidate], sources: Sources) -> Iterator[tuple[Candidate, Sources]]:
     seen: set[tuple[SourceFile, ...]] = set()
-    for candidate in sorted(found, key=lambda candidate: candidate.rank):
+    for candidate in sorted(found, key=lambda candidate: (not candidate.has_own_reading, candidate.rank)):
         try:
             patched = apply_edits(sources, candidate.edits)
         except ValueError:  # Its edits overlap.

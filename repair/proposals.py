@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import get_args
 
 from ..analysis.findings import Finding
-from ..codemods.candidate import Candidate, OwnReading, Treatment
+from ..codemods.candidate import Candidate, Treatment
 from ..codemods.registry import candidates
 from ..faults.registry import SYMPTOMS
 from ..source.text import Edit, Sources, apply_edits, changed_files
@@ -14,7 +13,6 @@ from ..verification.readings.references import Reference
 from .explanation import joined_titles
 
 MOST_FINDINGS_TRIED = 3  # one at a time
-OWN_READINGS: frozenset[Treatment] = frozenset(get_args(OwnReading))
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def proposals(findings: list[Finding], sources: Sources, reference: Reference) -
     for finding in findings[:MOST_FINDINGS_TRIED]:
         for candidate, patched in _fitting(finding, sources, reference):
             fix = Fix(finding, candidate.title, patched)
-            yield Proposal((fix,), len(findings) == 1, candidate.gives in OWN_READINGS)
+            yield Proposal((fix,), len(findings) == 1, candidate.has_own_reading)
 
 
 def _together(findings: list[Finding], sources: Sources, reference: Reference) -> Proposal | None:
@@ -94,9 +92,9 @@ def _applied(sources: Sources, edits: list[Edit]) -> Sources | None:
 
 
 def _fitting(finding: Finding, sources: Sources, reference: Reference) -> list[tuple[Candidate, Sources]]:
-    allowed = _treatments(reference) | OWN_READINGS.intersection(kinds(reference.name))
-    fitting = [each for each in candidates(finding, sources) if each[0].gives in allowed]
-    fitting.sort(key=lambda each: each[0].gives not in OWN_READINGS)
+    allowed = _treatments(reference)
+    found = candidates(finding, sources, kinds(reference.name))
+    fitting = [each for each in found if each[0].has_own_reading or each[0].gives in allowed]
     if not {"detached", "recomputed"} <= allowed:
         return fitting
     # A mixed reading cuts some values and recomputes the others.

@@ -109,7 +109,9 @@ class Carrying:
 
     def _judge(self, series: Series) -> None:
         value = f"the value made at {describe(series.made.frames)}"
-        if series.link == "pooled" or (series.is_a_term and not series.slides):
+        # What is added to only after its use, as a baseline is, would be of no use if it were reset.
+        is_a_total = series.link == "pooled" and series.feeds_this_step
+        if is_a_total or (series.is_a_term and not series.slides):
             self.faults.doubt(f"the loss pools {value} with later ones, so a reset may be missing", "reset")
         elif series.keeps and not series.slides:
             self.faults.doubt(f"{value} depends on `{series.weight}` and is used at several steps", "reset")

@@ -27,7 +27,7 @@ from .factors import Factors
 from .growth import Growth
 from .holding import feeders, note_holders
 from .interventions import Dropping, OneStep, Resetting, Restricting
-from .linearity import note_forms
+from .linearity import note_forms, terms
 from .needs import Needs
 from .replay import Replay, Unrepeatable, recipe
 from .rule import RESET, SPENT, STALE
@@ -86,7 +86,7 @@ class Backwards(Observer):
 
             contribution = Contribution(operation, union(found.reach, backward.graph.roots))
             self.cuts.note(found, rest, cut, contribution, roots)
-            self._doubt_old_weights(rest, contribution)
+            self._doubt_old_weights(rest, contribution, roots)
             if "retain" in self.aids:
                 self.factors.note(found, contribution, roots)
             # A replay leaves nothing to report, yet the backward is no less at fault.
@@ -157,7 +157,7 @@ class Backwards(Observer):
             self.faults.give_up(str(error))
             return roots
 
-    def _doubt_old_weights(self, found: Staleness, contribution: Contribution) -> None:
+    def _doubt_old_weights(self, found: Staleness, contribution: Contribution, roots: Any) -> None:
         at = f"the backward at {places.describe(contribution.backward.frames)}"
 
         def evaluated_afresh(name: str) -> None:
@@ -170,7 +170,10 @@ class Backwards(Observer):
 
         if old := union(found.old, found.graph.roots):
             if "replay" in self.aids:
-                contribution.objections.append((found.reused_weights(), evaluated_afresh))
+                # A penalty uses the weights too. As a constant, a whole term would do nothing.
+                stale = {child for _, child in found.frontier()}
+                if not stale or terms(found.graph, roots, stale) != stale:
+                    contribution.objections.append((found.reused_weights(), evaluated_afresh))
             elif found.cause:
                 contribution.objections.append((old, sent_through_old_graph))
 

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
-from ..log.history import map_tensors
+from ..log.history import SELF_UPDATING, map_tensors
 from ..observer import BackwardCall, Call, Intervention, Trace
 from ..protocol import Place
 from ..vocabulary import COPY
 from .slots import Slot, is_around, slots_in, statement_at
 
-# What one line may copy between two backward passes. A loop that fills a large buffer would else need its square.
+# What one place may copy between two backward passes. A loop that fills a large buffer would else need its square.
 MOST_ELEMENTS = 2**24
 FEWEST_COPIES = 8
 MOST_UNREAD = 64
@@ -34,18 +34,19 @@ class Copying(Intervention):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.lines = {line for [line] in self.planned(COPY)}
-        self.copies: Counter[str] = Counter()  # by line, since the last backward
-        self.unread: dict[int, tuple[torch.Tensor, str]] = {}  # by address: a new tensor, and the line that made it
+        self.places = {place for [place] in self.planned(COPY)}
+        self.copies: Counter[str] = Counter()  # by place, since the last backward
+        self.unread: dict[int, tuple[torch.Tensor, str]] = {}  # by address: a new tensor, and the place that made it
 
     def on_call(self, call: Call) -> None:
         targets = call.targets()
         self._note_reads(call, targets)
-        if not targets or not _can_copy(targets[0]):
+        if not targets or not _can_copy(targets[0]) or _is_bookkeeping(call):
             return
-        line = places.name_of_line(call.operation.frames)
-        if line in self.lines:
-            self._write_to_a_copy(call, targets[0], line)
+        frames = call.operation.frames
+        place = places.exact_key(places.in_project(frames) or frames[:1])
+        if place in self.places:
+            self._write_to_a_copy(call, targets[0], place)
 
     def _note_reads(self, call: Call, targets: list[torch.Tensor]) -> None:
         """A write that nothing reads would be lost, and so cannot have been meant for a copy."""
@@ -54,17 +55,18 @@ class Copying(Intervention):
             if address in self.unread and not any(tensor is target for target in targets):
                 self.faults.note_effect(COPY, self.unread.pop(address)[1])
 
-    def _write_to_a_copy(self, call: Call, target: torch.Tensor, line: str) -> None:
+    def _write_to_a_copy(self, call: Call, target: torch.Tensor, place: str) -> None:
         self.keep_awake()
         names = _names_of_the_write(call, torch_api.address(target))
         root = torch_api.base_of(names[-1].value) if names else target
-        self.copies[line] += 1
-        is_too_much = self.copies[line] > max(FEWEST_COPIES, MOST_ELEMENTS / max(root.numel(), 1))
+        self.copies[place] += 1
+        is_too_much = self.copies[place] > max(FEWEST_COPIES, MOST_ELEMENTS / max(root.numel(), 1))
         if is_too_much or any(map(_is_registered, names)):
             return
 
         try:
-            with torch.enable_grad():
+            # `enable_grad` would be taken for the start of a checkpoint's recomputation.
+            with torch.set_grad_enabled(True):
                 copy, in_copy = _copied(root)
                 for name in names:
                     name.assign(in_copy(name.value))
@@ -75,14 +77,14 @@ class Copying(Intervention):
             return
         arguments = map_tensors(lambda tensor: new_target if tensor is target else tensor, (call.args, call.kwargs))
         call.set_arguments(*arguments)
-        self._await_read(target, copy, line)
+        self._await_read(target, copy, place)
 
-    def _await_read(self, target: torch.Tensor, copy: torch.Tensor, line: str) -> None:
+    def _await_read(self, target: torch.Tensor, copy: torch.Tensor, place: str) -> None:
         self.history.renew(torch_api.address(copy))
-        self.unread[torch_api.address(copy)] = (copy.detach(), line)
-        # An earlier write, on another line, is read through this one.
-        _, earlier = self.unread.pop(torch_api.address(target), (None, line))
-        if earlier != line:
+        self.unread[torch_api.address(copy)] = (copy.detach(), place)
+        # An earlier write, at another place, is read through this one.
+        _, earlier = self.unread.pop(torch_api.address(target), (None, place))
+        if earlier != place:
             self.faults.note_effect(COPY, earlier)
         if len(self.unread) > MOST_UNREAD:
             del self.unread[next(iter(self.unread))]
@@ -117,6 +119,12 @@ def _drops_the_result(statement: ast.stmt, running: Place) -> bool:
 
 def _can_copy(target: torch.Tensor) -> bool:
     return bool(torch_api.address(target)) and torch_api.is_plain(target) and not torch_api.in_transform()
+
+
+def _is_bookkeeping(call: Call) -> bool:
+    """BatchNorm's writes to its own buffers share their place with the other layers of a `Sequential`."""
+    [target, *_] = call.targets()
+    return call.operation.name in SELF_UPDATING or (target.dim() == 0 and not target.is_floating_point())
 
 
 def _is_registered(slot: Slot) -> bool:

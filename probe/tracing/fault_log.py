@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
-from ..places import Frames, name_of_line, resolve
+from ..places import Frames, exact_key, in_project, resolve
 from ..protocol import Fault, Objection, RecordedSite, cure_named
 from ..recording.recorder import Recorder
 from ..vocabulary import COPY, Fact, Kind, Role, SiteRole
@@ -44,7 +44,8 @@ class FaultLog:
                 facts=facts or {},
             )
             self.record["faults"].append(self.known[kind, key])
-            self.suggest_copy(stacks.get("written", ()))
+            if stacks.get("written"):
+                self.suggest_copy(stacks["written"])
 
         fault = self.known[kind, key]
         for role, new in (sites or {}).items():
@@ -58,8 +59,7 @@ class FaultLog:
             known.append(cure_named(*intervention))
 
     def suggest_copy(self, write: Frames) -> None:
-        if write:
-            self.suggest(COPY, COPY, name_of_line(write))
+        self.suggest(COPY, COPY, exact_key(in_project(write) or write[:1]))
 
     def note_effect(self, *intervention: Any) -> None:
         if cure_named(*intervention) not in self.record["effective"]:
