@@ -43,8 +43,6 @@ class Symptom:
     needs_a_backward: bool = False
     # Whether one run cannot tell that it does any harm, where torch raises nothing.
     may_be_harmless: bool = False
-    # Whether it is about a graph that an earlier backward has spent, or a step has outdated.
-    is_stale: bool = False
     # Whether it is still reported once it is cured, as a jvp in compiled code is. Only the program's error then tells.
     outlives_its_cure: bool = False
     # Whether it is about graphs that pile up under the first of its `names`.

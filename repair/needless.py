@@ -34,7 +34,7 @@ def _may_overlap(together: Sequence[Fix]) -> bool:
         return False
     cures: defaultdict[tuple[Span, ...], set[str]] = defaultdict(set)
     for fix in together:
-        if SYMPTOMS[fix.finding.kind].is_stale:
+        if SYMPTOMS[fix.finding.kind].is_old_graph:
             return True
         cause = fix.finding.stack("made") or fix.finding.stack("written")
         cures[cause[:1]].add(fix.title)

@@ -81,7 +81,7 @@ def _is_covered(cures: list[Candidate], edits: list[Edit]) -> bool:
 
 def _is_cured_on_its_own(finding: Finding) -> bool:
     """The cure for a graph that two losses share moves or merges statements, and so changes the other findings."""
-    return not SYMPTOMS[finding.kind].is_stale or bool(finding.facts.get("carried"))
+    return not SYMPTOMS[finding.kind].is_old_graph or bool(finding.facts.get("carried"))
 
 
 def _applied(sources: Sources, edits: list[Edit]) -> Sources | None:

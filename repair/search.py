@@ -249,7 +249,7 @@ def _credited(proposal: Proposal, findings: list[Finding]) -> Iterator[Proposal]
     """Where one backward meets several old values, the fix that was proposed for one may remove another."""
     yield proposal
     fix, *others = proposal.fixes
-    if others or not SYMPTOMS[fix.finding.kind].is_stale:
+    if others or not SYMPTOMS[fix.finding.kind].is_old_graph:
         return
     for finding in findings:
         if finding.kind == fix.finding.kind and finding.stack("read") == fix.finding.stack("read"):

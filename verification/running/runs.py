@@ -269,6 +269,6 @@ def aids_for(run: Run) -> set[Aid]:
     symptom = SYMPTOMS.get(run.failure["kind"]) if run.failure else None
     if symptom and symptom.aid:
         aids.add(symptom.aid)
-    if any(SYMPTOMS[fault["kind"]].is_stale for fault in run.faults):
+    if any(SYMPTOMS[fault["kind"]].is_old_graph for fault in run.faults):
         aids.add("retain")
     return aids
