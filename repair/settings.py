@@ -97,7 +97,7 @@ class Settings:
     prefer: str | None = _setting(
         None,
         validators.one_of(Preference),
-        Flag(RUNNING_COMMANDS, "NAME", "The reading that you meant, as a report names it."),
+        Flag(RUNNING_COMMANDS, "NAME", "What you meant, by the name that a report gives."),
         read_given=validators.reading,
     )
     # Codes or their beginnings. None at all means the default rules.

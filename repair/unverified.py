@@ -67,7 +67,7 @@ def patch_statically(
     elif is_withheld:
         why = f"{reason}, so no patch can be verified"
     else:
-        why = "no codemod covers this form of the fault"
+        why = "safegrad cannot write this change"
     return Result("not fixed", f"not fixed: {why}", tuple(found), details)
 
 

@@ -197,8 +197,8 @@ SG406 = Rule(
 FAMILY = Family(
     rules=(SG401, SG402, SG403, SG404, SG405, SG406),
     readings={
-        "legal-write": "do the write outside autograd, or on a copy",
-        "update": "update the tensor itself, outside autograd",
+        "legal-write": "make the write in a way that autograd allows, with the same values",
+        "update": "change the tensor itself, under all of its names",
         "copy": "write to a new tensor, which the other names of the old one do not see",
     },
 )

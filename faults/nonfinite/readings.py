@@ -24,7 +24,7 @@ UNEXPLAINED = "the gradient is not finite in float64 either, and it belongs to e
 LOSS_IS_NAN = "the loss itself depends on a NaN that comes with the data"
 CHANGES_LOSS = "the program has a use of its own for those NaN: with numbers in their place, an earlier loss changes"
 NO_LIMIT = "the result is undefined there, and training depends on the number that takes its place"
-EMPTY_ROWS = "the loss depends on rows that are masked whole, which this reading lets attend to every key alike"
+EMPTY_ROWS = "the loss depends on rows that are masked whole, which the patch lets attend to every key alike"
 
 
 class NotFiniteReadings(Readings):

@@ -22,7 +22,7 @@ from .strays import Stray, Strays
 
 MOST_NAMES = 3
 MAY_STAY = "they may be meant to stay as they are, which `requires_grad_(False)` would say"
-SEVERAL_GROUPS = "the optimizer has several groups, and this reading gives the weights its default settings"
+SEVERAL_GROUPS = "the optimizer has several groups, and the patch gives the weights its default settings"
 
 
 @dataclass

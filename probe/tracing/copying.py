@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
-from ..log.history import SELF_UPDATING, map_tensors
+from ..log.history import SELF_UPDATING, map_tensors, tensors_in
 from ..observer import BackwardCall, Call, Intervention, Trace
 from ..protocol import Place
 from ..vocabulary import COPY
@@ -36,11 +36,11 @@ class Copying(Intervention):
         super().__init__(trace)
         self.places = {place for [place] in self.planned(COPY)}
         self.copies: Counter[str] = Counter()  # by place, since the last backward
-        self.unread: dict[int, tuple[torch.Tensor, str]] = {}  # by address: a new tensor, and the place that made it
+        # By address: each new tensor that nothing has read yet, with the places whose writes it holds.
+        self.unread: dict[int, tuple[torch.Tensor, set[str]]] = {}
 
     def on_call(self, call: Call) -> None:
         targets = call.targets()
-        self._note_reads(call, targets)
         if not targets or not _can_copy(targets[0]) or _is_bookkeeping(call):
             return
         frames = call.operation.frames
@@ -48,12 +48,27 @@ class Copying(Intervention):
         if place in self.places:
             self._write_to_a_copy(call, targets[0], place)
 
-    def _note_reads(self, call: Call, targets: list[torch.Tensor]) -> None:
+    def on_operation(self, call: Call) -> None:
         """A write that nothing reads would be lost, and so cannot have been meant for a copy."""
-        for tensor in call.inputs:
-            address = torch_api.address(tensor)
-            if address in self.unread and not any(tensor is target for target in targets):
-                self.faults.note_effect(COPY, self.unread.pop(address)[1])
+        if call.operation.is_view:
+            return
+        written = {torch_api.address(tensor) for tensor in call.written}
+        heirs = [self.unread[address][1] for address in written if address in self.unread]
+        for address in {torch_api.address(tensor) for tensor in call.inputs} - written:
+            if heirs and address in self.unread:
+                heirs[0].update(self.unread[address][1])
+            else:
+                self._note_read(address)
+
+    def before_backward(self, backward: BackwardCall) -> None:
+        self.copies.clear()
+        for root in tensors_in(backward.roots):
+            self._note_read(torch_api.address(root))
+
+    def _note_read(self, address: int) -> None:
+        _, writes = self.unread.pop(address, (None, ()))
+        for place in writes:
+            self.faults.note_effect(COPY, place)
 
     def _write_to_a_copy(self, call: Call, target: torch.Tensor, place: str) -> None:
         self.keep_awake()
@@ -81,16 +96,10 @@ class Copying(Intervention):
 
     def _await_read(self, target: torch.Tensor, copy: torch.Tensor, place: str) -> None:
         self.history.renew(torch_api.address(copy))
-        self.unread[torch_api.address(copy)] = (copy.detach(), place)
-        # An earlier write, at another place, is read through this one.
-        _, earlier = self.unread.pop(torch_api.address(target), (None, place))
-        if earlier != place:
-            self.faults.note_effect(COPY, earlier)
+        _, earlier = self.unread.pop(torch_api.address(target), (None, set()))
+        self.unread[torch_api.address(copy)] = (copy.detach(), {*earlier, place})
         if len(self.unread) > MOST_UNREAD:
             del self.unread[next(iter(self.unread))]
-
-    def after_backward(self, backward: BackwardCall) -> None:
-        self.copies.clear()
 
 
 def _names_of_the_write(call: Call, address: int) -> list[Slot]:

@@ -1,14 +1,27 @@
 """`--prefer`, the `prefer` setting and `Decider`, where a program has two readings."""
 
 import json
+import re
 
 import pytest
-from harness import write
+from harness import judge_of, repair, write
 from surface import CHOICE, TWO_READINGS, cli, share
 
 import safegrad
 
 CONSTANT = TWO_READINGS.replace("old = policy(x).log_softmax(1)", "old = policy(x).log_softmax(1).detach()")
+RECURRENT = """\
+import torch
+
+cell = torch.nn.RNNCell(3, 3)
+opt = torch.optim.SGD(cell.parameters(), lr=0.1)
+h = torch.zeros(1, 3)
+for x in torch.randn(4, 1, 3):
+    h = cell(x, h)
+    opt.zero_grad()
+    h.square().sum().backward()
+    opt.step()
+"""
 
 
 @pytest.fixture
@@ -23,7 +36,7 @@ def verify(runner, tmp_path):
 
 def test_verify_names_the_flag_and_then_obeys_it(verify):
     code, report = verify(TWO_READINGS, CONSTANT)
-    assert (code, "[not met: no rival]" in report, "--prefer cut" in report) == (1, True, True)
+    assert (code, "unverified on cpu" in report, "--prefer cut" in report) == (1, True, True)
     code, report = verify(TWO_READINGS, CONSTANT, "--prefer", "cut")
     assert (code, "choice on cpu" in report) == (0, True)
 
@@ -34,11 +47,39 @@ def test_a_choice_excuses_no_other_obligation(verify):
         assert (code, "refuted on cpu" in report) == (1, True)
 
 
-def test_verify_says_when_another_reading_holds_too(verify):
+def test_verify_does_not_take_one_of_two_patches_that_train_differently(verify):
     line = "    actor_loss = -critic(actor(x)).mean()\n"
     recomputed = CHOICE.replace(line, "").replace("    actor_opt.zero_grad()", line + "    actor_opt.zero_grad()")
     code, report = verify(CHOICE, recomputed)
-    assert (code, "another reading holds too, and trains differently: keep the old graph" in report) == (0, True)
+    assert (code, "--prefer replay accepts the patch" in report) == (1, True)
+
+
+def test_a_default_is_stated_and_the_readings_that_it_sets_aside_can_be_chosen(runner, tmp_path):
+    result, _ = repair(runner, tmp_path, RECURRENT)
+    assert "those of your program with `h` detached between steps" in result.summary
+    assert result.details == (
+        "this assumes that `h` is meant to carry over from step to step, and its gradient is not",
+    )
+    result, patched = repair(runner, tmp_path, RECURRENT, chosen="reset")
+    assert (result.status, patched.count("h = torch.zeros(1, 3)"), "detach" in patched) == ("choice", 2, False)
+
+
+def test_one_fix_repairs_a_crash_and_the_silent_fault_behind_it(runner, tmp_path):
+    uncleared = RECURRENT.replace("    opt.zero_grad()\n", "")
+    result, patched = repair(runner, tmp_path, uncleared)
+    assert (result.status, [finding.code for finding in result.findings]) == ("verified", ["SG201", "SG751"])
+    assert result.findings[1].span.line == uncleared.splitlines().index("    opt.step()") + 1
+    assert "h.detach()" in patched and "opt.zero_grad()" in patched
+    assert judge_of(runner, tmp_path, uncleared)(patched).status == "verified"
+
+
+def test_a_question_behind_a_crash_holds_back_the_whole_patch(runner, tmp_path):
+    program = RECURRENT.replace("h.square().sum()", "(h.square().sum() + cell.weight_hh.square().sum().item())")
+    result, patched = repair(runner, tmp_path, program)
+    offered = re.findall(r"--prefer (\S+)", "\n".join(result.details))
+    assert (patched, offered) == (program, ["finite-difference", "original"])
+    _, patched = repair(runner, tmp_path, program, chosen="original")
+    assert "h.detach()" in patched and ".item()" in patched
 
 
 @pytest.mark.parametrize("flags", [[], ["--unsafe-fixes"]])
@@ -56,9 +97,6 @@ def test_a_name_that_is_no_reading_is_an_error(tmp_path):
 
 
 class Accepting:
-    def choose(self, alternatives):
-        return 0
-
     def accepts(self, part):
         return True
 

@@ -99,11 +99,11 @@ def test_no_verify_clones_each_read_of_one_line(tmp_path):
     exec((tmp_path / "train.py").read_text(), {})
 
 
-def test_prefer_takes_the_larger_side_of_a_choice(tmp_path, runner):
+def test_prefer_takes_the_larger_of_two_patches(tmp_path, runner):
     write(tmp_path, {"train.py": CHOICE})
     done = cli("fix", "--prefer", "snapshot", ".", cwd=tmp_path, runner=runner)
     assert done.returncode == 0
-    assert "equal the snapshot reference" in done.stdout and "--prefer replay takes that one" in done.stdout
+    assert "as you chose: take gradients at the values that the forward saw" in done.stdout
     patched = (tmp_path / "train.py").read_text()
     assert patched.index("actor_loss.backward(") < patched.index("critic_opt.step()")
 

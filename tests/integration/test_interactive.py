@@ -134,16 +134,19 @@ def test_an_accepted_part_is_verified_again_and_not_written_if_it_fails_alone(tm
     assert (code, (tmp_path / "a.py").read_text()) == (1, TWO_FAULTS)
 
 
-def test_a_choice_shows_the_alternatives_and_writes_the_one_that_is_picked(tmp_path):
-    code, screens = on_terminal(
-        "fix --interactive .", write(tmp_path, {"a.py": CHOICE}), ["3", "2", "all"], NO_COLOR="1"
-    )
-    _, first, second = re.split(r"Alternative \d:", screens[0])
+def test_on_a_terminal_fix_asks_what_was_meant_and_writes_that(tmp_path):
+    code, screens = on_terminal("fix .", write(tmp_path, {"a.py": CHOICE}), ["3", "2"], NO_COLOR="1")
+    _, first, second = re.split(r"Patch \d:", screens[0])
     added = [re.findall(r"^\+( .*)", text, re.MULTILINE) for text in (first, second)]
-    assert added[0] != added[1] and all("trains differently" in text and "differs" in text for text in (first, second))
-    reference = re.search(r"equal the \w+ reference", second)[0]
-    assert code == 0 and reference in screens[-1] and reference not in first
+    assert added[0] != added[1]
+    meaning = re.search(r"it may be meant to (.*)", second)[1]
+    assert code == 0 and f"as you chose: {meaning}" in screens[-1] and meaning not in first
     assert [line for line in added[1] if line in (tmp_path / "a.py").read_text()] == added[1] != []
+
+
+def test_the_terminal_of_a_ci_job_gets_the_commands_and_no_question(tmp_path):
+    code, [screen] = on_terminal("fix .", write(tmp_path, {"a.py": CHOICE}), CI="1", NO_COLOR="1")
+    assert (code, "--prefer replay writes" in screen, (tmp_path / "a.py").read_text()) == (1, True, CHOICE)
 
 
 @pytest.mark.parametrize("answers", [["1", "yes"], ["none"]])
@@ -151,7 +154,7 @@ def test_two_readings_are_a_question(answers, tmp_path):
     # Both readings need a patch, and the ratio of two equal policies has no gradient.
     program = TWO_READINGS.replace("- old)", "- old / 2)")
     code, screens = on_terminal("fix --interactive .", write(tmp_path, {"a.py": program}), answers, NO_COLOR="1")
-    _, first, second = re.split(r"Reading \d:", screens[0])
+    _, first, second = re.split(r"Patch \d:", screens[0])
     assert "keep it as a constant" in first and ".detach()" in first and "recompute" in second
     is_taken = answers != ["none"]
     assert (code == 0, "choice on cpu" in screens[-1]) == (is_taken, is_taken)

@@ -118,7 +118,7 @@ def test_a_fault_in_an_earlier_cells_class_is_verified_and_the_offers_train_the_
     repaired = kernel.repair(LOOP)
     assert f"SG101 cell {net}:9:9" in repaired.text
     assert f"read     cell {repaired.number}:5  by `loss.backward()`, step 1" in repaired.text
-    assert "verified on cpu: 4 tensors over 5 steps equal the snapshot reference" in repaired.text
+    assert "verified on cpu: for 5 steps, all 4 gradients equal those of your program" in repaired.text
     assert repaired.offered == f"%%safegrad_update {net}\n" + NET.replace("h *= 2", "h = h * 2")
     assert kernel.attempt(LOOP).error == "RuntimeError"
 
@@ -235,7 +235,7 @@ def test_a_patch_to_a_line_that_would_not_run_again_is_not_verified(kernel):
     assert existing.offered is None
 
     rebuilt = kernel.repair(f"{build}\n{LOOP}", "--prefer train")
-    assert "equal the train reference" in rebuilt.text
+    assert "those of your program when it is made to" in rebuilt.text
     assert "nn.ModuleList" in rebuilt.offered
 
 

@@ -24,8 +24,8 @@ def test_the_finding_is_told_before_the_first_candidate_and_both_name_their_plac
     assert running.startswith("running")
     assert found.startswith(f"found SG101 {tmp_path}/main.py:{line} ")
     assert trying.startswith(f"trying: clone the read at {tmp_path}/main.py:{line}")
-    # The plain run, the reference, and the patched program with the probe and without.
-    assert runner.count - before == 4
+    # The plain run, one for each of the write's two readings, and the patched program with the probe and without.
+    assert runner.count - before == 5
 
 
 def test_twenty_faulty_places_take_one_candidate(runner, tmp_path):
