@@ -38,7 +38,7 @@ class Series:
     backward: Operation
     link: linearity.Link | None = None  # None if no value comes from the one before it
     is_a_term: bool = False  # of the loss
-    feeds_this_step: bool = False  # whether the loss also uses the value that its own step makes
+    feeds_this_step: bool = False  # whether the loss uses a value to which its own step has added
     replaces_an_evaluation: bool = False
     moment: int = -1  # at which the backward last met them
     last_met: set[int] = field(default_factory=set)  # the clocks of the values
@@ -140,7 +140,7 @@ def _find_link(series: Series, old: Node, found: Staleness, rest: Staleness) -> 
         return end is not None and end.clock < made.clock
 
     if new := latest_alike(linearity.leading_to(found.graph, old) & rest.marks.keys()):
-        series.feeds_this_step = True
+        series.feeds_this_step = bool(rest.reach[new])
         series.link = linearity.link(found.graph, new, old)
     elif older := latest_alike(filter(is_of_an_earlier_step, found.behind(old))):
         series.link = linearity.link(found.graph, old, older)

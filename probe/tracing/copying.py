@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
-from ..log.history import SELF_UPDATING, map_tensors, tensors_in
+from ..log.history import SELF_UPDATING, map_tensors, node_of, tensors_in
 from ..observer import BackwardCall, Call, Intervention, Trace
 from ..protocol import Place
 from ..vocabulary import COPY
@@ -149,8 +149,9 @@ def _copied(root: torch.Tensor) -> tuple[torch.Tensor, Callable[[Any], torch.Ten
     def in_copy(tensor: torch.Tensor) -> torch.Tensor:
         if tensor is root:
             return copy
-        # What `.data` or `detach` gives shares the memory, and not the graph.
-        whole = copy if torch_api.base_of(tensor) is root else copy.data
+        # What `.data`, `detach` or a slice under `no_grad` gives shares the memory, and not the graph.
+        shares_the_graph = torch_api.base_of(tensor) is root and (node_of(tensor) is None) != root.requires_grad
+        whole = copy if shares_the_graph else copy.data
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - root.storage_offset())
 
     return copy, in_copy
