@@ -145,13 +145,14 @@ def _copied(root: torch.Tensor) -> tuple[torch.Tensor, Callable[[Any], torch.Ten
     """A copy with the same strides, and a function from each view of the original to the same view of the copy."""
     overlaps = any(stride == 0 and size > 1 for stride, size in zip(root.stride(), root.shape))
     copy = root.clone() if overlaps else root.new_empty_strided(root.shape, root.stride()).copy_(root)
+    without_graph = copy.data
 
     def in_copy(tensor: torch.Tensor) -> torch.Tensor:
         if tensor is root:
             return copy
         # What `.data`, `detach` or a slice under `no_grad` gives shares the memory, and not the graph.
         shares_the_graph = torch_api.base_of(tensor) is root and (node_of(tensor) is None) != root.requires_grad
-        whole = copy if shares_the_graph else copy.data
+        whole = copy if shares_the_graph else without_graph
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - root.storage_offset())
 
     return copy, in_copy
