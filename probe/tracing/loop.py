@@ -141,7 +141,8 @@ class LoopEvents(Observer):
             self._add(Read((), bit))
 
     def on_gradient_assigned(self, leaf: torch.Tensor) -> None:
-        if bit := self.ledger.mask([leaf]):
+        """`zero_grad` assigns each gradient too, after its own event."""
+        if self.filled and (bit := self.ledger.mask([leaf])):
             self._add(Write((), bit, effect="replaces"))
 
     def on_write(self, tensor: torch.Tensor, operation: Operation) -> None:
@@ -165,6 +166,8 @@ class LoopEvents(Observer):
 
     def _note_unseen_writes(self, leaves: Iterable[torch.Tensor]) -> None:
         """No mode sees `p.grad = None` in a hook or inside a step. It shows in the gradient being another one."""
+        if not self.filled:
+            return
         replaced = 0
         for leaf in leaves:
             bit = self.ledger.mask([leaf]) & self.filled
