@@ -56,6 +56,8 @@ class Symptom:
 
     # The rest is for violations. This is the reading that its cure follows.
     reading: str = "original"
+    # What a patch takes for granted if it is written unasked. It follows "this assumes that".
+    assumes: str | None = None
     # Whether it can make torch raise, under this kind or another.
     may_crash: bool = False
     # Whether it is only a suspicion, until a run with its cure comes out differently.

@@ -41,6 +41,7 @@ SG751 = Rule(
             located_by=("step",),
             codemods=("loops.clear_gradients", "loops.move_step"),
             reading="clear",
+            assumes="each step is meant to take only its own gradients",
         ),
     ),
 )

@@ -97,6 +97,7 @@ SG702 = Rule(
             located_by=("assigned",),
             codemods=("weights.build_later", "weights.give_to_optimizer"),
             reading="train",
+            assumes="the new weights are meant to learn in place of the old ones, which were never used",
         ),
         Symptom(
             LEFT_OUT,
@@ -126,6 +127,7 @@ SG703 = Rule(
             located_by=("cuts", "unrecorded", "used"),
             codemods=("weights.keep_term", "exits.grad_mode"),
             reading="finite-difference",
+            assumes="a term that is told to require grad is meant to train the weights",
             must_differ=True,
             may_be_harmless=True,
         ),

@@ -106,6 +106,7 @@ def test_an_ignored_fault_stays_while_another_is_repaired(runner, tmp_path):
     text = training("(net(x) * (x > 0)).square().sqrt().mean()").replace("    opt.zero_grad()\n", "")
     both, _ = repair(runner, tmp_path, text)
     assert (both.status, {finding.code for finding in both.findings}) == ("verified", {"SG601", "SG751"})
+    assert "this assumes that each step is meant to take only its own gradients" in both.details
     one, patched = repair(runner, tmp_path, text, ignore=("SG751",))
     assert (one.status, "zero_grad" in patched) == ("verified", False)
 

@@ -147,7 +147,10 @@ def _reference(remedies: list[Remedy]) -> Reference:
     )
     doubts = tuple(doubt for remedy in remedies for doubt in remedy.doubts)
     last = remedies[-1]
-    return Reference(",".join(readings), last.experiment, doubts, last.flaw, leeway=scope)
+    unasked = (violation for remedy in remedies if not remedy.doubts for violation in remedy.violations)
+    defaults = dict.fromkeys(SYMPTOMS[violation["kind"]].assumes for violation in unasked)
+    assumptions = tuple(default for default in defaults if default)
+    return Reference(",".join(readings), last.experiment, doubts, last.flaw, leeway=scope, assumptions=assumptions)
 
 
 def _checked(reference: Reference) -> Reference:
