@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from safegrad.probe.protocol import Plan
+from safegrad.probe.protocol import live_plan
 from safegrad.probe.session import Session
 
 STEPS = 3
@@ -19,31 +19,7 @@ def observe(tmp_path):
     """Runs a function under the probe, with every graph retained, and gives the record."""
 
     def run(program):
-        plan = Plan(
-            folder=str(tmp_path),
-            files=[],
-            overlay={},
-            layered={},
-            scratch=str(tmp_path),
-            code_folder="",
-            writable=[],
-            steps=100,
-            seconds=0,
-            is_tentative=False,
-            window=0,
-            may_sleep=False,
-            copied=[],
-            determinism="off",
-            device="auto",
-            expected={},
-            forks_ranks=False,
-            cuda_on_cpu=False,
-            aids=["snapshot", "retain"],
-            intended=[],
-            cures=[],
-            jitter=False,
-            nudge=None,
-        )
+        plan = {**live_plan(), "folder": str(tmp_path), "aids": ["snapshot", "retain"]}
         session = Session(plan, lambda: None)
         session.start()
         try:
