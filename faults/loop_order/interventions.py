@@ -48,7 +48,7 @@ class Reordering(Observer):
         self.own_backwards: dict[int, places.Frames] = {}  # of those optimizers, once they have stepped
 
         # The step moves, or is another optimizer's.
-        self.early: dict[int, int] = dict(planned(EARLY_STEP))
+        self.early = {number: int(backwards) for number, backwards in planned(EARLY_STEP)}
         self.after_each = [(number, lines) for number, lines in planned(STEP_EACH)]
         self.rhythms = {number: (period, remainder) for number, period, remainder in planned(ACCUMULATE)}
         self.redirected = planned(OTHER_OPTIMIZER)
