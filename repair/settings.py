@@ -93,7 +93,7 @@ class Settings:
         validators.switch,
         Flag(("fix",), None, "Also write unverified patches."),
     )
-    # The reference whose patch to write, where several are verified.
+    # Whose patch to look for first, among readings that train alike.
     prefer: str | None = _setting(
         None,
         validators.one_of(Preference),

@@ -9,7 +9,10 @@ from .check import Obligation
 
 class NoRival(Obligation):
     name = "no rival"
-    text = "Every other plausible reading of the program was run, and trains the same or is impossible."
+    text = (
+        "Every other reading of the program trains the same, is impossible, or is set aside by a default that the "
+        "verdict states."
+    )
 
     def doubts(self, trial: Trial) -> Iterator[str]:
         for doubt in trial.reference.doubts:
