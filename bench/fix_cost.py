@@ -10,8 +10,8 @@ from pathlib import Path
 
 from measuring import Cost, fix, fix_and_run, measure, project, start_up
 
-from safegrad.repair.programs import repair_programs
 from safegrad.repair.report import Result
+from safegrad.repair.search.project import repair_programs
 from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 from safegrad.verification.running.runner import Runner

@@ -10,7 +10,7 @@ from ..codemods.registry import candidates
 from ..faults.illegal_write.rule import LEAF
 from ..faults.overwritten.rule import OVERWRITTEN
 from ..faults.stale_graph.rule import OLD_GRAPHS
-from ..repair.causes import neighbour_of
+from ..repair.wording.causes import neighbour_of
 from ..source.diffs import hunks
 from ..source.text import Sources, apply_edits, changed_files
 

@@ -23,12 +23,12 @@ OLD_DYNAMO_VERSIONS = ("2.0.", "2.1.")
 CAUSES: tuple[Role, ...] = ("made", "saved", "written", "raised")
 
 
-def findings(sources: Sources, aided: Run | None, plain: Run | None) -> list[Finding]:
+def findings(sources: Sources, observed: Run | None, plain: Run | None) -> list[Finding]:
     """The faults that stand between a program and a correct run. Those that raise come first.
 
-    `plain` is the run without aids, if there was one: it shows which of the suspects matter.
+    `plain` is the run without interventions, if there was one: it shows which of the suspects matter.
     """
-    return findings_for(sources, _faults_that_matter(aided, plain), aided or plain)
+    return findings_for(sources, _faults_that_matter(observed, plain), observed or plain)
 
 
 def findings_for(sources: Sources, faults: Iterable[Fault], run: Run | None) -> list[Finding]:
@@ -41,15 +41,15 @@ def findings_for(sources: Sources, faults: Iterable[Fault], run: Run | None) -> 
     return found
 
 
-def _faults_that_matter(aided: Run | None, plain: Run | None) -> list[Fault]:
-    faults = aided.faults if aided else []
+def _faults_that_matter(observed: Run | None, plain: Run | None) -> list[Fault]:
+    faults = observed.faults if observed else []
     loud = list(filter(is_loud, faults))
     if plain is None:
         return loud
     if plain.succeeded:
         return [*filter(is_silent, faults), *loud]
     of_compiled_code = [fault for fault in faults if _explains(fault, plain, bool(loud))]
-    return (loud + of_compiled_code) or _from_exception(plain, aided)
+    return (loud + of_compiled_code) or _from_exception(plain, observed)
 
 
 def _is_same(first: Finding, second: Finding) -> bool:
@@ -83,12 +83,12 @@ def _explains(fault: Fault, plain: Run, has_eager_faults: bool) -> bool:
     return fault["kind"] == COMPILED_STEP or fault["kind"] == kind == COMPILED_RETAINED
 
 
-def _from_exception(plain: Run, aided: Run | None) -> list[Fault]:
+def _from_exception(plain: Run, observed: Run | None) -> list[Fault]:
     """Where the probe saw no fault, the exception is all that there is to report."""
     failure = plain.failure
     if failure is None or failure["origin"] in OUR_ORIGINS:
         return []
-    runs_eagerly = bool(aided and aided.compiled and aided.succeeded)
+    runs_eagerly = bool(observed and observed.compiled and observed.succeeded)
     is_compilers = failure["kind"] == OTHER or runs_eagerly
     fault = Fault(
         kind=COMPILED_ONLY if is_compilers else failure["kind"],

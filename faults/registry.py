@@ -1,4 +1,4 @@
-"""The families of faults. Observers and oracles are imported on demand, for they need torch or libcst."""
+"""The families of faults. Observers and families are imported on demand, for they need torch or libcst."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from types import ModuleType
 from .rule import Family, Rule
 
 # Each folder has `rule.FAMILY`, `detect.OBSERVERS` and `readings.READINGS`.
-# Hooks run in this order, so an observer or an oracle may build on those before it.
+# Hooks run in this order, so an observer or an family may build on those before it.
 FOLDERS = (
     "overwritten",
     "stale_graph",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..probe.protocol import Fault
-from ..probe.vocabulary import Aid, Kind, Role, SiteRole
+from ..probe.vocabulary import Intervention, Kind, Role, SiteRole
 
 # Every example runs after these lines.
 PRELUDE = """\
@@ -32,7 +32,7 @@ class Symptom:
     # Parts of a message that mean this kind only if the error passed through `vmap`.
     errors_under_vmap: tuple[str, ...] = ()
     # What carries a program past that error.
-    aid: Aid | None = None
+    intervention: Intervention | None = None
     # Modules under `codemods/`. Of two candidates with one rank, the earlier module's is tried first.
     codemods: tuple[str, ...] = ()
     # The rule that reports it where torch raises nothing.
@@ -54,17 +54,17 @@ class Symptom:
     # Whether a value leaves the graph, so that the gradient of a patch is checked by finite differences.
     leaves_graph: bool = False
 
-    # The rest is for violations. This is the reading that its cure follows.
+    # The rest is for violations. This is the reading that its intervention follows.
     reading: str = "original"
     # What a patch takes for granted if it is written unasked. It follows "this assumes that".
     assumes: str | None = None
     # Whether it can make torch raise, under this kind or another.
     may_crash: bool = False
-    # Whether it is only a suspicion, until a run with its cure comes out differently.
+    # Whether it is only a suspicion, until a run with its intervention comes out differently.
     must_differ: bool = False
     # Whether it deserves a note even if they are the same.
     is_latent: bool = False
-    # Whether it says only that something is wrong, and the run with its cure says where.
+    # Whether it says only that something is wrong, and the run with its intervention says where.
     is_lead: bool = False
 
 
@@ -89,5 +89,5 @@ class Family:
     rules: tuple[Rule, ...]
     # For faults that spread, so that real training gets one warning of them: picks it, if there is one yet.
     first_cause: Callable[[list[Fault]], list[Fault]] | None = None
-    # What each reading of its oracle means, by the name that `--prefer` takes.
+    # What each reading of its family means, by the name that `--prefer` takes.
     readings: Mapping[str, str] = field(default_factory=dict)

@@ -17,10 +17,9 @@ from .patches import Patches
 from .protocol import Plan
 from .recording.recorder import Recorder, RunBackward
 from .torch_facts import is_in_place
-from .tracing.fault_log import FaultLog
+from .tracing.fault_log import FaultLog, ViolationLog
 from .tracing.sleep import Sleep
-from .tracing.violation_log import ViolationLog
-from .vocabulary import Aid
+from .vocabulary import Intervention
 
 AnObserver = TypeVar("AnObserver", bound="Observer")
 ARGUMENT_DEPTH = 3  # the arguments, a list among them, and a list in that
@@ -77,7 +76,7 @@ class Trace:
     """What the observers of one run share."""
 
     plan: Plan
-    aids: frozenset[Aid]
+    interventions: frozenset[Intervention]
     recorder: Recorder
     history: History
     faults: FaultLog
@@ -90,7 +89,7 @@ class Trace:
     @property
     def is_live(self) -> bool:
         """Whether this is the user's real training, which nothing may change."""
-        return "live" in self.aids
+        return "live" in self.interventions
 
     def observer(self, kind: type[AnObserver]) -> AnObserver:
         """Another observer. In a constructor, only those that come earlier exist."""
@@ -100,14 +99,14 @@ class Trace:
 class Observer:
     """An observer overrides the hooks that it needs, and reports through `self.faults` or `self.violations`."""
 
-    # If set, the observer takes part only in runs that have this aid.
-    needs: Aid | None = None
+    # If set, the observer takes part only in runs that have this intervention.
+    needs: Intervention | None = None
     # Whether it serves only the comparison of runs, and so takes no part in real training.
     is_for_judge = False
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.aids = trace.aids
+        self.interventions = trace.interventions
         self.history = trace.history
         self.faults = trace.faults
         self.violations = trace.violations
@@ -117,7 +116,7 @@ class Observer:
     def takes_part(cls, trace: Trace) -> bool:
         if cls.is_for_judge and trace.is_live:
             return False
-        return cls.needs is None or cls.needs in trace.aids
+        return cls.needs is None or cls.needs in trace.interventions
 
     def install(self, patches: Patches) -> None:
         """Every change to torch goes through `patches`, which undoes it when the probe stops."""
@@ -184,18 +183,18 @@ class Observer:
         """Reports what only the whole run can show."""
 
 
-class Intervention(Observer):
+class Intervener(Observer):
     """Makes the unpatched program follow a reading. It takes part only in runs whose plan asks for it."""
 
     names: tuple[str, ...] = ()
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
-        return any(map(trace.violations.cures, cls.names))
+        return any(map(trace.violations.planned, cls.names))
 
     def planned(self, name: str) -> list[list[Any]]:
         """The arguments of each planned intervention of this name."""
-        return self.violations.cures(name)
+        return self.violations.planned(name)
 
     def note_effect(self, name: str) -> None:
         self.keep_awake()

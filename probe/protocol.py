@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ast
-import json
 from typing import Any, Literal, TypedDict
 
-from .vocabulary import Aid, Fact, Kind, Role, SiteRole
+from .vocabulary import Aimed, Fact, Intervention, Kind, Role, SiteRole
 
 PLAN_VARIABLE = "SAFEGRAD_PLAN"
 LIVE_VARIABLE = "SAFEGRAD_LIVE"
@@ -25,7 +24,7 @@ NOTES = "notes"  # the folder, in a run's scratch space, that has one for each k
 Origin = Literal[
     "program",
     "safegrad",  # the probe's own code broke
-    "memory",  # none was left in an aided run, which needs more than the program alone
+    "memory",  # none was left in an observed run, which needs more than the program alone
     "launcher",  # it reports how a rank ended
     "peer",  # a rank lost another one
 ]
@@ -95,7 +94,7 @@ class Plan(TypedDict):
     # A run is stopped once it has had both. With no seconds, it is stopped after exactly that many steps.
     steps: int
     seconds: float
-    is_tentative: bool  # whether an objection is reason enough to stop it early
+    is_tentative: bool  # whether a doubt is reason enough to stop it early
     # The iteration from which every step is traced and recorded.
     # Before it, see `tracing.sleep` and `recording.iterations`.
     window: int
@@ -108,10 +107,8 @@ class Plan(TypedDict):
     forks_ranks: bool  # see `hosts.zygote`
     cuda_on_cpu: bool
     is_alone: bool  # whether the program is only isolated, and nothing is recorded but how it ends
-    aids: list[Aid]  # none: the program runs as it is, compiled and with autograd's checks on
-    # These name code by `places.key`.
-    intended: list[str]  # errors that the program catches on purpose, and writes that it undoes
-    cures: list[str]  # the violations to put right, as `Violation.cure` names them
+    interventions: list[Intervention]  # none: the program runs as it is, compiled and with autograd's checks on
+    intended: list[str]  # errors that the program catches on purpose, and writes that it undoes, by `places.key`
     jitter: bool  # move each parameter by one rounding error, to measure how such errors grow
     nudge: Nudge | None
     gradients: str  # the folder in which a run keeps its gradients, or from which it takes them
@@ -228,23 +225,23 @@ class Violation(Fault):
     noted   it is probably a decision
     """
 
-    cure: str  # JSON: its family's name for what would put it right
+    intervention: Aimed  # what would put it right
     certainty: Certainty
     doubt: str | None  # why it may be a decision
 
 
-class Objection(TypedDict):
+class RecordedDoubt(TypedDict):
     """What a run shows against the reading that it follows.
 
-    rival       another reading is plausible too
-    accounting  a gradient is lost, counted twice, or consumed by the wrong optimizer
-    unrunnable  the probe could not follow the reading
+    other_reading  another reading is plausible too
+    accounting     a gradient is lost, counted twice, or consumed by the wrong optimizer
+    unrunnable     the probe could not follow the reading
     """
 
-    kind: Literal["rival", "accounting", "unrunnable"]
+    kind: Literal["other_reading", "accounting", "unrunnable"]
     reason: str
-    rival: str | None  # the reading that may hold instead
-    constant: str | None  # the value in question, as the intervention that makes it a constant
+    other_reading: str | None  # the reading that may hold instead
+    constant: Aimed | None  # the value in question, as the intervention that makes it a constant
 
 
 class Failure(TypedDict):
@@ -278,7 +275,7 @@ class Record(TypedDict):
     opened: list[str]  # of the plan's layered files
     unobserved: list[str]  # why a part of its training could not be followed
     slope: Slope | None
-    # The rest is filled in by aided runs only.
+    # The rest is filled in by observed runs only.
     slept: bool
     overslept: bool
     uncopied: list[str]  # the shapes of saved tensors that changed before they had a copy
@@ -286,9 +283,9 @@ class Record(TypedDict):
     faults: list[Fault]
     violations: list[Violation]
     segments: int  # the calls of `checkpoint`
-    objections: list[Objection]
-    suggested: dict[str, list[str]]  # the other readings that its faults have, each with its interventions
-    effective: list[str]  # of the planned ones, those that have found something to change
+    doubts: list[RecordedDoubt]
+    suggested: dict[str, list[Aimed]]  # the other readings that its faults have, each with its interventions
+    effective: list[Aimed]  # of the planned ones, those that have found something to change
     reaches: list[Reach]
     unused: list[str]  # backward calls whose gradients no step ever consumed
     undone: list[str]  # writes to saved tensors that the program took back after the backward
@@ -365,9 +362,8 @@ def live_plan() -> Plan:
         forks_ranks=False,
         cuda_on_cpu=False,
         is_alone=False,
-        aids=["live"],
+        interventions=["live"],
         intended=[],
-        cures=[],
         jitter=False,
         nudge=None,
         gradients="",
@@ -396,11 +392,6 @@ def conditional_parts(node: ast.AST) -> list[ast.expr]:
     if isinstance(node, ast.DictComp):
         return [node.key, node.value]
     return list(node.ifs) if isinstance(node, ast.comprehension) else []
-
-
-def cure_named(*parts: Any) -> str:
-    """A name, and the arguments by which another run finds the same place."""
-    return json.dumps(parts)
 
 
 def readout_key(line: str, count: int) -> str:
@@ -445,7 +436,7 @@ def blank_record() -> Record:
         faults=[],
         violations=[],
         segments=0,
-        objections=[],
+        doubts=[],
         suggested={},
         effective=[],
         reaches=[],

@@ -35,7 +35,7 @@ class Session:
         self.record["torch"] = str(torch.__version__)
         self.patches = patches or Patches()
         self.recorder = Recorder(plan, self.record, at_horizon)
-        self.tracker = tracker(plan, self.recorder, observers) if plan["aids"] else None
+        self.tracker = tracker(plan, self.recorder, observers) if plan["interventions"] else None
 
     def start(self) -> None:
         places.project_files.update(self.plan["files"])
@@ -58,7 +58,7 @@ class Session:
         self.recorder.sketches.pending.clear()
         self.record.update(steps=[], backwards=[], iterations=0)
         self.record.update(faults=[], violations=[], readouts=[], printed=[], graphs=[], caught={})
-        self.record.update(objections=[], failure=None, failures=[], overslept=False, uncopied=[])
+        self.record.update(doubts=[], failure=None, failures=[], overslept=False, uncopied=[])
 
     def fail(self, error: BaseException) -> None:
         """Notes the exception that ends the program, or one of its tests."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, final
+import json
+from typing import TYPE_CHECKING, Any, Literal, Union, final
 
 if TYPE_CHECKING:
 
@@ -15,8 +16,18 @@ if TYPE_CHECKING:
 
         def __init__(self, name: str) -> None: ...
 
+    @final
+    class Aimed:
+        """An intervention at one place or on one object, as `aimed` writes it. It is a plain string too."""
+
+        def __init__(self, text: str) -> None: ...
+
+        def __lt__(self, other: Any) -> bool: ...
+
+        def __gt__(self, other: Any) -> bool: ...
+
 else:
-    Kind = str
+    Kind = Aimed = str
 
 # Two failures that belong to no family.
 NO_CUDA = Kind("no-cuda")
@@ -119,9 +130,9 @@ Fact = Literal[
     "matters",  # a NaN was replaced by a number for which nothing speaks
 ]
 
-# What the probe does to a program besides recording it. A reference is a set of these.
-Aid = Literal[
-    "snapshot",  # copy saved tensors, and compile nothing; every other aid builds on this one
+# What the probe does to a program besides recording it. These interventions hold for the whole run.
+Throughout = Literal[
+    "snapshot",  # copy saved tensors, and compile nothing; every other intervention builds on this one
     "live",  # in place of the snapshot, and of any other: trace real training, and change nothing in it
     # These carry a program past a fault.
     "retain",  # free no graph
@@ -146,3 +157,13 @@ Aid = Literal[
     "sample-aliases",  # sample what other names see of the tensors that are written in place
     "count-stops",  # count the ways by which values leave the graph
 ]
+Intervention = Union[Throughout, Aimed]
+
+
+def aimed(name: str | Kind, *arguments: Any) -> Aimed:
+    """The arguments are those by which another run finds the same place."""
+    return Aimed(json.dumps([name, *arguments]))
+
+
+def is_aimed(intervention: Intervention) -> bool:
+    return str(intervention).startswith("[")

@@ -9,10 +9,10 @@ from ..source.parsing import syntax_errors
 from ..source.text import Sources
 from ..source.writing import half_written
 from ..verification.verdicts import plural
-from .causes import one_for_each_cause
 from .report import Report, Result, as_notes
 from .selection import static_findings
 from .settings import Settings
+from .wording.causes import one_for_each_cause
 
 
 def check(paths: Sequence[Path], settings: Settings) -> Report:

@@ -10,15 +10,15 @@ from ..source.text import Sources, changed_files
 from ..source.writing import half_written, recover, write_patch
 from ..verification.examination import Examination
 from ..verification.verdicts import plural
-from .all_clear import is_idle
-from .entry_points import entry_points, listed, scripts_not_run
-from .examine import start_runner, unrelated_problems
-from .reach import unrefuted
+from .programs.entry_points import entry_points, listed, scripts_not_run
+from .programs.examine import start_runner, unrelated_problems
+from .programs.starting import Start, starts, with_notes
+from .programs.unreadable import errors_and_notes
 from .report import Report, Result, as_notes
 from .review import Reviewer
+from .search.reach import unrefuted
 from .settings import Progress, Settings
-from .starting import Start, starts, with_notes
-from .unreadable import errors_and_notes
+from .wording.all_clear import is_idle
 
 
 def fix(
@@ -39,7 +39,7 @@ def fix(
         with disk, start_runner(sources, settings) as runner:
             # libcst is imported while the runner's process imports torch,
             # and not at all where nothing is rewritten.
-            from .programs import repair_programs
+            from .search.project import repair_programs
 
             found, sources = starts(runner, to_run, sources)
             programs = [start.program for start in found]
@@ -58,7 +58,7 @@ def fix(
 
     unreached = unrefuted(sources, patched, examined, settings)
     if unreached:
-        from .unverified import patch_statically
+        from .search.unverified import patch_statically
 
         result = patch_statically(unreached, sources, patched, settings, not to_run, reviewer)
         results.append(result)
@@ -113,8 +113,8 @@ def _unrelated_failures(examination: Examination) -> Iterator[Result]:
 def _may_have_run(path: Path, examined: list[tuple[Examination, Result]]) -> bool:
     """Only an observed run shows which files a program loads, and only as far as it goes."""
     for examination, result in examined:
-        aided = examination.aided
-        if not result.is_settled or not aided or not aided.succeeded or aided.ran(path):
+        observed = examination.observed
+        if not result.is_settled or not observed or not observed.succeeded or observed.ran(path):
             return True
     return False
 

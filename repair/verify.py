@@ -20,15 +20,16 @@ from ..verification.readings.references import Reference
 from ..verification.running.runner import Runner
 from ..verification.running.runs import Layered, Program
 from ..verification.verdicts import Verdict
-from . import log, revisions
-from .all_clear import cut_short, without_fault
-from .entry_points import EntryPoint, entry_points
-from .examine import examine_further, examined_judges, findings_of, start_runner, unrelated_problems
-from .explanation import assumption_lines, reading_lines
+from .programs import revisions
+from .programs.entry_points import EntryPoint, entry_points
+from .programs.examine import examine_further, examined_judges, findings_of, start_runner, unrelated_problems
+from .programs.starting import in_working_order, starts, with_notes
+from .programs.unreadable import errors_and_notes
 from .report import Report, Result, as_notes
+from .search import log
 from .settings import Progress, Settings
-from .starting import in_working_order, starts, with_notes
-from .unreadable import errors_and_notes
+from .wording.all_clear import cut_short, without_fault
+from .wording.explanation import assumption_lines, reading_lines
 
 # No program reads these, so it is no surprise that a run does not.
 DOCUMENTS = (".md", ".rst", ".adoc", ".diff", ".patch", ".orig")

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from safegrad.faults.registry import FOLDERS
-from safegrad.repair.examine import examine
-from safegrad.repair.programs import repair_programs
+from safegrad.repair.programs.examine import examine
+from safegrad.repair.search.project import repair_programs
 from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 from safegrad.source.text import SourceFile

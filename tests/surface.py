@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from safegrad.cli.app import main
-from safegrad.repair.examine import allowances, horizon
+from safegrad.repair.programs.examine import allowances, horizon
 
 FAULTY = """\
 import torch

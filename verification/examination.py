@@ -16,7 +16,7 @@ from .readings.survey import STILL_FAULTY, Survey, Wishes, survey
 from .running.excuses import unrelated_failures
 from .running.experiments import Experiment
 from .running.runner import Runner
-from .running.runs import Horizon, Program, Run, Setup, aids_for
+from .running.runs import Horizon, Program, Run, Setup, interventions_for
 
 ENDLESS = Horizon(steps=NO_WINDOW)
 # A crash from this iteration on gets a window, which begins this many iterations before it.
@@ -26,13 +26,13 @@ LEAD = 16
 
 @dataclass(frozen=True)
 class Examination:
-    original: Experiment  # with no aid; it looks for a crash, and records only a sample of a long run
-    # With the fewest aids. None if the program failed for a reason that no aid touches.
+    original: Experiment  # with no intervention; it looks for a crash, and records only a sample of a long run
+    # With the fewest interventions. None if the program failed for a reason that no intervention touches.
     base: Experiment | None = None
     references: tuple[Reference, ...] = ()
     # How a program that runs departs from its snapshot reference.
     silent_difference: str | None = None
-    oracles: Families = list
+    families: Families = list
     survey: Survey = Survey()  # of the faults that the snapshot shares
     wishes: Wishes = Wishes()
 
@@ -49,24 +49,24 @@ class Examination:
         return self.original.run
 
     @property
-    def unaided(self) -> Experiment:
+    def as_it_is(self) -> Experiment:
         """The original as any version is run for a comparison."""
         window = self.base.setup.window if self.base else 0
         return self.original.varied(horizon=self.original.runner.horizon, window=window)
 
     @property
     def fully_recorded(self) -> Experiment:
-        return self.unaided if self.plain.shows("is_sampled") else self.original
+        return self.as_it_is if self.plain.shows("is_sampled") else self.original
 
     @property
-    def aided(self) -> Run | None:
+    def observed(self) -> Run | None:
         return self.base and self.base.run
 
     @property
     def unobserved(self) -> list[str]:
         """An observed run that broke has its own message."""
-        aided = self.aided.unobserved if self.aided and self.aided.succeeded else []
-        return list(dict.fromkeys([*self.plain.unobserved, *aided]))
+        observed = self.observed.unobserved if self.observed and self.observed.succeeded else []
+        return list(dict.fromkeys([*self.plain.unobserved, *observed]))
 
     @property
     def _has_other_readings(self) -> bool:
@@ -77,14 +77,14 @@ class Examination:
     def mixed_references(self) -> tuple[Reference, ...]:
         if self.base is None or not self._has_other_readings:
             return ()
-        return mixed_references(self.base, self.references, self.oracles())
+        return mixed_references(self.base, self.references, self.families())
 
     @cached_property
     def further_references(self) -> tuple[Reference, ...]:
         """The mixed ones, and those that a default sets aside."""
         if self.base is None or not self._has_other_readings:
             return ()
-        return (*self.mixed_references, *set_aside(self.base, self.references, self.oracles()))
+        return (*self.mixed_references, *set_aside(self.base, self.references, self.families()))
 
     def with_violations_cured(self, references: Iterable[Reference]) -> list[Reference]:
         """For a patch that also mends the silent faults behind a crash."""
@@ -92,7 +92,7 @@ class Examination:
             return []
         combined = []
         for reference in (each.completed() for each in references if each.flaw is None and not each.is_by_slope):
-            found = survey(reference.experiment, self.oracles, self.wishes)
+            found = survey(reference.experiment, self.families, self.wishes)
             for cured in (found.reference, *found.others):
                 if cured and cured.run.succeeded and cured.flaw in (None, STILL_FAULTY):
                     whole = replace(cured, name=f"{reference.name},{cured.name}", flaw=None)
@@ -102,7 +102,7 @@ class Examination:
     def surveyed(self) -> "Examination":
         """Goes on past a silent difference, to the faults that the snapshot shares."""
         assert self.base is not None
-        found = survey(self.base, self.oracles, self.wishes)
+        found = survey(self.base, self.families, self.wishes)
         if not found.violations:
             return replace(self, survey=found)
         references = (found.reference or Reference("original", self.base), *found.others, *found.alternatives)
@@ -117,12 +117,12 @@ class Examination:
         """Whether what is wrong is autograd's or the compiler's business."""
         if self.survey.violations:
             return True
-        if self.plain.succeeded or self.aided is None:
+        if self.plain.succeeded or self.observed is None:
             return self.silent_difference is not None
         if not _is_foreign(self.plain):
             return True
-        got_further = self.aided.succeeded or self.aided.problem != self.plain.problem
-        return self.aided.compiled and got_further
+        got_further = self.observed.succeeded or self.observed.problem != self.plain.problem
+        return self.observed.compiled and got_further
 
 
 # Is told of an examination once its faults are known, which may be many runs before its readings are.
@@ -130,40 +130,40 @@ Announce = Callable[[Examination], None]
 
 
 def examine(
-    runner: Runner, program: Program, sources: Sources, oracles: Families, announce: Announce, wishes: Wishes
+    runner: Runner, program: Program, sources: Sources, families: Families, announce: Announce, wishes: Wishes
 ) -> Examination:
     horizon = ENDLESS if runner.until_failure else runner.horizon
     original = Experiment(runner, program, sources, Setup(horizon, window=NO_WINDOW))
     if original.run.lacks_cuda:
         original = replace(original, program=replace(program, cuda_on_cpu=True))
-    return replace(_examine(original, oracles, 0, announce, wishes), wishes=wishes)
+    return replace(_examine(original, families, 0, announce, wishes), wishes=wishes)
 
 
-def reexamine(examination: Examination, oracles: Families, reach: int) -> Examination:
+def reexamine(examination: Examination, families: Families, reach: int) -> Examination:
     """`reach` is an iteration at which a patched version fails, though this one fails before it."""
     original = replace(examination.original, excuses=frozenset())
     wishes = examination.wishes
-    return replace(_examine(original, oracles, reach, lambda _: None, wishes), wishes=wishes)
+    return replace(_examine(original, families, reach, lambda _: None, wishes), wishes=wishes)
 
 
-def _examine(original: Experiment, oracles: Families, reach: int, announce: Announce, wishes: Wishes) -> Examination:
+def _examine(original: Experiment, families: Families, reach: int, announce: Announce, wishes: Wishes) -> Examination:
     plain = original.run
-    if _is_beyond_aids(plain):
+    if _is_beyond_help(plain):
         return Examination(original.cross_checked())
     base = _past_the_faults(original, reach)
 
     newly_intended = _intended(plain, base.run) - original.program.intended
     if newly_intended:
         program = replace(original.program, intended=original.program.intended | newly_intended)
-        return _examine(replace(original, program=program), oracles, reach, announce, wishes)
+        return _examine(replace(original, program=program), families, reach, announce, wishes)
 
     if not plain.succeeded:
-        if explained := _crashed_by_violations(original, base, oracles, wishes):
+        if explained := _crashed_by_violations(original, base, families, wishes):
             announce(explained)
             return explained
         announce(Examination(original, base))
-        excusing = _despite_unrelated_failures(original, base, oracles)
-        return excusing or Examination(original, base, references_of(base, oracles()), oracles=oracles)
+        excusing = _despite_unrelated_failures(original, base, families)
+        return excusing or Examination(original, base, references_of(base, families()), families=families)
     if not base.run.succeeded:
         flaw = Flaw("evidence", f"under observation, the program {base.run.problem}")
         return Examination(original, base, (Reference("original", base, flaw=flaw),))
@@ -171,10 +171,10 @@ def _examine(original: Experiment, oracles: Families, reach: int, announce: Anno
         difference = departure(base, Examination(original, base).fully_recorded)
         if difference:
             announce(Examination(original, base, silent_difference=difference.text))
-            references = references_of(base, oracles())
-            return Examination(original, base, references, difference.text, oracles)
+            references = references_of(base, families())
+            return Examination(original, base, references, difference.text, families)
 
-    found = survey(base, oracles, wishes)
+    found = survey(base, families, wishes)
     references = (found.reference or Reference("original", base), *found.others, *found.alternatives)
     examination = Examination(original, base, references, survey=found)
     announce(examination)
@@ -182,24 +182,24 @@ def _examine(original: Experiment, oracles: Families, reach: int, announce: Anno
 
 
 def _crashed_by_violations(
-    original: Experiment, base: Experiment, oracles: Families, wishes: Wishes
+    original: Experiment, base: Experiment, families: Families, wishes: Wishes
 ) -> Examination | None:
-    """A violation may raise another family's error. Then the aid for that error would hide the cause."""
+    """A violation may raise another family's error. Then the intervention for that error would hide the cause."""
     if not any(SYMPTOMS[violation["kind"]].may_crash for violation in base.run.violations):
         return None
-    bare = base.varied(aids=frozenset({"snapshot"}), is_tentative=False)
-    found = survey(bare, oracles, wishes)
+    bare = base.varied(interventions=frozenset({"snapshot"}), is_tentative=False)
+    found = survey(bare, families, wishes)
     if found.reference is None or (found.reference.flaw and base.run.succeeded):
         return None
     return Examination(original, bare, (found.reference,), survey=found)
 
 
 def _past_the_faults(original: Experiment, reach: int) -> Experiment:
-    """The observed run with the fewest aids that gets through."""
+    """The observed run with the fewest interventions that gets through."""
     plain = original.run
     observed = original.varied(
         "snapshot",
-        *aids_for(plain),
+        *interventions_for(plain),
         horizon=_observed_horizon(original, reach),
         is_tentative=not plain.succeeded,
         window=_window(plain),
@@ -219,7 +219,7 @@ def _window(plain: Run) -> int:
     return plain.failure["iteration"] - LEAD
 
 
-def _despite_unrelated_failures(original: Experiment, base: Experiment, oracles: Families) -> Examination | None:
+def _despite_unrelated_failures(original: Experiment, base: Experiment, families: Families) -> Examination | None:
     """None unless the program fails under every reading, and for a reason that has nothing to do with training."""
     excuses = unrelated_failures(base.run, base.sources)
     if not excuses:
@@ -228,14 +228,14 @@ def _despite_unrelated_failures(original: Experiment, base: Experiment, oracles:
     base = replace(base, excuses=excuses).surviving()
     if original.run.succeeded or not base.run.succeeded:
         return None
-    references = references_of(base, oracles())
+    references = references_of(base, families())
     runs = (reference.run for reference in references if reference.flaw is None)
     if not all(run.is_cut_short for run in runs):
         return None
-    return Examination(original, base, references, oracles=oracles)
+    return Examination(original, base, references, families=families)
 
 
-def _is_beyond_aids(plain: Run) -> bool:
+def _is_beyond_help(plain: Run) -> bool:
     """Whether the run timed out, or failed for a reason that is neither autograd's nor the compiler's."""
     if plain.succeeded:
         return False
@@ -262,11 +262,11 @@ def _is_foreign(run: Run) -> bool:
     return run.failure is None or run.failure["kind"] in (OTHER, NO_CUDA)
 
 
-def _intended(plain: Run, aided: Run) -> frozenset[str]:
+def _intended(plain: Run, observed: Run) -> frozenset[str]:
     """An error is caught on purpose if nothing would have been trained without it. A write is meant if it is undone."""
     unused: set[str] = set()
     undone: set[str] = set()
-    for record in aided.records.values():
+    for record in observed.records.values():
         undone.update(record["undone"])
         if plain.has_backward:
             unused.update(record["unused"])

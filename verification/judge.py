@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from ..source.text import Sources
-from .checks import OBLIGATIONS
+from .checks import CHECKS
 from .comparing.compare import compare
 from .examination import Examination
-from .readings.names import AS_IT_IS, meaning
-from .readings.references import Reference
-from .readings.slopes import Check, Unmeasurable
+from .readings.references import AS_IT_IS, Reference, meaning
+from .readings.slopes import SlopeCheck, Unmeasurable
 from .running.blaming import is_our_failure
 from .running.experiments import Experiment, anticipating
 from .running.runs import Layered, Run
@@ -41,7 +40,7 @@ class Judge:
         self.must_be_opened: tuple[Path, ...] = ()
 
     def patched(self, sources: Sources) -> Experiment:
-        original = self.examination.unaided
+        original = self.examination.as_it_is
         program = replace(original.program, layered=self.layered)
         return replace(original, sources=sources, program=program)
 
@@ -84,7 +83,7 @@ class Judge:
         _, best = min(tried, key=_rank_with_reference)
         is_disputed = not any(reference.is_sound for reference, _ in tried)
         if best.status == "refuted" and is_disputed and self.patched(sources).run.succeeded:
-            # Each reading has a rival, so the user may have meant one that nobody thought of.
+            # Each reading is in doubt, so the user may have meant one that nobody thought of.
             premise = "the program may mean several things, and the patch does none of those that safegrad tried"
             reason = f"{premise}: {best.reason}"
             return Verdict("unverified", best.device, reason, obligation="no rival")
@@ -145,19 +144,19 @@ class Judge:
             return verdict("unverified", reason=reason, obligation="evidence")
 
         # Each inner loop takes only the first reason, since a later one may cost runs.
-        for obligation in OBLIGATIONS:
-            for reason in obligation.refutations(trial):
-                return verdict("refuted", reason=reason, obligation=obligation.name)
-        for obligation in OBLIGATIONS:
-            for reason in obligation.doubts(trial):
-                if obligation.name == "no rival" and self.is_chosen(reference):
+        for check in CHECKS:
+            for reason in check.refutations(trial):
+                return verdict("refuted", reason=reason, obligation=check.name)
+        for check in CHECKS:
+            for reason in check.doubts(trial):
+                if check.name == "no rival" and self.is_chosen(reference):
                     return verdict("choice", reason=_summary(trial))
-                return verdict("unverified", reason=reason, obligation=obligation.name)
+                return verdict("unverified", reason=reason, obligation=check.name)
         assumptions = () if self.is_chosen(reference) else reference.assumptions
         return verdict("verified", reason=_summary(trial), assumptions=assumptions)
 
     def _elsewhere(self, sources: Sources) -> tuple[list[Run], list[Run]]:
-        before = [other.examination.aided for other in self.others if other.examination.aided]
+        before = [other.examination.observed for other in self.others if other.examination.observed]
         after = [other.patched(sources).varied("snapshot").run for other in self.others]
         return before, after
 
@@ -197,7 +196,7 @@ def _summary(trial: Trial) -> str:
     return f"{evidence} (largest difference {largest:.2g})"
 
 
-def _slope_summary(checks: list[Check]) -> str:
+def _slope_summary(checks: list[SlopeCheck]) -> str:
     *earlier, last = (f"step {check.step}" for check in checks)
     where = f"{', '.join(earlier)} and {last}" if earlier else last
     largest = max(abs(check.gradient / check.slope - 1) for check in checks if not check.is_flat)

@@ -1,4 +1,4 @@
-"""One patch against one reference: the runs and comparisons on which the obligations draw, each made on demand."""
+"""One patch against one reference: the runs and comparisons on which the checks draw, each made on demand."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..probe.protocol import STEPS_PAST_FAULT, Record
-from ..probe.vocabulary import Aid
+from ..probe.vocabulary import Intervention
 from .comparing.agreement import Agreement, OutputDifference, agree, output_difference
 from .comparing.compare import Comparison
 from .comparing.pairs import Aspect
@@ -24,7 +24,7 @@ GRADIENT_BYTES = 2**30  # that one run may keep on disk for another
 class Trial:
     examination: Examination
     reference: Reference
-    patched: Experiment  # with no aid
+    patched: Experiment  # with no intervention
     must_be_opened: tuple[Path, ...] = ()  # the changed files that are not Python
     # The observed runs of the project's other programs, without the patch and with it. They may reach other lines.
     elsewhere: Callable[[], tuple[list[Run], list[Run]]] = lambda: ([], [])
@@ -103,7 +103,7 @@ class Trial:
         return None
 
     @cached_property
-    def slopes(self) -> list[slopes.Check] | slopes.Unmeasurable:
+    def slopes(self) -> list[slopes.SlopeCheck] | slopes.Unmeasurable:
         try:
             return slopes.checks(self.reference.experiment, self.observed)
         except slopes.Unmeasurable as error:
@@ -112,7 +112,7 @@ class Trial:
     @property
     def faulty_runs(self) -> list[Run]:
         """A rewritten reference has lost the faults that the rewrite cured."""
-        return [self.examination.aided or self.reference.run, self.reference.run]
+        return [self.examination.observed or self.reference.run, self.reference.run]
 
     @property
     def last_fault(self) -> int:
@@ -124,11 +124,11 @@ class Trial:
         run = self.reference.run
         return run.is_cut_short or self.agreement.comparison.noisy_from <= run.iterations
 
-    def briefly(self, aid: Aid) -> tuple[Experiment, Experiment]:
-        """The reference and the patched program with one more aid, until just past the faults."""
+    def briefly(self, intervention: Intervention) -> tuple[Experiment, Experiment]:
+        """The reference and the patched program with one more intervention, until just past the faults."""
         steps = min(self.last_fault + STEPS_PAST_FAULT, self.reference.experiment.extent.steps)
-        before = self.reference.experiment.varied(aid, horizon=Horizon(steps), is_tentative=False)
-        after = self.observed.varied(aid, horizon=Horizon(steps))
+        before = self.reference.experiment.varied(intervention, horizon=Horizon(steps), is_tentative=False)
+        after = self.observed.varied(intervention, horizon=Horizon(steps))
         return before, after
 
 

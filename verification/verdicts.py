@@ -13,7 +13,7 @@ class Verdict:
     device: str
     reason: str
     reference: str | None = None
-    obligation: ObligationName | None = None  # the one that is not met
+    obligation: ObligationName | None = None  # the check that it fails
     assumptions: tuple[str, ...] = ()  # what the patch takes the program to mean, each to follow "this assumes that"
 
     @property

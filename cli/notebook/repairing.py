@@ -14,12 +14,12 @@ from typing import Any
 
 import typer
 
-from ...repair.examine import allowances, horizon, unrelated_problems
-from ...repair.programs import repair_programs
-from ...repair.refused import refused
+from ...repair.programs.examine import allowances, horizon, unrelated_problems
 from ...repair.report import Result
+from ...repair.search.project import repair_programs
 from ...repair.selection import static_findings
 from ...repair.settings import Settings, resolve
+from ...repair.wording.refused import refused
 from ...source import ipython
 from ...source.errors import InputError
 from ...source.notebook import Cells

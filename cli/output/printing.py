@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, TextIO
 
-from ...repair.causes import merged
 from ...repair.report import Report
 from ...repair.settings import Options, Settings, resolve
+from ...repair.wording.causes import merged
 from . import terminal, text
 
 

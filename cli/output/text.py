@@ -13,8 +13,8 @@ from ...analysis.wording import quote
 from ...faults.registry import RULES
 from ...faults.rule import PRELUDE, Rule
 from ...probe.vocabulary import Role
-from ...repair.causes import Cause, causes, indentation, neighbour_of
 from ...repair.report import Report, Result
+from ...repair.wording.causes import Cause, causes, indentation, neighbour_of
 from ...source.diffs import Hunk, span_before
 from ...source.notebook import Notebook
 from ...source.text import SourceFile, Sources, Span, changed_files, shown

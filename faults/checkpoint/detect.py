@@ -60,7 +60,7 @@ class Segment:
 class Segments(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.switched_off = {line for [line] in self.violations.cures(NO_CHECKPOINT)}
+        self.switched_off = {line for [line] in self.violations.planned(NO_CHECKPOINT)}
         self.running: list[Segment] = []
         self.first_moments: dict[places.Frames, int] = {}
         self.reported: Counter[places.Frames] = Counter()
@@ -151,8 +151,8 @@ class Segments(Observer):
 
     def _report(self, kind: Kind, segment: Segment, stacks: dict[Role, places.Frames], facts: dict[Fact, Any]) -> None:
         self.reported[segment.frames] += 1
-        cure = (NO_CHECKPOINT, places.name_of_line(segment.frames))
-        self.violations.add(kind, cure, {"segment": segment.frames, **stacks}, facts=facts)
+        intervention = (NO_CHECKPOINT, places.name_of_line(segment.frames))
+        self.violations.add(kind, intervention, {"segment": segment.frames, **stacks}, facts=facts)
 
 
 def _reaches_gradients(segment: Segment, recomputed: list[Seen]) -> bool:

@@ -62,7 +62,7 @@ class Eager(Observer):
     def before_operation(self, call: Call) -> None:
         """Compiled code is one node, so its backward runs into every input's graph, needed by the loss or not."""
         previous = self.backwards.previous
-        if not (self.active and call.is_tracked and previous and "retain" in self.aids):
+        if not (self.active and call.is_tracked and previous and "retain" in self.interventions):
             return
         for tensor in call.inputs:
             mark = mark_behind(tensor)
@@ -88,7 +88,7 @@ class Eager(Observer):
         if not self.faults.record["compiled"]:
             return
         self.passes.before_backward(backward)
-        if "retain" in self.aids:
+        if "retain" in self.interventions:
             self._note_second_backward(backward.roots)
 
     def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:

@@ -16,16 +16,16 @@ from ...probe.log.graph import Graph, is_leaf, leaf_of
 from ...probe.log.history import mark_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
-from ...probe.tracing.violation_log import PROVEN, Judgement, When
+from ...probe.tracing.fault_log import PROVEN, Suspicion, When
 from ...probe.vocabulary import Fact, Kind, Role
 from .rule import AVERAGE, BYPASSED, READY_TWICE, THAWED, UNUSED
 
 COLLECTIVES = frozenset(("all_reduce", "all_reduce_coalesced", "broadcast", "reduce"))
 JOINS = frozenset(("cat", "concat", "stack", "flatten_dense_tensors"))
 MOST_NAMES = 3
-MAY_AVERAGE_LATER = Judgement("open", "the program may average the weights by hand at a later step, as local SGD does")
+MAY_AVERAGE_LATER = Suspicion("open", "the program may average the weights by hand at a later step, as local SGD does")
 
-Suspicion = tuple[Kind, dict[Role, places.Frames], list[str], When]
+Unaveraged = tuple[Kind, dict[Role, places.Frames], list[str], When]
 
 
 @dataclass(eq=False)
@@ -38,9 +38,9 @@ class Wrapper:
     is_managed: bool = False  # whether the program averages these weights, or leaves them apart, on its own
     unused: list[str] = field(default_factory=list)  # in the last backward that it was armed for
     # The gradients that no step has consumed yet, and that were not averaged.
-    suspicion: Suspicion | None = None
+    suspicion: Unaveraged | None = None
     # The first of each kind that a step has consumed. The program may yet average the weights, as local SGD does.
-    consumed: dict[Kind, Suspicion] = field(default_factory=dict)
+    consumed: dict[Kind, Unaveraged] = field(default_factory=dict)
     flat_copy: tuple[int, int] = (-1, 0)  # the address and size of the last join of its weights or gradients
 
     @property
@@ -52,7 +52,7 @@ class Wrappers(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.wrappers: dict[int, Wrapper] = {}
-        self.cured = {line for [line] in self.violations.cures(AVERAGE)}
+        self.cured = {line for [line] in self.violations.planned(AVERAGE)}
 
     def install(self, patches: Patches) -> None:
         torch_api.call_after(patches, DistributedDataParallel, "__init__", self._note_wrapper)
@@ -169,15 +169,15 @@ class Wrappers(Observer):
         stacks: dict[Role, places.Frames],
         names: list[str],
         when: When | None = None,
-        judgement: Judgement = PROVEN,
+        suspicion: Suspicion = PROVEN,
     ) -> None:
         facts: dict[Fact, Any] = {}
         if names:
             more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
             facts["detail"] = "they are " + ", ".join(f"`{name}`" for name in names[:MOST_NAMES]) + more
-        cure = (AVERAGE, places.name_of_line(wrapper.frames))
+        intervention = (AVERAGE, places.name_of_line(wrapper.frames))
         stacks = {"wrapped": wrapper.frames, **stacks}
-        self.violations.add(kind, cure, stacks, None, facts, judgement, when, place=id(wrapper))
+        self.violations.add(kind, intervention, stacks, None, facts, suspicion, when, place=id(wrapper))
 
 
 def _names(wrapper: Wrapper, weights: set[int]) -> list[str]:

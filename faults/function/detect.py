@@ -65,7 +65,7 @@ class Functions(Observer):
                 patches.wrap(kind, name, _standing_in(functools.partial(around, kind.__qualname__, defined)))
 
     def _is_cured(self, kind: Kind, *arguments: Any) -> bool:
-        return list(arguments) in self.violations.cures(kind)
+        return list(arguments) in self.violations.planned(kind)
 
     def _forward(self, name: str, defined: places.Frames, forward: Any, ctx: Any, *arguments: Any) -> Any:
         with torch_api.unobserved():

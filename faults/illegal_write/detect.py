@@ -46,16 +46,16 @@ class LegalWrites(Observer):
         self.inference = Inference(self.history, self.faults)
 
     def install(self, patches: Patches) -> None:
-        if "legal-write" in self.aids:
+        if "legal-write" in self.interventions:
             watch_segments(patches, self.history)
             self.unbatched.install(patches)
-        if "copy-function-views" in self.aids:
+        if "copy-function-views" in self.interventions:
             self._copy_function_views(patches)
-        if "inference-as-no-grad" in self.aids:
+        if "inference-as-no-grad" in self.interventions:
             self.inference.install(patches)
 
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
-        if call.is_in_step and "legal-write" not in self.aids and not self.trace.is_live:
+        if call.is_in_step and "legal-write" not in self.interventions and not self.trace.is_live:
             return run(call)
         if self.stand_ins.by_base:
             call = self.stand_ins.applied_to(call)
@@ -67,7 +67,7 @@ class LegalWrites(Observer):
             kind = UNBATCHED if self.unbatched.explains(error, call) else kind_of(error)
             if self.trace.is_live and kind in REFUSED_WRITES and call.targets():
                 self._report_refusal(kind, call)
-            if "legal-write" not in self.aids or not self._can_make_legal(kind):
+            if "legal-write" not in self.interventions or not self._can_make_legal(kind):
                 raise
         else:
             return self._writable(result, call.operation)
@@ -131,9 +131,9 @@ class LegalWrites(Observer):
         return self.stand_ins.applied_to(call).run()
 
     def _writable(self, result: Any, operation: Operation) -> Any:
-        if "own-memory" in self.aids and operation.name in EXPANDING:
+        if "own-memory" in self.interventions and operation.name in EXPANDING:
             return map_tensors(_own_memory, result)
-        if "legal-write" in self.aids and isinstance(result, (tuple, list)) and torch.is_grad_enabled():
+        if "legal-write" in self.interventions and isinstance(result, (tuple, list)) and torch.is_grad_enabled():
             return map_tensors(_single_view, result)
         return result
 
@@ -143,15 +143,15 @@ class LegalWrites(Observer):
         self.trace.recorder.ignored = {id(leaf) for leaf in self.scratch_leaves}
 
     def on_operation(self, call: Call) -> None:
-        """Marks the tensors that the unaided program could not have written to, and reports writes to them."""
+        """Marks the tensors that the program itself could not have written to, and reports writes to them."""
         operation = call.operation
         # `jvp` writes to the memory of its primals.
         targets = call.inputs if operation.name == "_make_dual" else call.written[:1]
         for tensor in targets:
             self._check_write(tensor, operation)
-        if "legal-write" in self.aids and torch.is_grad_enabled():
+        if "legal-write" in self.interventions and torch.is_grad_enabled():
             self._note_split_views(operation, call.inputs, call.results)
-        if "legal-write" in self.aids and operation.is_view:
+        if "legal-write" in self.interventions and operation.is_view:
             self.untracked.note_views(call)
         if self.unbatched.running:
             self.unbatched.note(call)
@@ -165,7 +165,7 @@ class LegalWrites(Observer):
             self._restrict_new_storages(call, INFERENCE)
         elif operation.name in EXPANDING:
             self._restrict_new_storages(call, EXPANDED)
-        if "inference-as-no-grad" in self.aids:
+        if "inference-as-no-grad" in self.interventions:
             self.inference.note(operation, call.inputs)
 
     def _check_write(self, tensor: torch.Tensor, write: Operation) -> None:

@@ -10,15 +10,15 @@ from ...probe import places, torch_api
 from ...probe.log.history import Read, nodes_alive, sites, tick
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.source_files import line_of
-from ...probe.tracing.violation_log import PROVEN, Judgement, When
+from ...probe.tracing.fault_log import PROVEN, Suspicion, When
 from ...probe.vocabulary import Fact
 from .piles import Pile, is_still_held, piles
 from .rule import LEAK
 
 MOST_BACKWARDS = 64
 GROWTH = 1.25  # from one search to the next
-MAY_BE_USED = Judgement("noted", "a backward beyond the end of safegrad's run may use it")
-IS_A_ROLLOUT = Judgement("noted", "it is released after each round of training, which bounds it")
+MAY_BE_USED = Suspicion("noted", "a backward beyond the end of safegrad's run may use it")
+IS_A_ROLLOUT = Suspicion("noted", "it is released after each round of training, which bounds it")
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Leaks(Observer):
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
-        """Any further aid keeps graphs of its own."""
-        return len(trace.aids) == 1
+        """Any further intervention keeps graphs of its own."""
+        return len(trace.interventions) == 1
 
     def on_operation(self, call: Call) -> None:
         if call.is_tracked and nodes_alive() > self.limit and self.trace.recorder.nested_leaves is None:
@@ -93,13 +93,13 @@ class Leaks(Observer):
                 continue
             made = pile.values[0].operation.frames
             facts: dict[Fact, object] = {"names": [pile.holder], "detail": f"`{pile.holder}` holds them"}
-            cure = (LEAK, pile.holder, places.name_of_line(made))
+            intervention = (LEAK, pile.holder, places.name_of_line(made))
             found = sites(_stores_first(pile))
             self.violations.add(
-                LEAK, cure, {"made": made}, {"reads": found}, facts, self._judgement(watched), watched.when
+                LEAK, intervention, {"made": made}, {"reads": found}, facts, self._suspicion(watched), watched.when
             )
 
-    def _judgement(self, watched: Watched) -> Judgement:
+    def _suspicion(self, watched: Watched) -> Suspicion:
         pile = watched.pile
         is_released = bool(pile.tensors) and all(tensor() is None for tensor in pile.tensors)
         if pile.is_spent:

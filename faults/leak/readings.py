@@ -2,14 +2,14 @@
 
 from ...probe.protocol import Violation
 from ...verification.readings.family import Readings
-from ...verification.readings.remedies import Remedy, doubts_of
+from ...verification.readings.parts import Part, doubts_of
 from ...verification.running.experiments import Experiment
 
 
 class LeakReadings(Readings):
-    def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:
+    def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
         # It changes no gradient, so a patch for one that does need not mend it too.
-        return Remedy(tuple(suspects), before, doubts_of(suspects), stands_alone=True)
+        return Part(tuple(suspects), before, doubts_of(suspects), stands_alone=True)
 
 
 READINGS = LeakReadings()

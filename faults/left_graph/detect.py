@@ -39,14 +39,14 @@ class Exits(Observer):
         self.switched_off = SwitchedOff(trace)
 
     def install(self, patches: Patches) -> None:
-        if "pass-constant-loss" in self.aids:
+        if "pass-constant-loss" in self.interventions:
             self.switched_off.mode.install(patches)
             torch_api.scale_without_gradients(patches)
         if self.trace.is_live:
             self.switched_off.mode.install(patches)
 
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
-        if "pass-constant-loss" in self.aids:
+        if "pass-constant-loss" in self.interventions:
             return self.switched_off.operate(call, run)
         return run(call)
 
@@ -55,7 +55,7 @@ class Exits(Observer):
         if torch.is_grad_enabled():
             if self._is_cut(call):
                 self.cuts[places.in_project(operation.frames)] = operation.name
-        elif ("pass-constant-loss" in self.aids or self.trace.is_live) and _has_graph(call):
+        elif ("pass-constant-loss" in self.interventions or self.trace.is_live) and _has_graph(call):
             self.unrecorded.update(dict.fromkeys(places.resolve(operation.frames)))
         if operation.name in ("backward", "grad"):
             self.derivative_without_mode = () if torch.is_grad_enabled() else operation.frames[:1]
@@ -70,9 +70,9 @@ class Exits(Observer):
 
     def intercept(self, call: Call) -> Callable[[Call], Any] | None:
         name = call.operation.name
-        if name in ("backward", "grad") and "pass-constant-loss" in self.aids:
+        if name in ("backward", "grad") and "pass-constant-loss" in self.interventions:
             return self._for_derivative(call)
-        if name in SINKS and "sink" in self.aids and _is_refused(call):
+        if name in SINKS and "sink" in self.interventions and _is_refused(call):
             return self._sink
         if name in SINKS and self.trace.is_live and _is_refused(call):
             self._report_sink(call.args[0], call.operation)
@@ -108,8 +108,8 @@ class Exits(Observer):
         tensor, *others = call.args
         self._report_sink(tensor, call.operation)
         value = tensor.detach()
-        if "disturb-sinks" in self.aids:
-            size = FLOAT64_DISTURBANCE if "float64" in self.aids else DISTURBANCE
+        if "disturb-sinks" in self.interventions:
+            size = FLOAT64_DISTURBANCE if "float64" in self.interventions else DISTURBANCE
             noise = torch.rand(value.shape, generator=self.generator, device="cpu").to(value)
             value = value * (1 + size * noise)
         return call.function(value, *others, **call.kwargs)

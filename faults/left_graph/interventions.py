@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from ...probe import places
-from ...probe.observer import BackwardCall, Call, Intervention, Trace
+from ...probe.observer import BackwardCall, Call, Intervener, Trace
 from ...probe.patches import Patches
 from ...probe.recording.state import parameters_of
 from ...probe.tracing.calling_off import around_steps
 from .rule import SKIP, ZERO
 
 
-class ConstantLosses(Intervention):
+class ConstantLosses(Intervener):
     names = (SKIP, ZERO)
 
     def __init__(self, trace: Trace) -> None:

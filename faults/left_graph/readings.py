@@ -6,8 +6,7 @@ from dataclasses import replace
 from ...verification.comparing.compare import TRAINING, is_identical
 from ...verification.comparing.pairs import Scope
 from ...verification.readings.family import Alternative, Readings
-from ...verification.readings.names import FINITE_DIFFERENCES
-from ...verification.readings.references import Doubt, Flaw, Reference, reference_from
+from ...verification.readings.references import FINITE_DIFFERENCES, Doubt, Flaw, Reference, reference_from
 from ...verification.readings.slopes import is_flat
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
@@ -24,17 +23,17 @@ STARVES_A_WEIGHT = "detaching the value that leaves the graph leaves an optimize
 class LeftGraphReadings(Readings):
     def sole_reference(self, base: Experiment) -> Reference | None:
         """A run that passes over a backward has the right losses, and lacks that backward's gradients."""
-        if "pass-constant-loss" in base.setup.aids and not _only_lacks_grad_mode(base.run):
+        if "pass-constant-loss" in base.setup.interventions and not _only_lacks_grad_mode(base.run):
             return reference_from(FINITE_DIFFERENCES, base)
         return None
 
     def base_name(self, base: Experiment) -> str | None:
         if _only_lacks_grad_mode(base.run):
             return "enable-grad"
-        return "sink" if "sink" in base.setup.aids else None
+        return "sink" if "sink" in base.setup.interventions else None
 
     def references(self, base: Experiment, known: list[Reference], everything: bool) -> list[Reference]:
-        if base.run.succeeded and "sink" in base.setup.aids:
+        if base.run.succeeded and "sink" in base.setup.interventions:
             return _with_reconnection(base, known)
         return known
 

@@ -29,7 +29,7 @@ class SwitchedOff:
     def __init__(self, trace: Trace) -> None:
         self.faults = trace.faults
         self.mode = GradMode()
-        self.shadows = Shadows(self.mode, trace.history) if "enable-grad" in trace.aids else None
+        self.shadows = Shadows(self.mode, trace.history) if "enable-grad" in trace.interventions else None
         self.recorded: dict[int, Frames] = {}  # the call paths that have run with grad mode on, by id
         self.evaluated_after: Frames = ()  # the last switch after which other lines than those used a weight
 
@@ -88,7 +88,7 @@ class SwitchedOff:
 
 
 def _refuse(call: Call) -> Any:
-    """torch's own message is that of any loss without a graph, which calls for another aid."""
+    """torch's own message is that of any loss without a graph, which calls for another intervention."""
     raise RuntimeError(f"`{call.operation.name}` {GRAD_MODE_ERROR}")
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from ...probe import places
 from ...probe.observer import Observer, Trace
-from ...probe.protocol import cure_named
-from ...probe.tracing.violation_log import PROVEN, Judgement
-from ...probe.vocabulary import Fact
+from ...probe.tracing.fault_log import PROVEN, Suspicion
+from ...probe.vocabulary import Aimed, Fact, aimed
 from .interventions import Reordering, lines_of
 from .rule import ACCUMULATE, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, UNCLEARED
 from .turns import Disorder, disorders, scaled_clips, turns_of, uncleared
@@ -42,43 +41,45 @@ class Order(Observer):
 
     def _report(self, found: Iterable[Disorder]) -> None:
         for disorder in found:
-            cure = _cure(disorder)
-            if self.violations.has(disorder.kind, cure):
+            intervention = _cure(disorder)
+            if self.violations.has(disorder.kind, intervention):
                 continue
-            facts: dict[Fact, Any] = {"readings": {name: _other_cure(disorder, name) for name in disorder.others}}
+            facts: dict[Fact, Any] = {
+                "readings": {name: _other_intervention(disorder, name) for name in disorder.others}
+            }
             if disorder.kind == UNCLEARED:
                 weight = self.ledger.name_of_first(disorder.weights)
                 facts["detail"] = f"`{weight}` still has the gradient of the step before"
-            judgement = PROVEN
+            suspicion = PROVEN
             if disorder.doubt:
-                judgement = Judgement("noted" if disorder.kind == DISCARDED else "open", disorder.doubt)
-            self.violations.add(disorder.kind, cure, disorder.places, None, facts, judgement, disorder.when)
+                suspicion = Suspicion("noted" if disorder.kind == DISCARDED else "open", disorder.doubt)
+            self.violations.add(disorder.kind, intervention, disorder.places, None, facts, suspicion, disorder.when)
 
 
 def _cure(disorder: Disorder) -> tuple[Any, ...]:
     """It names lines by their text, so that it also names the same fault in a patched program."""
-    cure = (disorder.kind, disorder.optimizer)
+    intervention = (disorder.kind, disorder.optimizer)
     clip = disorder.clip
     if disorder.kind == DISCARDED:
-        return *cure, places.name_of_line(disorder.places["cleared"])
+        return *intervention, places.name_of_line(disorder.places["cleared"])
     if disorder.kind == EARLY_STEP:
-        return *cure, disorder.backwards
+        return *intervention, disorder.backwards
     if clip and disorder.kind == SCALED_CLIP:
-        return *cure, places.name_of_line(clip.place)
+        return *intervention, places.name_of_line(clip.place)
     if clip and disorder.kind == IDLE_CLIP:
         call = (clip.function, clip.positions[disorder.optimizer], clip.arguments, clip.keywords)
-        return *cure, places.name_of_line(clip.place), *call
-    return cure
+        return *intervention, places.name_of_line(clip.place), *call
+    return intervention
 
 
-def _other_cure(disorder: Disorder, reading: str) -> str | None:
+def _other_intervention(disorder: Disorder, reading: str) -> Aimed | None:
     arguments = disorder.others[reading]
     if arguments is None:
         return None
     if reading == ACCUMULATE:
-        return cure_named(reading, disorder.optimizer, *arguments)
+        return aimed(reading, disorder.optimizer, *arguments)
     place, *rest = arguments
-    return cure_named(reading, disorder.optimizer, lines_of(place), *rest)
+    return aimed(reading, disorder.optimizer, lines_of(place), *rest)
 
 
 OBSERVERS = (Order, Reordering)

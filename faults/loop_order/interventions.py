@@ -40,7 +40,7 @@ class Reordering(Observer):
         self.loop = trace.observer(LoopEvents)
         self.turns = Turns()
         trace.log.followers.append(self._follow)
-        planned = trace.violations.cures
+        planned = trace.violations.planned
 
         # The clearing moves.
         self.too_early = {(number, line) for number, line in planned(DISCARDED)}
@@ -64,7 +64,7 @@ class Reordering(Observer):
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
-        return any(map(trace.violations.cures, INTERVENTIONS))
+        return any(map(trace.violations.planned, INTERVENTIONS))
 
     def install(self, patches: Patches) -> None:
         around_steps(patches, self._step)

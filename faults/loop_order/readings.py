@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from ...probe.protocol import Violation
+from ...probe.vocabulary import Aimed
 from ...verification.comparing.compare import compare
 from ...verification.readings.family import Readings
+from ...verification.readings.parts import Part, part_by_interventions
 from ...verification.readings.references import Doubt, Flaw
-from ...verification.readings.remedies import Remedy, remedy_by_cures
 from ...verification.running.experiments import Experiment
 from .rule import ACCUMULATE, OTHER_OPTIMIZER, STEP_EACH
 
@@ -28,31 +29,31 @@ DOUBTS = {
 
 
 class LoopOrderReadings(Readings):
-    def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:
-        usual = remedy_by_cures(before, suspects)
+    def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
+        usual = part_by_interventions(before, suspects)
         doubts = list(usual.doubts)
         others = []
         for name, (for_it, against_it) in DOUBTS.items():
             if not any(name in suspect["facts"]["readings"] for suspect in suspects):
                 continue
-            cures = [suspect["facts"]["readings"].get(name, suspect["cure"]) for suspect in suspects]
-            if None in cures:
+            interventions = [suspect["facts"]["readings"].get(name, suspect["intervention"]) for suspect in suspects]
+            if None in interventions:
                 # No run can follow it, so nothing rules it out.
                 doubts.append(Doubt(for_it))
                 continue
-            other = _followed(before, usual, name, cures)
+            other = _followed(before, usual, name, interventions)
             if other.flaw or compare(usual.experiment.run, other.experiment.run).difference:
                 doubts.append(Doubt(for_it))
                 others.append(replace(other, doubts=(Doubt(against_it),)))
         return replace(usual, doubts=tuple(doubts), others=tuple(others))
 
 
-def _followed(before: Experiment, usual: Remedy, name: str, cures: list[str]) -> Remedy:
-    experiment = before.varied(cures=before.setup.cures.union(cures))
+def _followed(before: Experiment, usual: Part, name: str, interventions: list[Aimed]) -> Part:
+    experiment = before.varied(*interventions)
     flaw = None
     if not experiment.run.succeeded:
         flaw = Flaw("evidence", f"with it, the program {experiment.run.problem}")
-    return Remedy(usual.violations, experiment, flaw=flaw, reading=name)
+    return Part(usual.violations, experiment, flaw=flaw, reading=name)
 
 
 READINGS = LoopOrderReadings()

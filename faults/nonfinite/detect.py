@@ -1,4 +1,4 @@
-"""Notices a gradient that is not finite, from what is recorded anyway. Only a run that cures it looks at values."""
+"""Notices a gradient that is not finite, from what is recorded anyway. Only a run that mends it looks at values."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...probe import places, torch_api
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Tensor
-from ...probe.tracing.violation_log import When
+from ...probe.tracing.fault_log import When
 from ...probe.vocabulary import Fact
 from . import gradients
 from .interventions import Values, Widening
@@ -80,14 +80,14 @@ class Mending(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.origins = Origins(self.violations, MEND_GRADIENTS, trace.is_live)
-        has_other_filler = bool(self.violations.cures(OTHER_FILLER))
-        self.values = Values(self.origins, has_other_filler) if self.violations.cures(MEND_VALUES) else None
-        self.widening = Widening(self.violations) if self.violations.cures(WIDEN) else None
+        has_other_filler = bool(self.violations.planned(OTHER_FILLER))
+        self.values = Values(self.origins, has_other_filler) if self.violations.planned(MEND_VALUES) else None
+        self.widening = Widening(self.violations) if self.violations.planned(WIDEN) else None
         self.suspect: Suspect | None = None
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
-        return bool(trace.violations.cures(MEND_GRADIENTS)) or trace.is_live
+        return bool(trace.violations.planned(MEND_GRADIENTS)) or trace.is_live
 
     def install(self, patches: Patches) -> None:
         self.patches = patches

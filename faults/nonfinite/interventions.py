@@ -15,7 +15,7 @@ from ...probe.patches import Patches
 from ...probe.protocol import RecordedSite
 from ...probe.torch_api import ByIdentity
 from ...probe.torch_facts import is_in_place
-from ...probe.tracing.violation_log import ViolationLog
+from ...probe.tracing.fault_log import ViolationLog
 from ...probe.vocabulary import Fact, Role
 from .operations import DOMAINS, LOGARITHMS, SOFTMAXES, WITH_EDGES, canonical
 from .origins import Origins, Suspect, broadcasts, is_checked, is_finite

@@ -12,7 +12,7 @@ from ...probe import places, torch_api
 from ...probe.log.history import Operation
 from ...probe.observer import Call
 from ...probe.protocol import RecordedSite
-from ...probe.tracing.violation_log import ViolationLog
+from ...probe.tracing.fault_log import ViolationLog
 from ...probe.vocabulary import Fact, Kind, Role
 from .operations import canonical
 from .rule import UNDEFINED

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...probe.protocol import Violation, cure_named
+from ...probe.protocol import Violation
+from ...probe.vocabulary import aimed
 from ...verification.comparing.agreement import agree
 from ...verification.comparing.pairs import Scope
 from ...verification.readings.family import Readings
+from ...verification.readings.parts import Part
 from ...verification.readings.references import Doubt, Flaw
-from ...verification.readings.remedies import Remedy
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
 from .rule import DIVERGED, MEND_GRADIENTS, MEND_VALUES, NOT_FINITE, OTHER_FILLER, OVERFLOW, SINGULAR, UNDEFINED, WIDEN
@@ -28,15 +29,15 @@ EMPTY_ROWS = "the loss depends on rows that are masked whole, which the patch le
 
 
 class NotFiniteReadings(Readings):
-    def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:
-        diagnosis = Remedy(tuple(suspects), before, flaw=Flaw("evidence", DIVERGES), scope=LOOSELY)
+    def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
+        diagnosis = Part(tuple(suspects), before, flaw=Flaw("evidence", DIVERGES), scope=LOOSELY)
         if any(suspect["kind"] == DIVERGED for suspect in suspects):
             return diagnosis
 
         cured = before
         for cured in _attempts(before):
             if cured.run.succeeded and not _is_broken(cured.run) and _blamed(cured.run):
-                return _judged(before, Remedy(_blamed(cured.run), cured, scope=LOOSELY))
+                return _judged(before, Part(_blamed(cured.run), cured, scope=LOOSELY))
 
         diverged = [violation for violation in cured.run.violations if violation["kind"] == DIVERGED]
         if diverged:
@@ -61,8 +62,8 @@ def _attempts(before: Experiment) -> Iterator[Experiment]:
         yield _with(before, MEND_GRADIENTS, MEND_VALUES)
 
 
-def _with(experiment: Experiment, *cures: str) -> Experiment:
-    return experiment.varied(cures=experiment.setup.cures.union(map(cure_named, cures)))
+def _with(experiment: Experiment, *interventions: str) -> Experiment:
+    return experiment.varied(*map(aimed, interventions))
 
 
 def _first_broken(run: Run) -> int:
@@ -90,23 +91,23 @@ def _blamed(run: Run) -> tuple[Violation, ...]:
     return tuple(violation for violation in run.violations if violation["kind"] in (SINGULAR, UNDEFINED, OVERFLOW))
 
 
-def _judged(before: Experiment, remedy: Remedy) -> Remedy:
-    cured = remedy.experiment
+def _judged(before: Experiment, part: Part) -> Part:
+    cured = part.experiment
     losses = _losses(cured.run)
     if any(map(math.isnan, losses)):
-        return replace(remedy, flaw=Flaw("evidence", LOSS_IS_NAN))
-    is_overflow = any(violation["kind"] == OVERFLOW for violation in remedy.violations)
+        return replace(part, flaw=Flaw("evidence", LOSS_IS_NAN))
+    is_overflow = any(violation["kind"] == OVERFLOW for violation in part.violations)
     for old, new in zip(_losses(before.run)[: _first_broken(before.run)], losses, strict=False):
         # Near an overflow, float32 has lost most of its digits already.
         if math.isfinite(old) and not math.isclose(old, new, rel_tol=SAME_LOSS) and not is_overflow:
-            return replace(remedy, flaw=Flaw("nothing else changed", CHANGES_LOSS))
+            return replace(part, flaw=Flaw("nothing else changed", CHANGES_LOSS))
 
-    filled = [violation for violation in remedy.violations if violation["facts"].get("matters")]
+    filled = [violation for violation in part.violations if violation["facts"].get("matters")]
     if not filled or agree(cured, _with(cured, OTHER_FILLER), replace(LOOSELY, readouts=False, losses=True)).is_equal:
-        return remedy
+        return part
     if all(violation["facts"]["user"] in ("softmax", "log_softmax", "attention") for violation in filled):
-        return replace(remedy, doubts=(Doubt(EMPTY_ROWS),))
-    return replace(remedy, flaw=Flaw("evidence", NO_LIMIT))
+        return replace(part, doubts=(Doubt(EMPTY_ROWS),))
+    return replace(part, flaw=Flaw("evidence", NO_LIMIT))
 
 
 READINGS = NotFiniteReadings()

@@ -88,7 +88,7 @@ class Carrying:
             series.meet({found.marks[node].operation.clock for node in nodes}, self.faults.moment())
             if series.link == "pooled" or (series.link is None and len(series.last_met) == 1):
                 _find_link(series, nodes[0], found, rest)
-            contribution.objections.append((found.reach[nodes[0]], series.note_weight))
+            contribution.doubts.append((found.reach[nodes[0]], series.note_weight))
 
     def _begin(self, nodes: list[Node], found: Staleness, rest: Staleness, backward: Operation, roots: Any) -> Series:
         series = Series(found.marks[nodes[0]].operation, backward)

@@ -16,9 +16,9 @@ from ...probe.log.ledger import Contribution
 from ...probe.log.staleness import Staleness, union
 from ...probe.observer import Trace
 from ...probe.places import Frames
-from ...probe.protocol import cure_named
 from ...probe.torch_api import Node
 from ...probe.torch_facts import is_in_place
+from ...probe.vocabulary import Aimed, aimed
 from .carrying import Carrying, as_constant
 from .rule import CONSTANT
 
@@ -28,15 +28,15 @@ ROUTINE = 32
 Edge = tuple["Node | None", Node]
 
 
-def constant_key(backward: Operation, made: Operation) -> str:
-    return cure_named(*as_constant(backward, made))
+def constant_key(backward: Operation, made: Operation) -> Aimed:
+    return aimed(*as_constant(backward, made))
 
 
 class Cuts:
     def __init__(self, trace: Trace) -> None:
-        self.aids = trace.aids
-        self.cuts_state = not self.aids.isdisjoint(("cut", "cut-state"))
-        self.constants = {cure_named(CONSTANT, *each) for each in trace.violations.cures(CONSTANT)}
+        self.interventions = trace.interventions
+        self.cuts_state = not self.interventions.isdisjoint(("cut", "cut-state"))
+        self.constants = {aimed(CONSTANT, *each) for each in trace.violations.planned(CONSTANT)}
         self.history = trace.history
         self.faults = trace.faults
         self.ledger = trace.ledger
@@ -49,10 +49,10 @@ class Cuts:
     def choose(self, found: Staleness, backward: Operation) -> dict[Node, None]:
         """The nodes to cut, as an ordered set."""
         cut: dict[Node, None] = {}
-        if found.cause and "cut" in self.aids:
+        if found.cause and "cut" in self.interventions:
             cut = self._stale_nodes(found.graph, self._is_left_over)
             cut |= self._stale_nodes(found.graph.without(cut), self._is_unspent_state)
-        elif found.cause and "cut-state" in self.aids:
+        elif found.cause and "cut-state" in self.interventions:
             cut = self._stale_nodes(found.graph, self._is_old_state)
         if self.constants:
             for node, mark in found.marks.items():
@@ -93,7 +93,7 @@ class Cuts:
             self._doubt_lost(lost, bool(state), contribution)
         for node in others:
             doubt = partial(self._doubt_constant, contribution.backward, found.marks[node].operation)
-            contribution.objections.append((found.reach[node], doubt))
+            contribution.doubts.append((found.reach[node], doubt))
         if others:
             self._doubt_copies(rest, contribution)
         if found.cause and not any(found.marks[node].visit for node in found.cause):
@@ -110,24 +110,24 @@ class Cuts:
     def _doubt_lost(self, lost: int, cuts_state: bool, contribution: Contribution) -> None:
         self.lost.append((contribution, lost))
         at = places.describe(contribution.backward.frames)
-        rival = "reset" if cuts_state else "replay"
+        other_reading = "reset" if cuts_state else "replay"
 
         def doubt(name: str) -> None:
-            self.faults.doubt(f"the backward at {at} would no longer reach `{name}`", rival)
+            self.faults.doubt(f"the backward at {at} would no longer reach `{name}`", other_reading)
 
-        contribution.objections.append((lost, doubt))
+        contribution.doubts.append((lost, doubt))
 
     def _doubt_copies(self, rest: Staleness, contribution: Contribution) -> None:
         """Beside a constant, an old copy of the weights is one too, though it saves nothing and so raises no error."""
         for node, mark in rest.marks.items():
             if mark.outdated and mark.visit and not self._is_old_state(mark):
                 doubt = partial(self._doubt_constant, contribution.backward, mark.operation)
-                contribution.objections.append((rest.reach[node], doubt))
+                contribution.doubts.append((rest.reach[node], doubt))
 
     def _doubt_unspent(self, found: Staleness, node: Node, contribution: Contribution) -> None:
         made = places.describe(found.marks[node].operation.frames)
         reason = f"no earlier loss used the value made at {made}, so this one may be meant to train through it"
-        contribution.objections.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
+        contribution.doubts.append((found.reach[node], lambda _: self.faults.doubt(reason, "replay")))
 
     def _doubt_constant(self, backward: Operation, made: Operation, name: str) -> None:
         value = f"the value made at {places.describe(made.frames)} depends on `{name}`"

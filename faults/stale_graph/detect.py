@@ -46,7 +46,7 @@ class Backwards(Observer):
         self.overwrites = trace.observer(Overwrites)
         self.previous: Operation | None = None  # the last backward
         self.cuts = Cuts(trace)
-        is_cutting = "cut" in self.aids or bool(self.cuts.constants)
+        is_cutting = "cut" in self.interventions or bool(self.cuts.constants)
         self.factors = Factors(self.history, self.faults, is_cutting)
         self.growth = Growth(self.faults)
         self.retained = False  # whether the program itself kept the previous graph
@@ -60,7 +60,7 @@ class Backwards(Observer):
             call.set_arguments(*self.cuts.shed(call.operation, (call.args, call.kwargs)))
 
     def before_operation(self, call: Call) -> None:
-        if call.is_tracked and "replay" in self.aids:
+        if call.is_tracked and "replay" in self.interventions:
             call.operation.recipe = recipe(call.function, call.args, call.kwargs)
 
     def on_operation(self, call: Call) -> None:
@@ -87,23 +87,23 @@ class Backwards(Observer):
             contribution = Contribution(operation, union(found.reach, backward.graph.roots))
             self.cuts.note(found, rest, cut, contribution, roots)
             self._doubt_old_weights(rest, contribution, roots)
-            if "retain" in self.aids:
+            if "retain" in self.interventions:
                 self.factors.note(found, contribution, roots)
             # A replay leaves nothing to report, yet the backward is no less at fault.
-            contribution.faulty = "replay" in self.aids and bool(found.cause)
+            contribution.faulty = "replay" in self.interventions and bool(found.cause)
             self._note_repeats(found, cut, contribution, roots)
             if not self.trace.is_live:
                 self.growth.note(rest, operation)
             hooks = [node.register_prehook(_no_gradients) for node in cut]
 
-        if "replay" in self.aids:
+        if "replay" in self.interventions:
             roots = self._replayed(roots, rest)
         stale_before = max((cause.clock for cause in found.cause.values()), default=0)
         try:
             with self.overwrites.during(operation, stale_before, is_meant_to_fail):
-                result = run(roots, backward.retains_graph or "retain" in self.aids)
+                result = run(roots, backward.retains_graph or "retain" in self.interventions)
         except RuntimeError:
-            # No aid carries real training past the fault.
+            # No intervention carries real training past the fault.
             if self.trace.is_live and (found.any_freed or self.overwrites.step_overwrote is not None):
                 with torch_api.unobserved():
                     self._report(found, rest, contribution)
@@ -131,7 +131,7 @@ class Backwards(Observer):
             self.ledger.behind_faults |= union(found.reach, nodes) or contribution.leaves
 
     def _settle(self, found: Staleness, contribution: Contribution, retain: bool, accumulates: bool) -> None:
-        """Notes what a backward has done. `retain` is what the program asked for, whatever the aids."""
+        """Notes what a backward has done. `retain` is what the program asked for, whatever the interventions."""
         freed_by = None if retain else contribution.backward
         for mark in found.marks.values():
             mark.visit = mark.visit or contribution.backward
@@ -145,7 +145,7 @@ class Backwards(Observer):
             self.ledger.add(contribution)
         else:
             self.ledger.hand_over(contribution)
-        if "retain" in self.aids or self.trace.is_live:
+        if "retain" in self.interventions or self.trace.is_live:
             note_holders()
         self.previous = contribution.backward
         self.retained = retain
@@ -169,13 +169,13 @@ class Backwards(Observer):
             self.faults.misaccount(reason)
 
         if old := union(found.old, found.graph.roots):
-            if "replay" in self.aids:
+            if "replay" in self.interventions:
                 # A penalty uses the weights too. As a constant, a whole term would do nothing.
                 stale = {child for _, child in found.frontier()}
                 if not stale or terms(found.graph, roots, stale) != stale:
-                    contribution.objections.append((found.reused_weights(), evaluated_afresh))
+                    contribution.doubts.append((found.reused_weights(), evaluated_afresh))
             elif found.cause:
-                contribution.objections.append((old, sent_through_old_graph))
+                contribution.doubts.append((old, sent_through_old_graph))
 
     def _note_repeats(self, found: Staleness, cut: Collection[Node], contribution: Contribution, roots: Any) -> None:
         """Finds earlier losses inside this one, unless they are all that is cut off, as from a running total."""

@@ -14,7 +14,7 @@ import torch
 
 from ...probe import places, torch_api
 from ...probe.log.history import mark_behind, tick
-from ...probe.observer import BackwardCall, Call, Intervention, Trace
+from ...probe.observer import BackwardCall, Call, Intervener, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Place
 from ...probe.recording.state import parameters_of
@@ -28,7 +28,7 @@ CONTAINERS = (list, tuple, dict, deque)
 MOST_NESTED = 3
 
 
-class Resetting(Intervention):
+class Resetting(Intervener):
     """`reset`: where a step first reads old state, that has the value again which it had when it was last fresh."""
 
     names = (RESET,)
@@ -114,7 +114,7 @@ def _copy(value: Any, depth: int) -> Any:
     return deque(members, value.maxlen) if type(value) is deque else type(value)(members)
 
 
-class Restricting(Intervention):
+class Restricting(Intervener):
     """`restrict`: a backward gets `inputs`, the weights of its own optimizer."""
 
     names = (RESTRICT,)
@@ -130,7 +130,7 @@ class Restricting(Intervention):
                 self.note_effect(RESTRICT)
 
 
-class Dropping(Intervention):
+class Dropping(Intervener):
     """`first-backward` and `last-backward`: of two backward passes through one loss, only one runs.
 
     Where both are one call in a loop, each waits, and the last runs once its gradients are wanted.
@@ -171,7 +171,7 @@ class Dropping(Intervention):
         return step()
 
 
-class OneStep(Intervention):
+class OneStep(Intervener):
     """`sum`: the step between two backward passes is called off, and its gradients are added to the second's."""
 
     names = (ONE_STEP,)

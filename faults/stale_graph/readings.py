@@ -18,7 +18,7 @@ from itertools import combinations
 from ...analysis.findings import Finding
 from ...analysis.resets import is_in_a_loop, resets_of
 from ...probe.protocol import Fault
-from ...probe.vocabulary import Aid
+from ...probe.vocabulary import Aimed, Intervention
 from ...source.text import Span, shown
 from ...verification.comparing.agreement import agree
 from ...verification.comparing.compare import is_identical
@@ -60,7 +60,7 @@ class StaleGraphReadings(Readings):
     def alternatives(self, base: Experiment, known: list[Reference], everything: bool) -> Iterator[Alternative]:
         suggested = base.run.suggested
         if everything or not any(
-            reference.is_sound and "cut" in reference.experiment.setup.aids for reference in known
+            reference.is_sound and "cut" in reference.experiment.setup.interventions for reference in known
         ):
             # A total that the program restarts now and then is meant to run on in between, if only to be printed.
             is_restarted = any(is_in_a_loop(reset, base.sources) for reset in _written_resets(base))
@@ -79,17 +79,17 @@ class StaleGraphReadings(Readings):
             return
         shared = _shared(stale)
         has_state = len(shared) < len(stale)
-        state_aids: list[Aid] = ["cut-state"] if has_state else []
+        for_state: list[Intervention] = ["cut-state"] if has_state else []
         if _can_replay(stale):
             yield reference_from("replay,cut", base.varied("cut", "replay"))
         if _can_replay(stale) and has_state and shared:
-            yield reference_from("replay,cut", base.varied(*state_aids, "replay"))
+            yield reference_from("replay,cut", base.varied(*for_state, "replay"))
 
         # A reading that picks some values as constants counts only if nothing speaks against it.
         for constants in _choices_of_constants(shared, has_state):
-            picked = [reference_from("snapshot,cut", base.varied(*state_aids).intervening(constants))]
+            picked = [reference_from("snapshot,cut", base.varied(*for_state, *constants))]
             if _can_replay(stale):
-                picked.append(reference_from("replay,cut", base.varied(*state_aids, "replay").intervening(constants)))
+                picked.append(reference_from("replay,cut", base.varied(*for_state, "replay", *constants)))
             yield from (reference for reference in picked if reference.is_sound)
 
 
@@ -131,7 +131,7 @@ def _for_state(base: Experiment, known: list[Reference], stale: list[Fault]) -> 
         state = _names_of_state(base)
         described = f"with {state} detached between steps"
         return [replace(cut, described=described).assuming(STATE_CARRIES_OVER.format(state)), *others]
-    if _can_replay(stale) and (cut.flaw or any(doubt.rival == "replay" for doubt in cut.doubts)):
+    if _can_replay(stale) and (cut.flaw or any(doubt.other_reading == "replay" for doubt in cut.doubts)):
         others.append(reference_from("replay", base.varied("replay")))
     return [*known, cut, *others]
 
@@ -139,18 +139,18 @@ def _for_state(base: Experiment, known: list[Reference], stale: list[Fault]) -> 
 def _cut(base: Experiment) -> Reference:
     """A cut begins once a value is spent. A value that is meant as a constant is one at its first backward too."""
     cut = reference_from("cut", base.varied("cut"))
-    constants = frozenset(each["constant"] for each in cut.run.objections if each["constant"])
+    constants = frozenset(each["constant"] for each in cut.run.doubts if each["constant"])
     if not constants:
         return cut
-    return reference_from("cut", cut.experiment.intervening(constants)).doubted(*cut.doubts)
+    return reference_from("cut", cut.experiment.varied(*constants)).doubted(*cut.doubts)
 
 
-def _constant(base: Experiment, constants: frozenset[str]) -> Reference:
+def _constant(base: Experiment, constants: frozenset[Aimed]) -> Reference:
     """Its run's doubts are those of any cut, and say nothing new."""
-    return replace(reference_from(CONSTANT, base.varied("cut").intervening(constants)), doubts=())
+    return replace(reference_from(CONSTANT, base.varied("cut", *constants)), doubts=())
 
 
-def _choices_of_constants(shared: list[Fault], has_state: bool) -> Iterator[frozenset[str]]:
+def _choices_of_constants(shared: list[Fault], has_state: bool) -> Iterator[frozenset[Aimed]]:
     """The sets of shared values that may be meant as constants, smallest first."""
     distinct = dict.fromkeys(fault["facts"]["constant"] for fault in shared)
     values = list(distinct)[:MOST_CONSTANTS]
@@ -187,7 +187,7 @@ def _written_resets(base: Experiment) -> list[Span]:
 
 
 def _unused_resets(base: Experiment, references: list[Reference]) -> Iterator[Doubt]:
-    """No run can show these. A cut's goes further than the others, which an objection stops early."""
+    """No run can show these. A cut's goes further than the others, which a doubt stops early."""
     run = next((reference.run for reference in references if reference.name == "cut"), base.run)
     for reset in _written_resets(base):
         if reset.line not in run.ran_after_construction(reset.path):

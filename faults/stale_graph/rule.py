@@ -47,7 +47,7 @@ SG201 = Rule(
             located_by=("reads", "used"),
             errors=("backward through the graph a second time",),
             is_old_graph=True,
-            aid="retain",
+            intervention="retain",
             codemods=(*OLD_GRAPH_CODEMODS, "graphs.create_graph"),
             needs_a_backward=True,
         ),

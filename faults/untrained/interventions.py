@@ -24,12 +24,12 @@ class Registering(Observer):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.containers = {(owner, name): container for owner, name, container in self.violations.cures(REGISTER)}
+        self.containers = {(owner, name): container for owner, name, container in self.violations.planned(REGISTER)}
         self.first_lines: dict[tuple[str, str], places.Frames] = {}
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
-        return bool(trace.violations.cures(REGISTER))
+        return bool(trace.violations.planned(REGISTER))
 
     def install(self, patches: Patches) -> None:
         patches.wrap(nn.Module, "__setattr__", self._assign)
@@ -74,7 +74,7 @@ class Adopting(Observer):
 
     def after_backward(self, backward: BackwardCall) -> None:
         recorder = self.trace.recorder
-        for number, group, names in self.violations.cures(ADOPT):
+        for number, group, names in self.violations.planned(ADOPT):
             optimizer = recorder.optimizer(number)
             for leaf in recorder.nested_leaves or ():
                 if optimizer and id(leaf) not in recorder.owners and recorder.name(leaf) in names:
@@ -85,7 +85,7 @@ class Adopting(Observer):
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
-        return bool(trace.violations.cures(ADOPT))
+        return bool(trace.violations.planned(ADOPT))
 
 
 class Disturbing(Observer):
@@ -93,12 +93,12 @@ class Disturbing(Observer):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.cuts = self.violations.cures(DISTURB)  # each with the iteration from which to disturb it
+        self.cuts = self.violations.planned(DISTURB)  # each with the iteration from which to disturb it
         self.generator = torch.Generator(device="cpu").manual_seed(0)
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
-        return bool(trace.violations.cures(DISTURB))
+        return bool(trace.violations.planned(DISTURB))
 
     def on_call(self, call: Call) -> None:
         if not any(tensor.requires_grad for tensor in call.inputs):

@@ -14,7 +14,7 @@ from ...probe.observer import Observer, Trace
 from ...probe.patches import Patches
 from ...probe.recording import holders
 from ...probe.recording.state import parameters_of
-from ...probe.tracing.violation_log import PROVEN, Judgement
+from ...probe.tracing.fault_log import PROVEN, Suspicion
 from ...probe.vocabulary import Fact, Kind, Role
 from .registration import Registration, roots_of
 from .rule import ADOPT, LEFT_OUT, REPLACED
@@ -104,12 +104,12 @@ class Optimizers(Observer):
         if number is None or optimizer is None or number not in self.built:
             return
         group, is_plain = _meant_group(optimizer, latecomer)
-        judgement = self._judgement(strays, root, number, latecomer)
-        if judgement is None:
+        suspicion = self._suspicion(strays, root, number, latecomer)
+        if suspicion is None:
             return
         if not is_plain:
-            certainty = "open" if judgement is PROVEN else judgement.certainty
-            judgement = Judgement(certainty, "; also, ".join(filter(None, (judgement.doubt, SEVERAL_GROUPS))))
+            certainty = "open" if suspicion is PROVEN else suspicion.certainty
+            suspicion = Suspicion(certainty, "; also, ".join(filter(None, (suspicion.doubt, SEVERAL_GROUPS))))
 
         names = [self.recorder.name(stray.leaf) for stray in strays]
         more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
@@ -122,7 +122,7 @@ class Optimizers(Observer):
         kind: Kind = LEFT_OUT
         if latecomer:
             kind, stacks["assigned"] = REPLACED, latecomer.frames
-        self.violations.add(kind, (ADOPT, number, group, names), stacks, None, facts, judgement, strays[0].when)
+        self.violations.add(kind, (ADOPT, number, group, names), stacks, None, facts, suspicion, strays[0].when)
 
     def _meant_optimizer(self, strays: list[Stray], root: nn.Module | None) -> int | None:
         beside = set().union(*(stray.optimizers for stray in strays))
@@ -143,9 +143,9 @@ class Optimizers(Observer):
         has_gradient = any(weight["grad"] for step in steps for weight in step["parameters"])
         return not has_gradient and self.strays.reached.isdisjoint(map(id, parameters_of(optimizer)))
 
-    def _judgement(
+    def _suspicion(
         self, strays: list[Stray], root: nn.Module | None, number: int, latecomer: Latecomer | None
-    ) -> Judgement | None:
+    ) -> Suspicion | None:
         """None for what is surely a decision.
 
         A layer may join a model late so as to stay out of the optimizer, as a teacher does. But no program means to
@@ -157,9 +157,9 @@ class Optimizers(Observer):
         if latecomer and latecomer.predecessor is not None and latecomer.predecessor not in self.strays.reached:
             return PROVEN
         if latecomer or _has_empty_group(self.recorder.optimizer(number)):
-            return Judgement("open", MAY_STAY)
+            return Suspicion("open", MAY_STAY)
         if self._is_idle(number):
-            return Judgement(
+            return Suspicion(
                 "open", "the optimizer never gets a gradient, and may be meant for other weights than these"
             )
         weights = [weight for weight in _weights(root) if weight.requires_grad]
@@ -174,7 +174,7 @@ class Optimizers(Observer):
         is_likely = is_downstream and (is_a_gap or is_declared)
         # A phase that the run did not reach may train them.
         is_whole_run = not self.faults.record["stopped"]
-        return Judgement("open" if is_likely and is_whole_run else "noted", MAY_STAY)
+        return Suspicion("open" if is_likely and is_whole_run else "noted", MAY_STAY)
 
 
 def _is_member(value: Any) -> bool:

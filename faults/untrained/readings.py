@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from ...probe.protocol import Violation, cure_named
+from ...probe.protocol import Violation
+from ...probe.vocabulary import aimed
 from ...verification.readings.family import Readings
+from ...verification.readings.parts import ANY_ORDER, Part, part_by_interventions
 from ...verification.readings.references import Doubt
-from ...verification.readings.remedies import ANY_ORDER, Remedy, remedy_by_cures
 from ...verification.running.experiments import Experiment, anticipating
 from ...verification.running.runs import Horizon
 from .rule import DISTURB, LOST_TERM, NO_GRAD
@@ -16,16 +17,16 @@ MAY_BE_MEANT = "the term may be meant as a constant, which only completes the lo
 
 
 class UntrainedReadings(Readings):
-    def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:
+    def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
         if suspects[0]["kind"] != LOST_TERM:
-            return replace(remedy_by_cures(before, suspects), scope=ANY_ORDER)
+            return replace(part_by_interventions(before, suspects), scope=ANY_ORDER)
 
         traced = [_traced(before, suspect) for suspect in suspects]
         lost = [violation for violation in traced if any(violation["sites"].values())]
         if not lost:
-            return Remedy(tuple(suspects), before, is_confirmed=False)
+            return Part(tuple(suspects), before, is_confirmed=False)
         doubts = (Doubt(MAY_BE_MEANT),) if any(violation["doubt"] for violation in lost) else ()
-        return Remedy(tuple(lost), before, doubts, stands_alone=True)
+        return Part(tuple(lost), before, doubts, stands_alone=True)
 
 
 def _traced(before: Experiment, suspect: Violation) -> Violation:
@@ -49,8 +50,7 @@ def _traced(before: Experiment, suspect: Violation) -> Violation:
 
 def _disturbed(before: Experiment, suspect: Violation, cut: Any) -> Experiment:
     iteration = suspect["iteration"]
-    cures = before.setup.cures | {cure_named(DISTURB, cut, iteration)}
-    return before.varied(cures=cures, horizon=Horizon(iteration))
+    return before.varied(aimed(DISTURB, cut, iteration), horizon=Horizon(iteration))
 
 
 def _feeds(before: Experiment, suspect: Violation, cut: Any) -> bool:
@@ -58,7 +58,9 @@ def _feeds(before: Experiment, suspect: Violation, cut: Any) -> bool:
 
     def value(disturbed: Any) -> float | None:
         run = _disturbed(before, suspect, disturbed).run
-        return next((each["facts"]["value"] for each in run.violations if each["cure"] == suspect["cure"]), None)
+        return next(
+            (each["facts"]["value"] for each in run.violations if each["intervention"] == suspect["intervention"]), None
+        )
 
     original = suspect["facts"]["value"]
     return value(cut) not in (None, original) and value("nothing") == original

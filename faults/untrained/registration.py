@@ -14,17 +14,17 @@ from ...probe.log.graph import Graph
 from ...probe.log.history import mark_behind
 from ...probe.observer import Observer, Trace
 from ...probe.patches import Patches
-from ...probe.tracing.violation_log import PROVEN, Judgement, When
+from ...probe.tracing.fault_log import PROVEN, Suspicion, When
 from ...probe.vocabulary import Fact, Role
 from .rule import NOT_A_LEAF, REGISTER, UNREGISTERED
 from .strays import Stray, Strays
 
 PLAIN = (list, tuple, dict)
 MOST_NESTED = 3
-MAY_BE_HIDDEN = Judgement("open", "they may be kept out of `parameters()` on purpose, as fixed random weights are")
-ALONE = Judgement("noted", "a list of one module is a common way to keep it from the optimizer")
-MAY_BE_AN_INPUT = Judgement("noted", "the program takes derivatives by such tensors, so this may be an input too")
-IN_EVAL_MODE = Judgement("noted", "those modules are in eval mode, so they may be meant to stay as they are")
+MAY_BE_HIDDEN = Suspicion("open", "they may be kept out of `parameters()` on purpose, as fixed random weights are")
+ALONE = Suspicion("noted", "a list of one module is a common way to keep it from the optimizer")
+MAY_BE_AN_INPUT = Suspicion("noted", "the program takes derivatives by such tensors, so this may be an input too")
+IN_EVAL_MODE = Suspicion("noted", "those modules are in eval mode, so they may be meant to stay as they are")
 
 
 class Registration(Observer):
@@ -71,7 +71,7 @@ class Registration(Observer):
             stacks: dict[Role, places.Frames] = {"made": mark.operation.frames, "built": places.here()}
             facts: dict[Fact, Any] = {"container": "Parameter"}
             self.violations.add(NOT_A_LEAF, (NOT_A_LEAF, line), stacks, facts=facts)
-            if [line] in self.violations.cures(NOT_A_LEAF):
+            if [line] in self.violations.planned(NOT_A_LEAF):
                 weight.detach_().requires_grad_()
         return all(weight.is_leaf for weight in weights)
 
@@ -111,13 +111,13 @@ class Registration(Observer):
             is_nested = isinstance(value, PLAIN) and any(isinstance(item, PLAIN) for item in _items(value))
             facts: dict[Fact, Any] = {"container": container, "nested": is_nested}
             when = hidden[0].when if hidden else When(1, 1)
-            judgement = _judgement(module, members, key in self.filled_later)
+            suspicion = _suspicion(module, members, key in self.filled_later)
             if has_none or _is_converted(value, weights, declared):
-                judgement = PROVEN
+                suspicion = PROVEN
             if self.strays.has_inputs() and not any(isinstance(weight, nn.Parameter) for weight in weights):
-                judgement = MAY_BE_AN_INPUT
+                suspicion = MAY_BE_AN_INPUT
             stacks: dict[Role, places.Frames] = {"assigned": self.assignments[key]}
-            self.violations.add(UNREGISTERED, (REGISTER, *key, container), stacks, None, facts, judgement, when)
+            self.violations.add(UNREGISTERED, (REGISTER, *key, container), stacks, None, facts, suspicion, when)
 
 
 def _assignment(kind: type, name: str) -> places.Frames:
@@ -173,7 +173,7 @@ def _is_converted(value: Any, weights: list[torch.Tensor], declared: set[int]) -
     return is_computed and all(isinstance(weight, nn.Parameter) and id(weight) not in declared for weight in weights)
 
 
-def _judgement(owner: nn.Module, members: list[Any], is_filled_later: bool) -> Judgement:
+def _suspicion(owner: nn.Module, members: list[Any], is_filled_later: bool) -> Suspicion:
     """Forgotten layers look just like random priors that are meant to stay: `self.priors = [mlp(), mlp()]`."""
     modules = [member for member in members if isinstance(member, nn.Module)]
     if modules and torch_api.is_training(owner) and not any(map(torch_api.is_training, modules)):

@@ -9,7 +9,7 @@ REPLACED = Kind("replaced")
 LEFT_OUT = Kind("left-out")
 LOST_TERM = Kind("lost-term")
 
-# The cures.
+# The interventions.
 REGISTER = "register"
 ADOPT = "adopt"
 DISTURB = "disturb"

@@ -10,7 +10,7 @@ from ...probe import torch_api
 from ...probe.log.graph import Graph, is_leaf, leaf_of
 from ...probe.observer import BackwardCall, Observer, Trace
 from ...probe.torch_api import Node
-from ...probe.tracing.violation_log import When
+from ...probe.tracing.fault_log import When
 
 
 @dataclass(eq=False)

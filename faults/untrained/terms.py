@@ -40,7 +40,7 @@ class Terms(Observer):
         self.fresh: list[tuple[list[int], Any]] = []  # the ids of new leaves that make up a term, and its report
         # What `zeros`, `randn` and their like have made holds no lost value, until it is written to. With its version.
         self.from_nothing: torch_api.ByIdentity[int] = torch_api.ByIdentity()
-        self.disturbed = self.violations.cures(DISTURB)
+        self.disturbed = self.violations.planned(DISTURB)
 
     def on_call(self, call: Call) -> None:
         name = call.operation.name
@@ -134,11 +134,13 @@ class Terms(Observer):
         }
         when = self.violations.now()
         facts: dict[Fact, Any] = {"value": value, "rewrapped": is_rewrapped}
-        cure = (LOST_TERM, places.name_of_line(frames))
+        intervention = (LOST_TERM, places.name_of_line(frames))
         # A disturbed run reports the term as it is once the disturbance has begun.
         if any(when.iteration < start for _, start in self.disturbed):
             return lambda: None
-        return functools.partial(self.violations.add, LOST_TERM, cure, {"used": frames}, sites, facts, when=when)
+        return functools.partial(
+            self.violations.add, LOST_TERM, intervention, {"used": frames}, sites, facts, when=when
+        )
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         self.cuts.clear()

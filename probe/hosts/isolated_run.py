@@ -199,6 +199,6 @@ def _transforms(plan: Plan) -> list[Transform]:
     transforms: list[Transform] = []
     if plan["cuda_on_cpu"]:
         transforms.append(source.rewrite)
-    if plan["aids"]:
+    if plan["interventions"]:
         transforms.append(instrument)
     return transforms

@@ -55,7 +55,7 @@ class Storage:
     made_leaf: Frames = ()  # where it was told to require grad
     # In a replay: the clock of the operation that gave it its values, if those come from trainable weights.
     computed_at: int | None = None
-    # Set where the unaided program would have made a tensor that cannot be written to or saved.
+    # Set where the program itself would have made a tensor that cannot be written to or saved.
     restriction: tuple[Kind, Operation] | None = None
 
 

@@ -1,6 +1,6 @@
 """Follows each backward's gradients until a step consumes them or the program discards them.
 
-An objection to a reading counts only if the gradient in question is consumed, which is known later than the backward.
+A doubt to a reading counts only if the gradient in question is consumed, which is known later than the backward.
 Sets of leaves are bit masks.
 """
 
@@ -31,7 +31,7 @@ class Contribution:
     leaves: int
     faulty: bool = False  # whether it met a spent or a stale graph
     # Leaves, and what to call with the name of the first of them that is consumed.
-    objections: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
+    doubts: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
     loss: Mark | None = None  # if it started from one scalar
     repeats: list[Contribution] = field(default_factory=list)  # earlier ones whose loss is a part of this one's
     joins_models: bool = False  # whether the stale graphs that it reached include two without a common weight
@@ -191,11 +191,11 @@ class Ledger:
 
     def consume(self, contribution: Contribution, leaves: int) -> None:
         contribution.consumed |= leaves
-        for objection in list(contribution.objections):
-            doubted, raise_objection = objection
+        for doubt in list(contribution.doubts):
+            doubted, raise_doubt = doubt
             if doubted & leaves:
-                contribution.objections.remove(objection)
-                raise_objection(self.name_of_first(doubted & leaves))
+                contribution.doubts.remove(doubt)
+                raise_doubt(self.name_of_first(doubted & leaves))
 
     def finish(self, stopped: bool) -> None:
         """Gradients that no step consumed are what the program was after, unless it was stopped before the step."""

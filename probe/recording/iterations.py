@@ -96,7 +96,7 @@ class IterationCounter:
         last_fault = max((fault["iteration"] for fault in loud), default=0)
         if self.iterations < last_fault + STEPS_PAST_FAULT:
             return False
-        if self.plan["is_tentative"] and self.record["objections"]:
+        if self.plan["is_tentative"] and self.record["doubts"]:
             return self.iterations >= DEFAULT_STEPS
         elapsed = 0.0 if self.started is None else time.monotonic() - self.started
         if self.iterations < self.plan["steps"] or elapsed < self.plan["seconds"]:

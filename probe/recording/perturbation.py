@@ -91,8 +91,8 @@ class Exchange:
     """
 
     def __init__(self, plan: Plan, record: Record) -> None:
-        self.keeps = "keep-gradients" in plan["aids"]
-        self.takes = "take-gradients" in plan["aids"]
+        self.keeps = "keep-gradients" in plan["interventions"]
+        self.takes = "take-gradients" in plan["interventions"]
         self.folder = plan["gradients"]
         self.window = plan["window"]
         self.record = record

@@ -43,8 +43,8 @@ class Recorder:
     def __init__(self, plan: Plan, record: Record, at_horizon: Callable[[], None]) -> None:
         self.record = record
         self.at_horizon = at_horizon
-        self.creates_graphs = "create-graph" in plan["aids"]
-        self.is_live = "live" in plan["aids"]
+        self.creates_graphs = "create-graph" in plan["interventions"]
+        self.is_live = "live" in plan["interventions"]
         # How to refer to the program's objects. A run of safegrad's own keeps them, so that no id is used twice.
         self.hold = torch_api.weakly if self.is_live else torch_api.strongly
         self.intended = plan["intended"]

@@ -18,7 +18,7 @@ import torch
 
 from .. import places, torch_api
 from ..log.history import SELF_UPDATING, map_tensors, node_of, tensors_in
-from ..observer import BackwardCall, Call, Intervention, Trace
+from ..observer import BackwardCall, Call, Intervener, Trace
 from ..protocol import Place
 from ..vocabulary import COPY
 from .slots import Slot, is_around, slots_in, statement_at
@@ -29,7 +29,7 @@ FEWEST_COPIES = 8
 MOST_UNREAD = 64
 
 
-class Copying(Intervention):
+class Copying(Intervener):
     names = (COPY,)
 
     def __init__(self, trace: Trace) -> None:

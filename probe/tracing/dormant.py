@@ -18,7 +18,7 @@ class Dormant(Observer):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.gives_weight = "weigh-zero-terms" in self.aids
+        self.gives_weight = "weigh-zero-terms" in self.interventions
         self.active: set[places.Frames] = set()  # products that have had a factor other than zero
 
     def before_operation(self, call: Call) -> None:

@@ -1,16 +1,18 @@
-"""Collects the faults of a run, one for each place however often it is reached, and the objections to its reading."""
+"""Collects what a run finds: its faults and violations, one for each place, and its doubts about its own reading."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, Literal
+import json
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple
 
+from ..log.events import When
 from ..places import Frames, exact_key, in_project, resolve
-from ..protocol import Fault, Objection, RecordedSite, cure_named
+from ..protocol import Certainty, Fault, Plan, RecordedDoubt, RecordedSite, Violation
 from ..recording.recorder import Recorder
-from ..vocabulary import COPY, Fact, Kind, Role, SiteRole
+from ..vocabulary import COPY, Aimed, Fact, Kind, Role, SiteRole, aimed, is_aimed
 
-MOST_OBJECTIONS = 32  # of one kind and one rival
+MOST_DOUBTS = 32  # of one kind and one other reading
 
 
 class FaultLog:
@@ -55,23 +57,23 @@ class FaultLog:
     def suggest(self, reading: str, *intervention: Any) -> None:
         """Says that a fault has this reading too, and how another run can follow it."""
         known = self.record["suggested"].setdefault(reading, [])
-        if cure_named(*intervention) not in known:
-            known.append(cure_named(*intervention))
+        if aimed(*intervention) not in known:
+            known.append(aimed(*intervention))
 
     def suggest_copy(self, write: Frames) -> None:
         self.suggest(COPY, COPY, exact_key(in_project(write) or write[:1]))
 
     def note_effect(self, *intervention: Any) -> None:
-        if cure_named(*intervention) not in self.record["effective"]:
-            self.record["effective"].append(cure_named(*intervention))
+        if aimed(*intervention) not in self.record["effective"]:
+            self.record["effective"].append(aimed(*intervention))
 
-    def doubt(self, reason: str, rival: str, constant: str | None = None) -> None:
+    def doubt(self, reason: str, other_reading: str, constant: Aimed | None = None) -> None:
         """Says that another reading is plausible too."""
-        self._object("rival", reason, rival, constant=constant)
+        self._object("other_reading", reason, other_reading, constant=constant)
 
-    def misaccount(self, reason: str, rival: str | None = None) -> None:
+    def misaccount(self, reason: str, other_reading: str | None = None) -> None:
         """Says that this reading loses a gradient, counts it twice or gives it to the wrong optimizer."""
-        self._object("accounting", reason, rival)
+        self._object("accounting", reason, other_reading)
 
     def give_up(self, reason: str) -> None:
         """Says that the probe cannot follow this reading."""
@@ -79,16 +81,16 @@ class FaultLog:
 
     def _object(
         self,
-        kind: Literal["rival", "accounting", "unrunnable"],
+        kind: Literal["other_reading", "accounting", "unrunnable"],
         reason: str,
-        rival: str | None = None,
-        constant: str | None = None,
+        other_reading: str | None = None,
+        constant: Aimed | None = None,
     ) -> None:
-        objection = Objection(kind=kind, reason=reason, rival=rival, constant=constant)
-        known = self.record["objections"]
-        alike = [other for other in known if other["kind"] == kind and other["rival"] == rival]
-        if objection not in alike and len(alike) < MOST_OBJECTIONS:
-            known.append(objection)
+        doubt = RecordedDoubt(kind=kind, reason=reason, other_reading=other_reading, constant=constant)
+        known = self.record["doubts"]
+        alike = [other for other in known if other["kind"] == kind and other["other_reading"] == other_reading]
+        if doubt not in alike and len(alike) < MOST_DOUBTS:
+            known.append(doubt)
 
 
 def extend(fault: Fault, role: SiteRole, sites: list[RecordedSite]) -> None:
@@ -97,3 +99,60 @@ def extend(fault: Fault, role: SiteRole, sites: list[RecordedSite]) -> None:
     for site in sites:
         if all(site["place"] != other["place"] for other in known):
             known.append(site)
+
+
+class Suspicion(NamedTuple):
+    """Whether it is a slip or a decision."""
+
+    certainty: Certainty = "proven"
+    doubt: str | None = None
+
+
+PROVEN = Suspicion()
+
+
+class ViolationLog:
+    def __init__(self, plan: Plan, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.aimed: list[list[Any]] = [json.loads(str(each)) for each in plan["interventions"] if is_aimed(each)]
+        self.known: set[Hashable] = set()
+
+    def planned(self, name: str | Kind) -> list[list[Any]]:
+        """The arguments of each planned intervention of this name."""
+        return [arguments for planned, *arguments in self.aimed if planned == name]
+
+    def now(self) -> When:
+        return When(self.recorder.step, self.recorder.iteration)
+
+    def has(self, kind: Kind, intervention: Sequence[Any], place: Hashable = None) -> bool:
+        return (kind, aimed(*intervention), place) in self.known
+
+    def add(
+        self,
+        kind: Kind,
+        intervention: Sequence[Any],
+        stacks: dict[Role, Frames],
+        sites: dict[SiteRole, list[RecordedSite]] | None = None,
+        facts: dict[Fact, Any] | None = None,
+        suspicion: Suspicion = PROVEN,
+        when: When | None = None,
+        place: Hashable = None,
+    ) -> None:
+        """Only the first with this kind, intervention and `place` counts."""
+        key = (kind, aimed(*intervention), place)
+        if key in self.known:
+            return
+        self.known.add(key)
+        step, iteration = when or self.now()
+        violation = Violation(
+            kind=kind,
+            step=step,
+            iteration=iteration,
+            stacks={role: resolve(frames) for role, frames in stacks.items() if frames},
+            sites=sites or {},
+            facts=facts or {},
+            intervention=aimed(*intervention),
+            certainty=suspicion.certainty,
+            doubt=suspicion.doubt,
+        )
+        self.recorder.record["violations"].append(violation)

@@ -35,7 +35,7 @@ class Precision(Observer):
                 self._note(HALF_EPSILONS[result.dtype])
 
     def finish(self) -> None:
-        if torch_api.may_round_products(self.faults.record["devices"]) and "float64" not in self.aids:
+        if torch_api.may_round_products(self.faults.record["devices"]) and "float64" not in self.interventions:
             self._note(TF32_EPSILON)
 
     def _note(self, epsilon: float) -> None:

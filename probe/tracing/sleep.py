@@ -19,7 +19,7 @@ from ..log.history import nodes_alive
 from ..patches import Patches
 from ..protocol import Plan
 from ..recording.recorder import Recorder
-from ..vocabulary import Aid
+from ..vocabulary import Intervention
 from .instrument import ROUTINE, TURN
 
 # A loop is traced for both this many turns and this many statements and operations, before it counts as routine.
@@ -28,7 +28,7 @@ FEWEST_EVENTS = 600
 # The iterations at the start of the window, whose graphs may have been begun asleep.
 WAKING_ITERATIONS = 2
 # These act on operations that no fault marks out, so they have to see every one.
-WAKEFUL_AIDS: frozenset[Aid] = frozenset(
+WAKEFUL: frozenset[Intervention] = frozenset(
     (
         "float64",
         "weigh-zero-terms",
@@ -58,7 +58,7 @@ class Sleep:
     def __init__(self, plan: Plan, recorder: Recorder) -> None:
         self.recorder = recorder
         self.window = plan["window"]
-        is_wakeful = not WAKEFUL_AIDS.isdisjoint(plan["aids"])
+        is_wakeful = not WAKEFUL.isdisjoint(plan["interventions"])
         self.is_allowed = plan["may_sleep"] and not is_wakeful and torch_api.numbers_nodes()
         self.thread = threading.get_ident()
         self.is_asleep = False

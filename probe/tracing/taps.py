@@ -33,7 +33,7 @@ class Taps(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.sleep = trace.sleep
-        self.aliases = trace.observer(Aliases) if Aliases.needs in self.aids else None
+        self.aliases = trace.observer(Aliases) if Aliases.needs in self.interventions else None
         self.outside_constructors: set[Place] = set()
         self.in_constructors: set[Place] = set()
         self.statement_listeners: list[Callable[[FrameType, Place], None]] = []  # called before each one runs

@@ -25,7 +25,7 @@ from .aliases import Aliases
 from .builders import Builders
 from .copying import Copying
 from .dormant import Dormant
-from .fault_log import FaultLog
+from .fault_log import FaultLog, ViolationLog
 from .loop import LoopEvents
 from .precision import Precision, Widening
 from .printing import Measurements, Printing
@@ -33,7 +33,6 @@ from .readouts import Lineage, Readouts
 from .sleep import Sleep
 from .stops import Stops
 from .taps import Taps
-from .violation_log import ViolationLog
 
 # The observers that belong to no family. The first may change a call's arguments, so they run before the families'.
 FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, LoopEvents)
@@ -61,7 +60,7 @@ class Tracker(TorchFunctionMode):
 
         violations = ViolationLog(plan, recorder)
         trace = Trace(
-            plan, frozenset(plan["aids"]), recorder, self.history, faults, violations, self.ledger, self.sleep
+            plan, frozenset(plan["interventions"]), recorder, self.history, faults, violations, self.ledger, self.sleep
         )
         self.observers = trace.observers
         self.is_repeatable = not trace.is_live

@@ -4,7 +4,7 @@ import pytest
 from harness import contents, write
 from surface import FAULTY, MENDED, cli, commit_all
 
-from safegrad.repair.entry_points import MOST_UNASKED, entry_points
+from safegrad.repair.programs.entry_points import MOST_UNASKED, entry_points
 from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from harness import PRELUDE, judge_of, printed, repair, safegrad, write
 
-from safegrad.repair.examine import examine
+from safegrad.repair.programs.examine import examine
 from safegrad.source.discovery import load
 from safegrad.verification.running.runner import Runner
 from safegrad.verification.running.runs import Horizon, Program, Setup
@@ -64,7 +64,7 @@ def observed(runner, folder, text):
 
 def test_steps_long_before_a_crash_are_neither_all_traced_nor_all_recorded(patient, tmp_path):
     examination = examined(patient, tmp_path, LATE)
-    record = examination.aided.records["main"]
+    record = examination.observed.records["main"]
     recorded = [step["iteration"] for step in record["steps"]]
     assert recorded[64:] == [80, 96, 112, 128, 160, 192, 224, 256, *range(284, 305)]
     assert len(record["graphs"]) < 100
@@ -96,7 +96,7 @@ def test_a_change_to_what_an_untraced_loop_reads_out_is_refuted(patient, tmp_pat
 def test_a_value_made_in_an_untraced_step_is_found_by_tracing_throughout(patient, tmp_path):
     text = LATE.replace("    if step >= 300:\n        h *= 2\n", "    kept = h if step <= 70 else kept\n")
     text = text.replace("(h - x)", "(h - x + (kept if step >= 140 else 0))").replace("304", "142")
-    run = examined(patient, tmp_path, text).aided
+    run = examined(patient, tmp_path, text).observed
     assert not run.shows("slept")
     assert [(fault["kind"], fault["stacks"]["made"][0][1]) for fault in run.faults] == [
         ("spent", text.splitlines().index("    h = net(x).tanh()") + 1)
@@ -107,7 +107,7 @@ def test_a_silent_fault_before_a_late_crash_has_the_whole_run_traced(patient, tm
     text = LATE.replace("    opt.zero_grad()\n", "    x.data.mul_(2)\n    opt.zero_grad()\n")
     examination = examined(patient, tmp_path, text)
     assert examination.base.setup.window == 0
-    assert len(examination.aided.records["main"]["steps"]) == 304
+    assert len(examination.observed.records["main"]["steps"]) == 304
 
 
 def test_a_loop_that_builds_a_graph_is_traced_throughout(runner, tmp_path):
@@ -157,5 +157,5 @@ def test_a_candidate_stops_at_its_first_difference(patient, tmp_path):
     path = tmp_path / "main.py"
     wrong = LATE_FIXED.replace("loss.backward()", "(loss * (1 + (step > 4))).backward()")
     patched = {path: type(examination.sources[path])(path, wrong)}
-    run = examination.base.of(patched).following(examination.aided).run
+    run = examination.base.of(patched).following(examination.observed).run
     assert (run.shows("parted"), run.iterations) == (True, 5)

@@ -8,8 +8,8 @@ import pytest
 from harness import PRELUDE, repair, write
 from surface import CARRYING, FAULTY, TWO_FAULTS, cli
 
-from safegrad.repair.examine import examine, findings_of
-from safegrad.repair.refusals import cut_alias, remaining_fault
+from safegrad.repair.programs.examine import examine, findings_of
+from safegrad.repair.search.screening import cut_alias, remaining_fault
 from safegrad.source.discovery import load
 from safegrad.source.text import SourceFile
 from safegrad.verification.judge import Judge
@@ -144,8 +144,8 @@ def test_a_refusal_names_the_alias_and_the_write(runner, tmp_path):
 )
 def test_an_error_that_passes_through_the_probe_is_the_programs(line, runner, tmp_path):
     sources, _ = load([write(tmp_path, {"main.py": looped(line + "\n")})])
-    for aids in (frozenset(), frozenset({"snapshot"})):
-        run = runner.run(Program(("python", "main.py"), tmp_path), sources, Setup(Horizon(), aids))
+    for interventions in (frozenset(), frozenset({"snapshot"})):
+        run = runner.run(Program(("python", "main.py"), tmp_path), sources, Setup(Horizon(), interventions))
         assert run.failure["origin"] == "program", run.problem
 
 

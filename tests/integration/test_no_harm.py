@@ -19,7 +19,7 @@ from safegrad.probe.hosts.live import budget, callers
 from safegrad.probe.hosts.live.watch import LiveWatch
 from safegrad.probe.interruptions import is_interruption
 from safegrad.probe.patches import Patches
-from safegrad.repair.examine import examine
+from safegrad.repair.programs.examine import examine
 from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 from safegrad.verification.running.runs import Program as Command
@@ -76,7 +76,7 @@ def test_the_runs_of_fix_do_not_break_a_program_that_runs(wanted, runner, tmp_pa
     text = Program(0, "plain", *wanted).text
     sources, _ = load([write(tmp_path, {"main.py": text})])
     examination = examine(runner, Command(("python", "main.py"), tmp_path), sources, settings=Settings())
-    assert (examination.plain.failure, examination.aided.failure) == (None, None)
+    assert (examination.plain.failure, examination.observed.failure) == (None, None)
 
 
 def test_a_monkeypatch_counts_once_in_the_runs_of_fix(runner, tmp_path):

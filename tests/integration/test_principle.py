@@ -12,8 +12,8 @@ from harness import cases, eager_repairs, judge_for, judge_of, questions, verdic
 from rewriting import RESPELLINGS, outcome, respelled, wrong_patches
 
 from safegrad.faults.registry import SYMPTOMS
-from safegrad.repair.choice import Repair
-from safegrad.repair.examine import findings_of
+from safegrad.repair.programs.examine import findings_of
+from safegrad.repair.search.choice import Repair
 from safegrad.repair.settings import Settings
 
 

@@ -34,10 +34,7 @@ def test_the_example_of_a_suspicion(tmp_path):
 def test_every_codemod_is_registered_and_serves_a_rule():
     modules = [path for path in ROOT.glob("codemods/*/*.py") if "def propose(" in path.read_text()]
     named = {name for symptom in SYMPTOMS.values() for name in symptom.codemods}
-    # These write a rival reading, and are never tried as a patch for another.
-    oracles = "".join(path.read_text() for path in ROOT.glob("faults/*/*.py"))
-    rewriting = {f"{path.parent.name}.{path.stem}" for path in modules if f"{path.stem}.propose" in oracles}
-    assert named | rewriting == {f"{path.parent.name}.{path.stem}" for path in modules}
+    assert named == {f"{path.parent.name}.{path.stem}" for path in modules}
 
 
 def test_the_page_is_current():

@@ -3,7 +3,7 @@
 from harness import CRASHING, FIXED, PRELUDE, ROOT, judge_of, write
 
 import safegrad
-from safegrad.repair.programs import repair_programs
+from safegrad.repair.search.project import repair_programs
 from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 from safegrad.verification.running.runs import Program

@@ -3,7 +3,7 @@
 import pytest
 from harness import cases, write
 
-from safegrad.repair.programs import repair_programs
+from safegrad.repair.search.project import repair_programs
 from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 from safegrad.verification.running.runs import Program

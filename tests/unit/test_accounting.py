@@ -19,7 +19,7 @@ def observe(tmp_path):
     """Runs a function under the probe, with every graph retained, and gives the record."""
 
     def run(program):
-        plan = {**live_plan(), "folder": str(tmp_path), "aids": ["snapshot", "retain"]}
+        plan = {**live_plan(), "folder": str(tmp_path), "interventions": ["snapshot", "retain"]}
         session = Session(plan, lambda: None)
         session.start()
         try:
@@ -36,16 +36,16 @@ def observe(tmp_path):
     return run_on_a_fresh_stack
 
 
-def objections(record):
-    """Each one's kind, rival and reason. In the reason, a place is replaced by the code at it."""
+def doubts(record):
+    """Each one's kind, other reading and reason. In the reason, a place is replaced by the code at it."""
 
     def quoted(place):
         return f"<{LINES[int(place[1]) - 1].strip()}>"
 
     found = []
-    for objection in record["objections"]:
-        reason = re.sub(r"test_accounting\.py:(\d+)", quoted, objection["reason"])
-        found.append((objection["kind"], objection["rival"], reason))
+    for doubt in record["doubts"]:
+        reason = re.sub(r"test_accounting\.py:(\d+)", quoted, doubt["reason"])
+        found.append((doubt["kind"], doubt["other_reading"], reason))
     return found
 
 
@@ -89,23 +89,24 @@ def test_a_gradient_that_leaks_into_another_optimizer_is_named(observe):
         "the backward at <critic_loss.backward()> belongs to another optimizer, "
         "yet its gradient leaks into `generator.weight`"
     )
-    assert objections(record) == [("accounting", "restrict", reason)]
+    assert doubts(record) == [("accounting", "restrict", reason)]
     # The backward that a repair has to restrict.
-    line = record["objections"][0]["stack"][0][1]
+    [leaking] = record["faults"][0]["sites"]["leaking"]
+    line = leaking["place"][1]
     assert LINES[line - 1].strip() == "critic_loss.backward()"
 
 
 def test_a_gradient_that_is_cleared_before_the_other_step_is_no_leak(observe):
     record = observe(lambda: adversaries(clears_between=True))
     assert record["faults"]
-    assert objections(record) == []
+    assert doubts(record) == []
     assert unused(record) == []
 
 
 def test_a_sum_of_gradients_that_torch_accepts_is_taken_as_meant(observe):
     record = observe(lambda: adversaries(shares_the_graph=False))
     assert record["faults"] == []
-    assert objections(record) == []
+    assert doubts(record) == []
 
 
 def test_one_backward_may_serve_two_optimizers(observe):
@@ -122,7 +123,7 @@ def test_one_backward_may_serve_two_optimizers(observe):
 
     record = observe(program)
     assert record["faults"]
-    assert objections(record) == []
+    assert doubts(record) == []
 
 
 def loss_and_then_total(between):
@@ -141,7 +142,7 @@ def loss_and_then_total(between):
 def test_a_loss_that_is_counted_twice_is_named(observe):
     record = observe(lambda: loss_and_then_total(lambda model, optimizer: None))
     reason = "the loss of the backward at <first.backward()> would be counted again by that at <total.backward()>"
-    assert objections(record) == [("accounting", "once", reason)]
+    assert doubts(record) == [("accounting", "once", reason)]
 
 
 CLEARINGS = {
@@ -155,7 +156,7 @@ CLEARINGS = {
 @pytest.mark.parametrize("clearing", CLEARINGS)
 def test_a_loss_whose_first_gradient_is_cleared_counts_once(observe, clearing):
     record = observe(lambda: loss_and_then_total(CLEARINGS[clearing]))
-    assert objections(record) == []
+    assert doubts(record) == []
     assert unused(record) == ["first.backward()"]
 
 
@@ -179,7 +180,7 @@ def test_a_step_that_gets_no_gradient_is_named(observe):
         "the step at <actor_optimizer.step()> gets no gradient, "
         "so the backward at <mistaken_loss.backward()> may have the wrong loss"
     )
-    assert ("accounting", None, reason) in objections(record)
+    assert ("accounting", None, reason) in doubts(record)
     assert unused(record) == ["mistaken_loss.backward()"]
 
 
@@ -203,11 +204,11 @@ def test_a_gradient_through_outdated_weights_counts_only_if_a_step_consumes_it(o
         "the backward at <late_loss.backward()> sends `model.weight` a gradient "
         "through a graph older than its last step"
     )
-    assert objections(observe(lambda: program(clears=False))) == [("accounting", None, reason)]
-    assert objections(observe(lambda: program(clears=True))) == []
+    assert doubts(observe(lambda: program(clears=False))) == [("accounting", None, reason)]
+    assert doubts(observe(lambda: program(clears=True))) == []
 
 
-def test_an_idle_optimizer_in_a_program_without_a_fault_is_no_objection(observe):
+def test_an_idle_optimizer_in_a_program_without_a_fault_is_no_doubt(observe):
     def program():
         model, _ = layer()
         _, idle_optimizer = layer()
@@ -217,7 +218,7 @@ def test_an_idle_optimizer_in_a_program_without_a_fault_is_no_objection(observe)
             idle_optimizer.step()
 
     record = observe(program)
-    assert objections(record) == []
+    assert doubts(record) == []
     assert unused(record) == ["loss.backward()"]
 
 
@@ -237,7 +238,7 @@ def saliency(inspect):
 def test_a_backward_whose_input_gradient_is_read_may_not_be_meant_to_train(observe):
     record = observe(lambda: saliency(lambda model, batch: batch.grad))
     reason = "the backward at <score.backward()> may be meant only for its input's gradient, yet it trains the weights"
-    assert objections(record) == [("rival", "restrict", reason)]
+    assert doubts(record) == [("other_reading", "restrict", reason)]
 
 
 @pytest.mark.parametrize(
@@ -248,7 +249,7 @@ def test_a_backward_whose_input_gradient_is_read_may_not_be_meant_to_train(obser
 def test_two_losses_that_share_a_graph_both_train_it(observe, inspect):
     record = observe(lambda: saliency(inspect))
     assert record["faults"]
-    assert objections(record) == []
+    assert doubts(record) == []
     assert unused(record) == []
 
 
@@ -264,7 +265,7 @@ def test_micro_batches_accumulate_into_one_step(observe):
     record = observe(program)
     assert (len(record["backwards"]), len(record["steps"])) == (2 * STEPS, STEPS)
     assert record["faults"] == []
-    assert objections(record) == []
+    assert doubts(record) == []
     assert unused(record) == []
 
 
@@ -294,11 +295,11 @@ def train_by_hand(update):
 def test_an_update_by_hand_consumes_the_gradient(observe, update):
     record = observe(lambda: train_by_hand(update))
     assert record["faults"] == []
-    assert objections(record) == []
+    assert doubts(record) == []
     assert unused(record) == []
 
 
 def test_a_gradient_that_no_update_follows_is_unused(observe):
     record = observe(lambda: train_by_hand(lambda weight: None))
-    assert objections(record) == []
+    assert doubts(record) == []
     assert unused(record) == ["loss.backward()"]

@@ -112,7 +112,7 @@ def test_the_probe_imports_no_family():
     assert {name for name in found if is_among(name, [f"faults.{folder}" for folder in FOLDERS])} == set()
 
 
-def test_neither_the_declarations_nor_the_oracles_bring_torch_into_the_cli():
+def test_neither_the_declarations_nor_the_readings_bring_torch_into_the_cli():
     assert outside_packages(reached_from(ROOT / "faults" / "registry.py", *of_each_family("rule.py"))) == set()
     assert outside_packages(reached_from(*of_each_family("readings.py"))) <= {"pathspec"}
 

@@ -38,12 +38,12 @@ class Imitation:
         self.is_capturing = False
 
 
-@pytest.mark.parametrize("aids", [(), ("snapshot", "sample-aliases")], ids=["plain", "observed"])
+@pytest.mark.parametrize("interventions", [(), ("snapshot", "sample-aliases")], ids=["plain", "observed"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @on_a_fresh_stack
-def test_a_captured_step_is_recorded_at_each_replay(device, aids, monkeypatch):
+def test_a_captured_step_is_recorded_at_each_replay(device, interventions, monkeypatch):
     capture = torch.cuda.graph if device == "cuda" else Imitation(monkeypatch).graph
-    session = Session(plan(*aids), lambda: None)
+    session = Session(plan(*interventions), lambda: None)
     session.start()
     try:
         weight = torch.zeros(4, device=device, requires_grad=True)

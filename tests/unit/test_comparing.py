@@ -60,7 +60,7 @@ class CannedRunner:
 
     def run(self, program, sources, setup):
         name = program.command[0]
-        if "float64" in setup.aids:
+        if "float64" in setup.interventions:
             name += "_wide"
         if setup.jitter:
             name += "_jittered"

@@ -13,7 +13,7 @@ from safegrad.probe.hosts.isolated_run import IsolatedRun
 from safegrad.probe.observer import Observer
 from safegrad.probe.patches import Patches
 from safegrad.probe.session import FAMILY_OBSERVERS, Session
-from safegrad.probe.vocabulary import Aid
+from safegrad.probe.vocabulary import Intervention
 
 WATCHED = ("torch", "functorch", "numpy.random", *sys.stdlib_module_names)
 
@@ -81,8 +81,8 @@ def test_torch_and_the_standard_library_are_as_before_once_the_probe_stops(tmp_p
     before, settings_before = attributes(), settings()
     folders = {"folder": str(tmp_path), "scratch": str(tmp_path / "scratch"), "writable": [str(tmp_path)]}
     folders["gradients"] = str(tmp_path / "gradients")
-    aids = [aid for aid in get_args(Aid) if aid != "live"]
-    run = IsolatedRun(plan(*aids, cuda_on_cpu=True, overlay={str(tmp_path / "added.py"): ""}, **folders))
+    interventions = [intervention for intervention in get_args(Intervention) if intervention != "live"]
+    run = IsolatedRun(plan(*interventions, cuda_on_cpu=True, overlay={str(tmp_path / "added.py"): ""}, **folders))
     try:
         run.start()
         train()

@@ -1,10 +1,9 @@
-"""The four obligations. A patch is verified only if it meets them all."""
+"""The four checks. A patch is verified only if it passes them all."""
 
-from .accounting import Accounting
-from .check import Obligation
+from .check import Check
 from .evidence import Evidence
-from .no_rival import NoRival
+from .reading import Accounting, NoOtherReading
 from .unchanged import NothingElseChanged
 
-# No rival comes last, so that it is named only when the user's choice is all that is missing.
-OBLIGATIONS: tuple[Obligation, ...] = (Evidence(), Accounting(), NothingElseChanged(), NoRival())
+# The check for other readings comes last, so that it is named only when the user's choice is all that is missing.
+CHECKS: tuple[Check, ...] = (Evidence(), Accounting(), NothingElseChanged(), NoOtherReading())

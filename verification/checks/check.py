@@ -1,4 +1,4 @@
-"""What the obligations have in common."""
+"""What the four checks have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from ..trial import Trial
 from ..verdicts import ObligationName
 
 
-class Obligation(ABC):
+class Check(ABC):
     """Both methods yield reasons, cheapest first. Only the first is asked for, which spares the later runs."""
 
     name: ClassVar[ObligationName]

@@ -1,4 +1,4 @@
-"""The first obligation."""
+"""The check that the runs show the right gradients."""
 
 from collections.abc import Iterator
 
@@ -9,18 +9,18 @@ from ..comparing.agreement import agree, departure
 from ..comparing.compare import Comparison, is_informative
 from ..comparing.coverage import unreached_change
 from ..comparing.pairs import Pair, is_finite
-from ..readings.slopes import Check, Unmeasurable
+from ..readings.slopes import SlopeCheck, Unmeasurable
 from ..running.excuses import Excuse, excuse_for
 from ..running.runs import Run, first_failed
 from ..trial import Trial
-from .check import Obligation, against
+from .check import Check, against
 from .paths import repeated_on_the_way_out
 
 ALL_ZERO = "every gradient after the fault is zero, which proves nothing"
 HIDDEN_BY_HOOK = "a saved-tensor hook switches off the checks that the verdict relies on, and the fault is still there"
 
 
-class Evidence(Obligation):
+class Evidence(Check):
     name = "evidence"
     text = (
         "Every changed expression ran, with autograd's checks on. The gradients that the fault reaches are the "
@@ -228,7 +228,7 @@ def _unproven_slope(trial: Trial) -> Iterator[str]:
         yield f"at step {trial.slopes[0].step}, the loss does not depend on the parameters"
 
 
-def _failed_checks(trial: Trial) -> list[Check]:
+def _failed_checks(trial: Trial) -> list[SlopeCheck]:
     if isinstance(trial.slopes, Unmeasurable):
         return []
     return [check for check in trial.slopes if not check.holds]
@@ -239,6 +239,6 @@ def _has_stops(trial: Trial) -> bool:
     return any(record["stops"] for record in patched.run.records.values())
 
 
-def _mismatch(check: Check) -> str:
+def _mismatch(check: SlopeCheck) -> str:
     gradient = f"the gradient is {check.gradient:.6g}"
     return f"at step {check.step}, {gradient} where the loss has slope {check.slope:.6g}"

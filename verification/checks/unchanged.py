@@ -1,4 +1,4 @@
-"""The fourth obligation."""
+"""The check that a patch changes nothing but the fault."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -8,14 +8,14 @@ from ..comparing.aliases import SAME_SAMPLE
 from ..comparing.pairs import distance, is_finite
 from ..running.runs import Run, first_failed
 from ..trial import Trial
-from .check import Obligation, against
+from .check import Check, against
 from .paths import skipped_statements
 
 STEADY = 3  # iterations in a row over which a graph has to grow
 SWITCHED_OFF = "it switches compilation off"
 
 
-class NothingElseChanged(Obligation):
+class NothingElseChanged(Check):
     name = "nothing else changed"
     text = (
         "What the program prints and saves, buffers, other weights, optimizer and scheduler state, values that leave "
@@ -36,7 +36,7 @@ class NothingElseChanged(Obligation):
             yield from _compiler_bypassed(trial.examination.plain, after, trial.deciding.run)
         if trial.examination.survey.violations:
             yield from lost_checkpointing(before, after)
-        is_retained = "retain" in trial.reference.experiment.setup.aids
+        is_retained = "retain" in trial.reference.experiment.setup.interventions
         yield from growing_graph(before, after, is_retained)
         if (output := trial.output_difference) and output.is_proven:
             yield against(trial, output.text)

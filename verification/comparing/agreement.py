@@ -68,7 +68,7 @@ def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> 
 
 
 def _both_succeed(reference: Experiment, other: Experiment) -> bool:
-    if "take-gradients" in reference.setup.aids:
+    if "take-gradients" in reference.setup.interventions:
         # It needs those that the other one keeps.
         return other.run.succeeded and reference.run.succeeded
     with anticipating(other):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ...probe.protocol import Violation
-from ...probe.vocabulary import Aid
+from ...probe.vocabulary import Intervention
 from ..running.experiments import Experiment
+from .parts import Part, part_by_interventions
 from .references import Doubt, Reference
-from .remedies import Remedy, remedy_by_cures
 
 
 @dataclass(frozen=True)
@@ -15,20 +15,22 @@ class Alternative:
     """A reading that changes what the program does, such as which tensor a name stands for, or which calls run."""
 
     name: str
-    interventions: frozenset[str]  # as the run has suggested them; with none, the program does not have this reading
+    interventions: frozenset[
+        Intervention
+    ]  # as the run has suggested them; with none, the program does not have this reading
     doubts: tuple[Doubt, ...] = ()  # what speaks against it
-    replaces: frozenset[Aid] = frozenset()  # the aids for the fault that it removes
+    replaces: frozenset[Intervention] = frozenset()  # the interventions for the fault that it removes
     is_usually_alike: bool = False  # whether it makes no difference to most programs
 
     def applied_to(self, experiment: Experiment) -> Experiment:
-        return experiment.varied(aids=experiment.setup.aids - self.replaces).intervening(self.interventions)
+        return experiment.varied(*self.interventions, interventions=experiment.setup.interventions - self.replaces)
 
 
 class Readings:
-    """A family overrides the hooks that it needs. `base` is always the run with the fewest aids that gets through."""
+    """A family overrides the hooks that it needs. `base` gets through, with the fewest interventions."""
 
     def sole_reference(self, base: Experiment) -> Reference | None:
-        """A reference beside which no run with other aids would mean anything."""
+        """A reference beside which no run with other interventions would mean anything."""
         return None
 
     def base_name(self, base: Experiment) -> str | None:
@@ -36,7 +38,7 @@ class Readings:
         return None
 
     def references(self, base: Experiment, known: list[Reference], everything: bool) -> list[Reference]:
-        """`known`, with the readings that further aids can follow. A default sets some aside, unless `everything`."""
+        """`known`, with the readings that send gradients elsewhere. A default sets some aside, unless `everything`."""
         return known
 
     def mixed_references(self, base: Experiment) -> Iterator[Reference]:
@@ -46,10 +48,10 @@ class Readings:
     def alternatives(self, base: Experiment, known: list[Reference], everything: bool) -> Iterator[Alternative]:
         yield from ()
 
-    def remedy(self, before: Experiment, suspects: list[Violation]) -> Remedy:
+    def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
         """For violations of this family, which `before` shows. They share a reading."""
-        return remedy_by_cures(before, suspects)
+        return part_by_interventions(before, suspects)
 
 
-# Gives every family's oracle. They are slow to import, and a program without a fault has no use for them.
+# Gives every family's family. They are slow to import, and a program without a fault has no use for them.
 Families = Callable[[], list[Readings]]

@@ -19,8 +19,7 @@ from ..comparing.pairs import Scope
 from ..running.experiments import Experiment, anticipating
 from ..running.runs import Run, is_loud
 from .family import Alternative, Readings
-from .names import kinds, meaning
-from .references import Doubt, Reference, flaw_of, reference_from
+from .references import Doubt, Reference, flaw_of, kinds, meaning, reference_from
 
 UPDATE_NAMES = ("legal-write", "update")  # of one reading: see `_as_update`
 ONLY_LOSSES = Scope(gradients=False, losses=True)
@@ -81,7 +80,7 @@ def _agreement(first: Reference, second: Reference, with_output: bool = False) -
 
 def _gather(base: Experiment, families: list[Readings], everything: bool, passed: frozenset[str]) -> list[Reference]:
     """`passed` names the alternatives that have been taken or left already."""
-    known = _by_aids(base, families, everything)
+    known = _by_gradient_flow(base, families, everything)
     if not base.run.succeeded:
         return known
     alternatives = [each for family in families for each in family.alternatives(base, known, everything)]
@@ -104,7 +103,7 @@ def _gather(base: Experiment, families: list[Readings], everything: bool, passed
     return [*known, *found]
 
 
-def _by_aids(base: Experiment, families: list[Readings], everything: bool) -> list[Reference]:
+def _by_gradient_flow(base: Experiment, families: list[Readings], everything: bool) -> list[Reference]:
     """The readings that change where gradients flow, and nothing that the program does."""
     for family in families:
         if sole := family.sole_reference(base):
@@ -210,9 +209,9 @@ def _is_named_by(doubt: Doubt, other: Reference) -> bool:
     if other.flaw is not None:
         return False
     if not doubt.is_evidence:
-        return other.name == doubt.rival
+        return other.name == doubt.other_reading
     kind = kinds(other.name)[0]
-    return kind == doubt.rival or (kind in UPDATE_NAMES and doubt.rival in UPDATE_NAMES)
+    return kind == doubt.other_reading or (kind in UPDATE_NAMES and doubt.other_reading in UPDATE_NAMES)
 
 
 def _lack_of_repeatability(reference: Reference, references: list[Reference]) -> Iterator[Doubt]:
@@ -235,6 +234,6 @@ def _is_a_twin(reference: Reference, references: list[Reference]) -> bool:
 
 def _as_update(reference: Reference) -> Reference:
     """Beside "copy", the name "legal-write" would not say which of the two it is."""
-    if reference.name == "legal-write" and any(doubt.rival == "copy" for doubt in reference.doubts):
+    if reference.name == "legal-write" and any(doubt.other_reading == "copy" for doubt in reference.doubts):
         return replace(reference, name="update")
     return reference

@@ -1,15 +1,16 @@
-"""A reference is one reading of a faulty program, together with the run that follows it."""
+"""The readings of a faulty program, as `--prefer` names them. A reference is one, with the run that follows it."""
 
+import re
 from dataclasses import dataclass, replace
 
-from ...probe.protocol import Objection
+from ...faults.registry import MEANINGS as FAMILY_MEANINGS
+from ...probe.protocol import RecordedDoubt
 from ...source.text import Sources
 from ..comparing.pairs import Scope
 from ..running.blaming import is_our_failure
 from ..running.experiments import Experiment
 from ..running.runs import Run
 from ..verdicts import ObligationName
-from .names import FINITE_DIFFERENCES, as_run, kinds
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class Doubt:
     """Why another reading is plausible too."""
 
     reason: str
-    rival: str | None = None  # that reading; if it trains the same, the doubt falls
-    concerns_output: bool = False  # whether the rival must also print the same
+    other_reading: str | None = None  # that reading; if it trains the same, the doubt falls
+    concerns_output: bool = False  # whether that reading must also print the same
     is_evidence: bool = True  # False if all that it says is that the other reading exists
     is_about_the_program: bool = False  # whether it speaks against every reading of the stale values alike
 
@@ -87,22 +88,50 @@ def reference_from(name: str, experiment: Experiment) -> Reference:
     """With what its own run holds against it."""
     experiment = experiment.surviving()
     run = experiment.run
-    doubts = tuple(_doubt(each) for each in run.objections if each["kind"] == "rival")
+    doubts = tuple(_doubt(each) for each in run.doubts if each["kind"] == "other_reading")
     return Reference(name, experiment, doubts, flaw_of(run))
 
 
-def _doubt(objection: Objection) -> Doubt:
-    rival = objection["rival"]
-    return Doubt(objection["reason"], rival, concerns_output=rival == "reset")
+def _doubt(doubt: RecordedDoubt) -> Doubt:
+    other_reading = doubt["other_reading"]
+    return Doubt(doubt["reason"], other_reading, concerns_output=other_reading == "reset")
 
 
 def flaw_of(run: Run) -> Flaw | None:
-    for objection in run.objections:
-        if objection["kind"] == "accounting":
-            return Flaw("accounting", objection["reason"])
-        if objection["kind"] == "unrunnable":
-            return Flaw("evidence", objection["reason"], is_ours=True)
+    for doubt in run.doubts:
+        if doubt["kind"] == "accounting":
+            return Flaw("accounting", doubt["reason"])
+        if doubt["kind"] == "unrunnable":
+            return Flaw("evidence", doubt["reason"], is_ours=True)
     if not run.succeeded:
         is_ours = run.code is None or run.crashed or is_our_failure(run)
         return Flaw("evidence", f"with it, the program {run.problem}", is_ours)
     return None
+
+
+FINITE_DIFFERENCES = "finite-difference"
+AS_IT_IS = "original"
+MEANINGS = {AS_IT_IS: "stay as it is", **FAMILY_MEANINGS}
+AS_RUN = {
+    AS_IT_IS: "as it was",
+    "snapshot": "with every saved tensor kept as it was saved",
+    "eager": "without compilation",
+}
+
+
+def kinds(name: str) -> list[str]:
+    """Several faults may need several readings, as in "replay,cut". "reset-2" is a second way to reset."""
+    return [re.sub(r"-\d+$", "", part) for part in name.split(",")]
+
+
+def is_reading(name: str) -> bool:
+    return all(kind in MEANINGS for kind in kinds(name))
+
+
+def meaning(name: str) -> str:
+    return "; elsewhere, ".join(MEANINGS[kind] for kind in kinds(name))
+
+
+def as_run(name: str) -> str:
+    """To follow "your program"."""
+    return AS_RUN.get(name) or f"when it is made to {meaning(name)}"

@@ -10,7 +10,7 @@ from ...faults.registry import SYMPTOMS
 from ...probe.protocol import Slope, Step
 from ..running.experiments import Experiment
 from ..running.runs import Horizon, Run
-from .names import FINITE_DIFFERENCES
+from .references import FINITE_DIFFERENCES
 
 SIZE = 1e-7  # how far the parameters are moved, each way
 TOLERANCE = 1e-5  # relative, between the slope and the gradient
@@ -23,7 +23,7 @@ class Unmeasurable(Exception):
 
 
 @dataclass(frozen=True)
-class Check:
+class SlopeCheck:
     step: int
     loss: float
     slope: float
@@ -44,7 +44,7 @@ def _resolution(loss: float) -> float:
     return 100 * math.ulp(loss) / SIZE
 
 
-def checks(original: Experiment, patched: Experiment) -> list[Check]:
+def checks(original: Experiment, patched: Experiment) -> list[SlopeCheck]:
     """At the fault against the original's slope, and later against the patched program's own. Ends at a failure."""
     steps = _steps_from_fault(original.run, patched.run)
     found = [_check(original, patched, steps[0])]
@@ -103,12 +103,12 @@ def _last_of_each(steps: list[Step]) -> list[Step]:
     return [*lasts[:FIRST_OPTIMIZERS], lasts[-1]]
 
 
-def _check(for_slope: Experiment, for_gradient: Experiment | None, step: Step) -> Check:
+def _check(for_slope: Experiment, for_gradient: Experiment | None, step: Step) -> SlopeCheck:
     above = _loss(_nudged(for_slope, step, SIZE))
     below = _loss(_nudged(for_slope, step, -SIZE))
     gradient = _nudged(for_gradient, step, 0.0)["gradient"] if for_gradient else 0.0
     slope = (above - below) / (2 * SIZE)
-    return Check(step["step"], loss=(above + below) / 2, slope=slope, gradient=gradient)
+    return SlopeCheck(step["step"], loss=(above + below) / 2, slope=slope, gradient=gradient)
 
 
 def _nudged(experiment: Experiment, step: Step, size: float) -> Slope:

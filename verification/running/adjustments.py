@@ -5,7 +5,7 @@ from typing import Self
 
 from ...probe.protocol import EVERY_SHAPE
 from ...probe.vocabulary import OTHER
-from .runs import Run, Setup, aids_for
+from .runs import Run, Setup, interventions_for
 
 
 @dataclass(frozen=True)
@@ -30,5 +30,5 @@ def _has_slept_through_a_fault(run: Run, setup: Setup) -> bool:
     if run.shows("overslept"):
         return True
     is_faulty = run.failure is not None and run.failure["kind"] != OTHER
-    # Awake, the aids that it has would have carried it past that fault.
-    return run.shows("slept") and is_faulty and aids_for(run) <= setup.aids
+    # Awake, the interventions that it has would have carried it past that fault.
+    return run.shows("slept") and is_faulty and interventions_for(run) <= setup.interventions

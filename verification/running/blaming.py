@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...probe.protocol import OUR_ORIGINS, Failure, Record
 from ...probe.vocabulary import NO_CUDA, OTHER
-from .runs import Horizon, Run, Setup, aids_for
+from .runs import Horizon, Run, Setup, interventions_for
 
 # The program alone gets this many times as long as the run that failed, and these seconds more.
 PATIENCE = 3
@@ -55,8 +55,8 @@ def is_our_failure(run: Run) -> bool:
 
 def _only_observes(setup: Setup, plain: Run) -> bool:
     """Any other run changes the program on purpose, and its failure may speak against that change."""
-    is_changed = setup.cures or setup.jitter or setup.nudge
-    return not is_changed and setup.aids <= {"snapshot", *aids_for(plain)}
+    is_changed = setup.jitter or setup.nudge
+    return not is_changed and setup.interventions <= {"snapshot", *interventions_for(plain)}
 
 
 def _got_past(plain: Run, failure: Failure, observed: Run) -> bool:

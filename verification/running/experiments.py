@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from ...probe.protocol import DEFAULT_STEPS, gradient_size, step_key
-from ...probe.vocabulary import Aid
+from ...probe.vocabulary import Intervention
 from ...source.text import SourceFile, Sources
 from .blaming import blamed, blamed_by_run_alone, setup_alone
 from .excuses import Excuse, excusing
 from .runner import Order, Runner
-from .runs import Horizon, Program, Run, Setup, aids_for
+from .runs import Horizon, Program, Run, Setup, interventions_for
 
 Key = tuple[Program, frozenset[SourceFile], Setup]
 
@@ -35,7 +35,7 @@ class Experiment:
         if run is None:
             run = self.runner.run(self.program, self.sources, self.setup)
             self._alike().append((self.setup, run))
-        if self.setup.aids:
+        if self.setup.interventions:
             run = blamed(run, self.setup, self._plain_runs())
         elif self.alone:
             run = blamed_by_run_alone(run, self.alone)
@@ -53,7 +53,7 @@ class Experiment:
         """Those of this version that have been made already."""
         version = (self.program, frozenset(self.sources.values()))
         for (program, files, manner), runs in self.cache.items():
-            if (program, files) == version and not manner.aids:
+            if (program, files) == version and not manner.interventions:
                 yield from (run for _, run in runs)
 
     def _known_run(self) -> Run | None:
@@ -67,16 +67,13 @@ class Experiment:
             return Horizon(self.run.iterations)
         return self.setup.horizon.at_least(self.run.iterations + 1)
 
-    def varied(self, *more_aids: Aid, **changes: Any) -> "Experiment":
+    def varied(self, *more: Intervention, **changes: Any) -> "Experiment":
         setup = replace(self.setup, **changes)
-        return replace(self, setup=replace(setup, aids=setup.aids | set(more_aids)))
+        return replace(self, setup=replace(setup, interventions=setup.interventions | set(more)))
 
-    def intervening(self, interventions: frozenset[str]) -> "Experiment":
-        return self.varied(cures=self.setup.cures | interventions)
-
-    def again(self, *more_aids: Aid, **changes: Any) -> "Experiment":
+    def again(self, *more: Intervention, **changes: Any) -> "Experiment":
         """A variation that goes exactly as far."""
-        return self.varied(*more_aids, horizon=self.extent, is_tentative=False, **changes)
+        return self.varied(*more, horizon=self.extent, is_tentative=False, **changes)
 
     def cross_checked(self) -> "Experiment":
         """Before a failure is put down to the program, the program runs once without the probe."""
@@ -95,18 +92,18 @@ class Experiment:
         steps = reference.records["main"]["steps"]
         return self.varied(expected=tuple((step_key(step), gradient_size(step)) for step in steps))
 
-    def surviving(self, within: frozenset[Aid] | None = None) -> "Experiment":
-        """Adds an aid for each exception in turn, so that the run departs from the program only where it must."""
-        needed = aids_for(self.run)
+    def surviving(self, within: frozenset[Intervention] | None = None) -> "Experiment":
+        """Adds an intervention for each exception in turn, so that the run departs only where it must."""
+        needed = interventions_for(self.run)
         if within is not None:
             needed &= within
-        if needed <= self.setup.aids:
+        if needed <= self.setup.interventions:
             return self
         return self.varied(*needed).surviving(within)
 
     def completed(self) -> "Experiment":
-        """Goes on where an objection has stopped a tentative run."""
-        if self.setup.is_tentative and self.run.stopped and self.run.objections:
+        """Goes on where a doubt has stopped a tentative run."""
+        if self.setup.is_tentative and self.run.stopped and self.run.doubts:
             return self.varied(is_tentative=False).surviving()
         return self
 
@@ -128,7 +125,7 @@ def _serves(run: Run, made_with: Setup, wanted: Setup) -> bool:
         return True
     if run.shows("parted"):
         return False
-    is_as_tentative = made_with.is_tentative == wanted.is_tentative or not run.objections
+    is_as_tentative = made_with.is_tentative == wanted.is_tentative or not run.doubts
     if made_with.horizon == wanted.horizon and is_as_tentative:
         return True
     steps = min(wanted.horizon.steps, DEFAULT_STEPS) if wanted.is_tentative else wanted.horizon.steps

@@ -68,9 +68,7 @@ def log_output(number: int, log: Path) -> None:
 
 def _manner(setup: Setup, run: Run) -> str:
     """What tells one run of a program from the next."""
-    manner = "aids: " + ", ".join(sorted(setup.aids)) if setup.aids else "plain run"
-    if setup.cures:
-        manner += "; cures: " + ", ".join(sorted(setup.cures))
+    manner = "with " + ", ".join(sorted(map(str, setup.interventions))) if setup.interventions else "plain run"
     if setup.jitter:
         manner += "; jittered"
     if setup.nudge:

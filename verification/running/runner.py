@@ -238,13 +238,12 @@ class Runner:
             forks_ranks=sys.platform == "linux" and _may_start_ranks(program, sources),
             cuda_on_cpu=program.cuda_on_cpu,
             is_alone=setup.is_alone,
-            aids=sorted(setup.aids),
+            interventions=sorted(setup.interventions),
             intended=sorted(program.intended),
-            cures=sorted(setup.cures),
             jitter=setup.jitter,
             nudge=setup.planned_nudge(),
             # In float64, a program draws other random numbers.
-            gradients=str(self.gradient_folder / f"{setup.gradients}-{'float64' in setup.aids}"),
+            gradients=str(self.gradient_folder / f"{setup.gradients}-{'float64' in setup.interventions}"),
             disturbed=sorted(setup.disturbed),
         )
 
@@ -288,7 +287,7 @@ class Runner:
             unrecorded=tuple(ending["unobserved"]),
             lacks_determinism=self.has_cuda and logs.lacks_determinism(job.folder / "log"),
             refusals=notes.refusals(job.folder, is_monitored="monitor" in self.confinement),
-            files=saved_files.read(job.folder, program.folder) if setup.aids and not job.is_cancelled else {},
+            files=saved_files.read(job.folder, program.folder) if setup.interventions and not job.is_cancelled else {},
         )
         job.run = notes.despite_refused_upload(run, job.folder)
         job.updated = notes.updated_files(job.folder)

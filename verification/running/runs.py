@@ -9,8 +9,18 @@ from pathlib import Path
 from typing import Literal
 
 from ...faults.registry import SYMPTOMS
-from ...probe.protocol import DEFAULT_STEPS, Failure, Fault, Nudge, Objection, Place, Record, Violation, gradient_size
-from ...probe.vocabulary import NO_CUDA, Aid
+from ...probe.protocol import (
+    DEFAULT_STEPS,
+    Failure,
+    Fault,
+    Nudge,
+    Place,
+    Record,
+    RecordedDoubt,
+    Violation,
+    gradient_size,
+)
+from ...probe.vocabulary import NO_CUDA, Aimed, Intervention, is_aimed
 from . import problems
 from .saved_files import SavedFile
 
@@ -46,8 +56,7 @@ class Setup:
     """How a program is run. `Plan` says what each field does."""
 
     horizon: Horizon
-    aids: frozenset[Aid] = frozenset()
-    cures: frozenset[str] = frozenset()
+    interventions: frozenset[Intervention] = frozenset()
     is_tentative: bool = False
     window: int = 0
     expected: tuple[tuple[str, float], ...] = ()
@@ -57,6 +66,10 @@ class Setup:
     disturbed: frozenset[str] = frozenset()
     is_alone: bool = False  # nothing counts its steps, so it is killed after the horizon's seconds
     is_repeat: bool = False  # changes nothing but the cache's key
+
+    @property
+    def aimed(self) -> frozenset[Intervention]:
+        return frozenset(each for each in self.interventions if is_aimed(each))
 
     def planned_nudge(self) -> Nudge | None:
         if self.nudge is None:
@@ -97,7 +110,7 @@ class Run:
     refusals: Refusals = Refusals()
     unrecorded: tuple[str, ...] = ()  # why a process that may have trained has no record
     lacks_determinism: bool = False  # whether torch refused an operation, or warned of it, for that
-    files: Mapping[str, SavedFile] = field(default_factory=dict)  # what an aided run has saved, by name
+    files: Mapping[str, SavedFile] = field(default_factory=dict)  # what an observed run has saved, by name
 
     @property
     def unobserved(self) -> list[str]:
@@ -171,15 +184,15 @@ class Run:
         return max((fault["iteration"] for fault in raising or self.faults or self.violations), default=1)
 
     @property
-    def objections(self) -> list[Objection]:
-        return [objection for record in self.records.values() for objection in record["objections"]]
+    def doubts(self) -> list[RecordedDoubt]:
+        return [doubt for record in self.records.values() for doubt in record["doubts"]]
 
-    def suggested(self, reading: str) -> frozenset[str]:
+    def suggested(self, reading: str) -> frozenset[Aimed]:
         """The interventions by which another run would follow this reading of the faults."""
         return frozenset(each for record in self.records.values() for each in record["suggested"].get(reading, ()))
 
     @property
-    def effective(self) -> frozenset[str]:
+    def effective(self) -> frozenset[Aimed]:
         return frozenset(each for record in self.records.values() for each in record["effective"])
 
     @property
@@ -263,12 +276,12 @@ def is_loud(fault: Fault) -> bool:
     return not SYMPTOMS[fault["kind"]].is_compilers and not is_silent(fault)
 
 
-def aids_for(run: Run) -> set[Aid]:
+def interventions_for(run: Run) -> set[Intervention]:
     """Those that would carry the program past what this run met."""
-    aids: set[Aid] = set()
+    interventions: set[Intervention] = set()
     symptom = SYMPTOMS.get(run.failure["kind"]) if run.failure else None
-    if symptom and symptom.aid:
-        aids.add(symptom.aid)
+    if symptom and symptom.intervention:
+        interventions.add(symptom.intervention)
     if any(SYMPTOMS[fault["kind"]].is_old_graph for fault in run.faults):
-        aids.add("retain")
-    return aids
+        interventions.add("retain")
+    return interventions

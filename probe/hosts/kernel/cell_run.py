@@ -56,7 +56,7 @@ class CellRuns:
     def launch(self, plan: Plan, request: Request) -> None:
         places.floor = sys._getframe()
         sharing.reopen(self.files, plan)
-        if plan["aids"]:
+        if plan["interventions"]:
             self._prepare_observation()
         run = IsolatedRun(plan)
         version = _Version(plan, request, run.overlay.transforms, self.kernel.flags)

@@ -1,13 +1,32 @@
-"""The third obligation."""
+"""The two checks on the reading itself: it counts each gradient once, and no other reading is as plausible."""
 
 from collections.abc import Iterator
 
 from ..running.runs import Run
 from ..trial import Trial
-from .check import Obligation
+from .check import Check, against
 
 
-class NoRival(Obligation):
+class Accounting(Check):
+    name = "accounting"
+    text = "Each backward's gradient is consumed once, by the optimizer that it was meant for, and none is lost."
+
+    def refutations(self, trial: Trial) -> Iterator[str]:
+        if not trial.observed.run.succeeded:
+            return
+        if proof := trial.proof("accounting"):
+            yield against(trial, proof)
+
+    def doubts(self, trial: Trial) -> Iterator[str]:
+        """A reading that miscounts is no reference. This is for a patched program that miscounts by itself."""
+        if trial.examination.is_clean:
+            return
+        for doubt in trial.observed.run.doubts:
+            if doubt["kind"] == "accounting":
+                yield doubt["reason"]
+
+
+class NoOtherReading(Check):
     name = "no rival"
     text = (
         "Every other reading of the program trains the same, is impossible, or is set aside by a default that the "

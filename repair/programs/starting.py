@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..probe.protocol import Failure
-from ..probe.vocabulary import NO_CUDA, OTHER
-from ..source.notebook import Notebook
-from ..source.text import Sources, shown
-from ..verification.examination import Examination
-from ..verification.running.runner import Runner
-from ..verification.running.runs import Horizon, Program, Run, Setup
+from ...probe.protocol import Failure
+from ...probe.vocabulary import NO_CUDA, OTHER
+from ...source.notebook import Notebook
+from ...source.text import Sources, shown
+from ...verification.examination import Examination
+from ...verification.running.runner import Runner
+from ...verification.running.runs import Horizon, Program, Run, Setup
+from ..report import Result
+from ..wording.refused import refused
 from .entry_points import EntryPoint
-from .refused import refused
-from .report import Result
 
 IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 # A line that reads one of these, and raises, lacks what the user would have passed.

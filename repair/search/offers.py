@@ -3,16 +3,15 @@
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
-from ..analysis.findings import Finding
-from ..source.text import Sources
-from ..verification.readings.names import meaning
-from ..verification.readings.references import Doubt, Reference
-from .all_clear import cut_short
-from .explanation import assumption_lines, described
-from .report import SAME_PATCH, Result, Rewrite
-from .review import Stage
-from .search import Patch
-from .siblings import sibling_notes
+from ...analysis.findings import Finding
+from ...source.text import Sources
+from ...verification.readings.references import Doubt, Reference, meaning
+from ..report import SAME_PATCH, Result, Rewrite
+from ..review import Stage
+from ..wording.all_clear import cut_short
+from ..wording.explanation import assumption_lines, described
+from ..wording.siblings import sibling_notes
+from .growing import Patch
 
 
 @dataclass(frozen=True)

@@ -1,32 +1,29 @@
-"""The repair loop.
+"""Grows a patch for one reading.
 
-It proposes a patch for a finding, keeps it if it helps, and goes on until the judge is content.
+It proposes a fix for a finding, keeps it if it helps, and goes on until the judge is content. Then it takes back the
+changes that later ones have made needless.
 """
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 
-from ..analysis.findings import Finding
-from ..faults.registry import SYMPTOMS
-from ..source.diffs import hunks, span_before, undo
-from ..source.text import Sources, Span, apply_edits
-from ..verification.judge import Judge
-from ..verification.readings.references import Reference
-from ..verification.running.experiments import anticipating
-from ..verification.trial import Trial
-from ..verification.verdicts import Verdict
+from ...analysis.findings import Finding
+from ...faults.registry import SYMPTOMS
+from ...source.diffs import Hunk, hunks, span_before, undo
+from ...source.text import Sources, Span, apply_edits
+from ...verification.judge import Judge
+from ...verification.readings.references import Reference
+from ...verification.running.experiments import anticipating
+from ...verification.trial import Trial
+from ...verification.verdicts import Verdict
+from ..programs.examine import findings_of
+from ..settings import Settings
 from . import log
-from .attempts import Attempts, Changes
-from .cure_screening import CureScreen
-from .examine import findings_of
-from .needless import maybe_needless
-from .proposals import Fix, Proposal, proposals
-from .refusals import cut_alias
-from .screening import Assessment, Screen
-from .settings import Settings
+from .proposals import Attempts, Changes, Fix, Proposal, proposals
+from .screening import Assessment, Screen, ViolationScreen, cut_alias
 
 MOST_AHEAD = 3  # candidates that may be screened side by side
 TAKE_BACK = "take back a change that may be needless"
@@ -63,7 +60,7 @@ class Search:
     def __init__(self, judge: Judge, reference: Reference, settings: Settings, attempts: Attempts) -> None:
         self.judge = judge
         self.reference = reference.completed()
-        screen = CureScreen if judge.examination.survey.violations else Screen
+        screen = ViolationScreen if judge.examination.survey.violations else Screen
         self.screen = screen(judge, self.reference, settings)
         self.attempts = attempts
         self.original = judge.examination.sources
@@ -258,3 +255,51 @@ def _credited(proposal: Proposal, findings: list[Finding]) -> Iterator[Proposal]
 
 def _is_complete(verdict: Verdict) -> bool:
     return verdict.is_accepted or verdict.awaits_choice
+
+
+# Hunks that can only be taken back together.
+Change = list[Hunk]
+
+
+def maybe_needless(start: Sources, fixes: Sequence[Fix], last_fixes: int, patched: Sources) -> Iterator[Change]:
+    """The last step cured what was left, so it is needed, unless one of its fixes does another's work."""
+    pending: list[Hunk] = []
+    for hunk in hunks(start, patched):
+        pending += hunk.parts()
+    if len(fixes) <= 1 or len(pending) <= 1:
+        return
+
+    earlier, last = fixes[:-last_fixes], fixes[-last_fixes:]
+    for fix in fixes if _may_overlap(last) else earlier:
+        so_far = list(hunks(start, fix.sources))
+        own = [hunk for hunk in pending if any(_touches(hunk, other) for other in so_far)]
+        pending = [hunk for hunk in pending if hunk not in own]
+        yield from _changes(own)
+
+
+def _may_overlap(together: Sequence[Fix]) -> bool:
+    """One detach may cure several old graphs, and one view or write may have got two different cures."""
+    if len(together) == 1:
+        return False
+    cures: defaultdict[tuple[Span, ...], set[str]] = defaultdict(set)
+    for fix in together:
+        if SYMPTOMS[fix.finding.kind].is_old_graph:
+            return True
+        cause = fix.finding.stack("made") or fix.finding.stack("written")
+        cures[cause[:1]].add(fix.title)
+    return any(len(titles) > 1 for titles in cures.values())
+
+
+def _changes(of_one_fix: list[Hunk]) -> list[Change]:
+    """Half of a move would drop a statement, or run it twice."""
+    is_move = any(not hunk.new for hunk in of_one_fix)
+    if is_move:
+        return [of_one_fix]
+    return [[hunk] for hunk in of_one_fix]
+
+
+def _touches(first: Hunk, second: Hunk) -> bool:
+    """In the old file, where an insertion has no lines."""
+    if first.path != second.path:
+        return False
+    return first.old.start == second.old.start or not set(first.old).isdisjoint(second.old)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from ..probe.protocol import confines_files, confines_network
-from ..verification.examination import Examination
-from ..verification.running.runner import Runner
-from ..verification.running.runs import Run
+from ...probe.protocol import confines_files, confines_network
+from ...verification.examination import Examination
+from ...verification.running.runner import Runner
+from ...verification.running.runs import Run
 
 MOST_NAMED = 3
 

@@ -4,25 +4,25 @@ import math
 from functools import partial
 from pathlib import Path
 
-from ..analysis.findings import Finding
-from ..faults import registry
-from ..faults.diagnosis import findings, findings_for
-from ..probe.protocol import Violation
-from ..source.text import Sources, Span, shown
-from ..verification import examination
-from ..verification.examination import Announce, Examination
-from ..verification.judge import Judge
-from ..verification.readings.family import Readings
-from ..verification.readings.survey import Wishes
-from ..verification.running import problems
-from ..verification.running.environment import interpreter
-from ..verification.running.runner import Runner
-from ..verification.running.runs import Allowances, Horizon, Program
-from . import log
-from .causes import one_for_each_cause
+from ...analysis.findings import Finding
+from ...faults import registry
+from ...faults.diagnosis import findings, findings_for
+from ...probe.protocol import Violation
+from ...source.text import Sources, Span, shown
+from ...verification import examination
+from ...verification.examination import Announce, Examination
+from ...verification.judge import Judge
+from ...verification.readings.family import Readings
+from ...verification.readings.survey import Wishes
+from ...verification.running import problems
+from ...verification.running.environment import interpreter
+from ...verification.running.runner import Runner
+from ...verification.running.runs import Allowances, Horizon, Program
+from ..search import log
+from ..selection import selected
+from ..settings import Progress, Settings
+from ..wording.causes import one_for_each_cause
 from .entry_points import command_folder
-from .selection import selected
-from .settings import Progress, Settings
 
 # An observed run takes some time to end, and has to do so before it is killed.
 SHARE_OF_TIMEOUT = 1 / 3
@@ -86,7 +86,7 @@ def examine(
     settings: Settings | None = None,
 ) -> Examination:
     wishes = Wishes(settings.chosen, partial(_is_wanted, sources, settings)) if settings else Wishes()
-    examined = examination.examine(runner, program, sources, _oracles, announce, wishes)
+    examined = examination.examine(runner, program, sources, _families, announce, wishes)
     log.readings(examined.references)
     return examined
 
@@ -99,7 +99,7 @@ def _is_wanted(sources: Sources, settings: Settings, violation: Violation) -> bo
 
 
 def examine_further(examined: Examination, reach: int) -> Examination:
-    further = examination.reexamine(examined, _oracles, reach)
+    further = examination.reexamine(examined, _families, reach)
     log.readings(further.references)
     return further
 
@@ -107,15 +107,15 @@ def examine_further(examined: Examination, reach: int) -> Examination:
 def findings_of(examined: Examination) -> list[Finding]:
     """In the unpatched program, whether or not the user wants to hear of them."""
     if examined.survey.violations:
-        return findings_for(examined.sources, examined.survey.violations, examined.aided)
-    return findings(examined.sources, examined.aided, examined.plain)
+        return findings_for(examined.sources, examined.survey.violations, examined.observed)
+    return findings(examined.sources, examined.observed, examined.plain)
 
 
 def unrelated_problems(examined: Examination) -> list[str]:
     """The failures that the program has with any patch, each worded to follow "the program"."""
-    failures = examined.aided.excused if examined.aided else ()
+    failures = examined.observed.excused if examined.observed else ()
     return [problems.describe(1, failure, "", 0) for failure in failures]
 
 
-def _oracles() -> list[Readings]:
+def _families() -> list[Readings]:
     return [module.READINGS for module in registry.modules("readings")]

@@ -1,4 +1,4 @@
-"""A remedy is a run in which the probe puts some violations right. A patch for them has to equal that run."""
+"""A part of a reference: a run in which the probe puts some violations right. `survey` joins those of a program."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -15,18 +15,18 @@ ANY_ORDER = Scope(readouts=True, any_order=True)
 
 
 @dataclass(frozen=True)
-class Remedy:
+class Part:
     violations: tuple[Violation, ...]
     experiment: Experiment
     doubts: tuple[Doubt, ...] = ()
     flaw: Flaw | None = None
     scope: Scope = Scope(readouts=True)
-    # False if the cure changes nothing, or if no run can tell. Then no patch could be told from none.
+    # False if the intervention changes nothing, or if no run can tell. Then no patch could be told from none.
     is_confirmed: bool = True
-    # Whether its reference cannot, or need not, hold the cures for other violations.
+    # Whether its reference cannot, or need not, hold the interventions for other violations.
     stands_alone: bool = False
     reading: str | None = None  # if it is not the one that the violations' symptoms name
-    others: tuple["Remedy", ...] = ()  # for the same violations, under readings that train differently
+    others: tuple["Part", ...] = ()  # for the same violations, under readings that train differently
 
     @property
     def readings(self) -> list[str]:
@@ -39,9 +39,8 @@ class Remedy:
         return self.is_confirmed and not self.doubts and self.flaw is None
 
 
-def with_cures(experiment: Experiment, violations: Iterable[Violation]) -> Experiment:
-    cures = experiment.setup.cures.union(violation["cure"] for violation in violations)
-    return experiment.varied(cures=cures)
+def with_interventions(experiment: Experiment, violations: Iterable[Violation]) -> Experiment:
+    return experiment.varied(*(violation["intervention"] for violation in violations))
 
 
 def doubts_of(violations: Iterable[Violation]) -> tuple[Doubt, ...]:
@@ -49,18 +48,18 @@ def doubts_of(violations: Iterable[Violation]) -> tuple[Doubt, ...]:
     return tuple(Doubt(reason) for reason in reasons if reason)
 
 
-def remedy_by_cures(before: Experiment, suspects: list[Violation]) -> Remedy:
-    cured = with_cures(before, suspects)
-    remedy = Remedy(tuple(suspects), cured, doubts_of(suspects))
+def part_by_interventions(before: Experiment, suspects: list[Violation]) -> Part:
+    cured = with_interventions(before, suspects)
+    part = Part(tuple(suspects), cured, doubts_of(suspects))
     if not before.run.succeeded:
         # What is left of the failure is judged once every family has had its turn.
         has_got_further = cured.run.succeeded or cured.run.problem != before.run.problem
-        return replace(remedy, is_confirmed=has_got_further)
+        return replace(part, is_confirmed=has_got_further)
 
     must_differ = all(SYMPTOMS[suspect["kind"]].must_differ for suspect in suspects)
     if not cured.run.succeeded:
         flaw = Flaw("evidence", f"with it, the program {cured.run.problem}")
-        return replace(remedy, flaw=flaw, is_confirmed=not must_differ)
+        return replace(part, flaw=flaw, is_confirmed=not must_differ)
     if must_differ and agree(before, cured, ONLY_TRAINING).proof is None:
-        return replace(remedy, is_confirmed=False)
-    return remedy
+        return replace(part, is_confirmed=False)
+    return part

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..source.errors import Problems
-from ..source.text import MOST_CODE_BYTES
-from ..verification.examination import Examination
-from .report import Result, as_notes
-from .settings import Settings
+from ...source.errors import Problems
+from ...source.text import MOST_CODE_BYTES
+from ...verification.examination import Examination
+from ..report import Result, as_notes
+from ..settings import Settings
 
 SIGNS_OF_TRAINING = (b"torch", b"backward")
 
@@ -40,6 +40,6 @@ def _may_train(path: Path) -> bool:
 def _may_load(examination: Examination, path: Path) -> bool:
     if path.name in str(examination.program):
         return True
-    runs = [run for run in (examination.plain, examination.aided) if run]
+    runs = [run for run in (examination.plain, examination.observed) if run]
     # A SyntaxError names its file. A newer Python than safegrad's may parse the file, and then it has run.
     return any(run.ran(path) or (not run.succeeded and path.name in run.problem + run.output) for run in runs)

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
-from ..analysis.findings import Finding
-from ..analysis.syntax import Function, ScopeNode, Syntax, called_name, names_read, statements_in, syntax_of
-from ..analysis.wording import quote
-from ..source.diffs import Hunk, span_before
-from ..source.text import Sources, Span
-from ..verification.readings.references import Reference
+from ...analysis.findings import Finding
+from ...analysis.syntax import Function, ScopeNode, Syntax, called_name, names_read, statements_in, syntax_of
+from ...analysis.wording import quote
+from ...source.diffs import Hunk, span_before
+from ...source.text import Sources, Span
+from ...verification.readings.references import Reference
+from ..report import Result
 from .causes import causes, neighbour_of
 from .likeness import Arm, likeness
-from .report import Result
 
 MOST_NOTES = 5
 JUMPS = ast.Return | ast.Continue | ast.Break

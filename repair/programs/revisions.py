@@ -3,9 +3,9 @@
 import subprocess
 from pathlib import Path
 
-from ..source.discovery import SUFFIXES, decode
-from ..source.errors import InputError
-from ..source.text import Sources
+from ...source.discovery import SUFFIXES, decode
+from ...source.errors import InputError
+from ...source.text import Sources
 
 
 def commit_of(revision: str, root: Path) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..analysis.findings import Finding
-from ..source.diffs import Hunk, hunks
-from ..source.text import Sources, Span
-from .report import SAME_PATCH, Result
+from ...analysis.findings import Finding
+from ...source.diffs import Hunk, hunks
+from ...source.text import Sources, Span
+from ..report import SAME_PATCH, Result
 
 SourceLine = tuple[Path, int]
 

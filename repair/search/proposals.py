@@ -1,16 +1,16 @@
-"""The next steps that a search can take: the codemods' candidates that fit a reading, likeliest first."""
+"""The next steps that a search can take, likeliest first, and the limit on how many it may run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..analysis.findings import Finding
-from ..codemods.candidate import Candidate, Treatment
-from ..codemods.registry import candidates
-from ..faults.registry import SYMPTOMS
-from ..source.text import Edit, Sources, apply_edits, changed_files
-from ..verification.readings.names import kinds
-from ..verification.readings.references import Reference
-from .explanation import joined_titles
+from ...analysis.findings import Finding
+from ...codemods.candidate import Candidate, Treatment
+from ...codemods.registry import candidates
+from ...faults.registry import SYMPTOMS
+from ...source.text import Edit, SourceFile, Sources, apply_edits, changed_files
+from ...verification.readings.references import Reference, kinds
+from ..settings import Progress
+from ..wording.explanation import joined_titles
 
 MOST_FINDINGS_TRIED = 3  # one at a time
 
@@ -104,9 +104,9 @@ def _fitting(finding: Finding, sources: Sources, reference: Reference) -> list[t
 
 def _is_cut(finding: Finding, reference: Reference) -> bool:
     setup = reference.experiment.setup
-    if finding.facts.get("carried") or finding.facts.get("constant") in setup.cures:
+    if finding.facts.get("carried") or finding.facts.get("constant") in setup.interventions:
         return True
-    return "cut" in setup.aids and bool(finding.stack("spent"))
+    return "cut" in setup.interventions and bool(finding.stack("spent"))
 
 
 def _treatments(reference: Reference) -> set[Treatment]:
@@ -114,11 +114,50 @@ def _treatments(reference: Reference) -> set[Treatment]:
     setup = reference.experiment.setup
     if reference.is_by_slope:
         return {"same", "reconnected"}
-    if "create-graph" in setup.aids:
+    if "create-graph" in setup.interventions:
         return {"same", "connected"}
-    cuts = "cut" in kinds(reference.name) or setup.aids & {"cut", "cut-state"}
-    if "replay" not in setup.aids:
+    cuts = "cut" in kinds(reference.name) or setup.interventions & {"cut", "cut-state"}
+    if "replay" not in setup.interventions:
         return {"same", "detached", "cut"} if cuts else {"same", "detached"}
     if cuts:
         return {"same", "recomputed", "detached", "cut"}
     return {"same", "recomputed"}
+
+
+MOST_CANDIDATES = 12
+# A patch that has grown past this many fixes is getting somewhere, and each further one earns more candidates.
+USUAL_FIXES = 3
+EARNED_BY_A_FIX = 3
+# One reading must not use up the candidates of those that are searched after it.
+KEPT_FOR_A_READING = 2
+MOST_READINGS_KEPT_FOR = 3
+
+# The files that a candidate changes.
+Changes = tuple[SourceFile, ...]
+
+
+class Attempts:
+    def __init__(self, original: Sources, progress: Progress) -> None:
+        self.original = original
+        self.progress = progress
+        self.tried: set[Changes] = set()
+        self.readings_to_come = 0
+        self.is_exhausted = False  # whether a candidate had to be left untried
+
+    def changes(self, sources: Sources) -> Changes:
+        return tuple(changed_files(self.original, sources))
+
+    def admits(self, sources: Sources, fixes_so_far: int) -> bool:
+        """A program that has been run costs nothing to hold against another reading."""
+        most = MOST_CANDIDATES + EARNED_BY_A_FIX * max(fixes_so_far - USUAL_FIXES, 0)
+        most -= KEPT_FOR_A_READING * min(self.readings_to_come, MOST_READINGS_KEPT_FOR)
+        if len(self.tried) < most or self.changes(sources) in self.tried:
+            return True
+        self.is_exhausted = True
+        return False
+
+    def note(self, sources: Sources, title: str, place: str) -> None:
+        changes = self.changes(sources)
+        if changes not in self.tried:
+            self.tried.add(changes)
+            self.progress(f"trying: {title} at {place}")

@@ -1,12 +1,12 @@
-"""Each obligation withholds the verdict by itself, and says that it did."""
+"""Each check withholds the verdict by itself, and says that it did."""
 
 import pytest
 from harness import CRASHING, FIXED, cases, judge_of
 
 from safegrad.probe.protocol import blank_record
-from safegrad.verification.checks import OBLIGATIONS
+from safegrad.verification.checks import CHECKS
 from safegrad.verification.checks.evidence import ALL_ZERO, too_little_compared
-from safegrad.verification.checks.no_rival import removed_stops
+from safegrad.verification.checks.reading import removed_stops
 from safegrad.verification.checks.unchanged import changed_compiler, cut_aliases, growing_graph, lost_compilation
 from safegrad.verification.comparing.compare import Comparison
 from safegrad.verification.comparing.pairs import FLOAT32, Pair
@@ -36,7 +36,7 @@ def test_the_verdict_names_the_obligation(case, runner, tmp_path):
     assert (verdict.obligation is None) == verdict.is_accepted
 
 
-@pytest.mark.parametrize("obligation", OBLIGATIONS, ids=lambda obligation: obligation.name)
+@pytest.mark.parametrize("obligation", CHECKS, ids=lambda obligation: obligation.name)
 def test_the_manual_states_each_obligation(obligation, pytestconfig):
     assert obligation.text in " ".join((pytestconfig.rootpath / "docs" / "verification.md").read_text().split())
 

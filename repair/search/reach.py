@@ -3,16 +3,16 @@
 One falls only if a run reached its faulty state, and showed no fault.
 """
 
-from ..analysis.findings import Finding
-from ..analysis.syntax import statements_in
-from ..faults.registry import SYMPTOMS
-from ..source.diffs import span_before
-from ..source.text import Sources, Span, changed_files
-from ..verification.examination import Examination
-from ..verification.running.runs import Run
-from .report import Result
-from .selection import static_findings
-from .settings import Settings
+from ...analysis.findings import Finding
+from ...analysis.syntax import statements_in
+from ...faults.registry import SYMPTOMS
+from ...source.diffs import span_before
+from ...source.text import Sources, Span, changed_files
+from ...verification.examination import Examination
+from ...verification.running.runs import Run
+from ..report import Result
+from ..selection import static_findings
+from ..settings import Settings
 
 
 def unrefuted(
@@ -56,7 +56,7 @@ def _is_reported(finding: Finding, result: Result) -> bool:
 
 
 def _is_refuted(finding: Finding, examination: Examination) -> bool:
-    runs = [examination.aided, *(reference.run for reference in examination.references)]
+    runs = [examination.observed, *(reference.run for reference in examination.references)]
     finished = (run for run in runs if run and run.succeeded and not run.stopped)
     return any(_reached(finding, examination.sources, run) for run in finished)
 

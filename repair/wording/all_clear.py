@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from ..probe.protocol import Tensor
-from ..verification.comparing.pairs import is_finite
-from ..verification.examination import Examination
-from ..verification.running.blaming import is_our_failure
-from ..verification.running.runs import Run
-from ..verification.verdicts import plural
-from .report import Result
+from ...probe.protocol import Tensor
+from ...verification.comparing.pairs import is_finite
+from ...verification.examination import Examination
+from ...verification.running.blaming import is_our_failure
+from ...verification.running.runs import Run
+from ...verification.verdicts import plural
+from ..report import Result
 
 
 def without_fault(examination: Examination, is_silenced: bool = False) -> Result:
@@ -34,7 +34,7 @@ def without_fault(examination: Examination, is_silenced: bool = False) -> Result
         details = ("safegrad has no repair for that", *details)
         return Result("failed", f"in {steps}, {trouble}", details=details)
 
-    if breakdown := _breakdown(examination.aided):
+    if breakdown := _breakdown(examination.observed):
         summary = f"no crash in {steps}, but silent faults were not looked for"
         details = ("the program itself runs: it is safegrad's own run that broke", breakdown, *details)
         return Result("failed", summary, details=details)
@@ -67,9 +67,9 @@ def _breakdown(observed: Run | None) -> str | None:
 
 def _recorded_runs(examination: Examination) -> list[Run]:
     """A long plain run has only a sample of its steps. The observed run has them all, as far as it went."""
-    plain, aided = examination.plain, examination.aided
-    if plain.shows("is_sampled") and aided and aided.succeeded:
-        return [aided, plain]
+    plain, observed = examination.plain, examination.observed
+    if plain.shows("is_sampled") and observed and observed.succeeded:
+        return [observed, plain]
     return [plain]
 
 
@@ -91,12 +91,12 @@ def cut_short(run: Run) -> Iterator[str]:
 
 def _unseen(examination: Examination) -> Iterator[str]:
     plain = examination.plain
-    aided = examination.aided
+    observed = examination.observed
     yield from cut_short(plain)
-    if not aided or _breakdown(aided) or aided.iterations >= plain.iterations:
+    if not observed or _breakdown(observed) or observed.iterations >= plain.iterations:
         return
-    steps = plural(aided.iterations, "step")
-    if aided.stopped:
+    steps = plural(observed.iterations, "step")
+    if observed.stopped:
         yield f"the search for silent faults was cut short after {steps}; --steps goes further"
     else:
         yield f"under observation it ended after {steps}, so silent faults were looked for only in those"

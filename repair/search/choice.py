@@ -6,23 +6,23 @@ Then chooses among the patches, or leaves that to the user.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from ..source.text import Sources
-from ..verification.judge import Judge
-from ..verification.readings.gathering import trains_the_same
-from ..verification.readings.references import Reference
-from ..verification.running.runs import Run
-from ..verification.trial import Trial
-from ..verification.verdicts import ObligationName, Verdict
+from ...source.text import Sources
+from ...verification.judge import Judge
+from ...verification.readings.gathering import trains_the_same
+from ...verification.readings.references import Reference
+from ...verification.running.runs import Run
+from ...verification.trial import Trial
+from ...verification.verdicts import ObligationName, Verdict
+from ..programs.examine import findings_of
+from ..report import Result
+from ..review import Decider, Reviewer, reviewed
+from ..selection import selected
+from ..settings import Progress, Settings
+from ..wording.explanation import joined_titles, reading_lines
 from . import log
-from .attempts import Attempts
-from .examine import findings_of
-from .explanation import joined_titles, reading_lines
+from .growing import Patch, Refusal, Search
 from .offers import Offer, as_question, offer_of
-from .report import Result
-from .review import Decider, Reviewer, reviewed
-from .search import Patch, Refusal, Search
-from .selection import selected
-from .settings import Progress, Settings
+from .proposals import Attempts
 
 MOST_REFUSALS_SHOWN = 3
 

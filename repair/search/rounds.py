@@ -7,19 +7,18 @@ ends in a question, nothing is written: the patches so far would leave a program
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..source.text import Sources
-from ..verification.judge import Judge, TooShort
-from ..verification.readings.names import AS_IT_IS, kinds
-from ..verification.verdicts import Verdict
+from ...source.text import Sources
+from ...verification.judge import Judge, TooShort
+from ...verification.readings.references import AS_IT_IS, kinds
+from ...verification.verdicts import Verdict
+from ..programs.examine import examine, examine_further, findings_of
+from ..report import Result, Rewrite
+from ..review import Reviewer
+from ..selection import selected
+from ..settings import Progress, Settings
+from ..wording.explanation import change_lines, later_notes
 from .choice import Repair
-from .examine import examine, examine_further, findings_of
-from .explanation import change_lines
-from .notes import later_notes
-from .report import Result, Rewrite
-from .review import Reviewer
-from .search import finding_before
-from .selection import selected
-from .settings import Progress, Settings
+from .growing import finding_before
 
 MOST_ROUNDS = 4
 PREFER = "   --prefer "

@@ -7,18 +7,18 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..analysis.findings import Finding
-from ..codemods.candidate import Candidate
-from ..codemods.registry import candidates
-from ..probe.vocabulary import Kind
-from ..source.diffs import span_before
-from ..source.text import SourceFile, Sources, changed_files
+from ...analysis.findings import Finding
+from ...codemods.candidate import Candidate
+from ...codemods.registry import candidates
+from ...probe.vocabulary import Kind
+from ...source.diffs import span_before
+from ...source.text import SourceFile, Sources, changed_files
+from ..report import SAME_PATCH, Result, Rewrite
+from ..review import Reviewer
+from ..selection import static_findings
+from ..settings import Settings
+from ..wording.explanation import joined_titles
 from . import log
-from .explanation import joined_titles
-from .report import SAME_PATCH, Result, Rewrite
-from .review import Reviewer
-from .selection import static_findings
-from .settings import Settings
 
 MOST_REWRITES = 4  # for one finding
 

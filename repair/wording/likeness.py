@@ -4,9 +4,9 @@ import ast
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from ..analysis.findings import Finding
-from ..analysis.syntax import Syntax, called_name, dotted, is_true, keyword, names_read
-from ..probe.torch_facts import TO_PYTHON, writes_values
+from ...analysis.findings import Finding
+from ...analysis.syntax import Syntax, called_name, dotted, is_true, keyword, names_read
+from ...probe.torch_facts import TO_PYTHON, writes_values
 
 # The statements of a branch, or one arm of a conditional expression.
 Arm = Sequence[ast.AST]

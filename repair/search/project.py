@@ -3,20 +3,20 @@
 from dataclasses import replace
 from functools import partial
 
-from ..source.text import Sources, changed_files
-from ..verification.examination import Examination
-from ..verification.judge import Judge, TooShort
-from ..verification.running.runner import Runner
-from ..verification.running.runs import Program
-from ..verification.verdicts import Verdict
-from .all_clear import without_fault
-from .examine import examined_judges, findings_of
-from .notes import notes
-from .report import Result
-from .review import Reviewer
+from ...source.text import Sources, changed_files
+from ...verification.examination import Examination
+from ...verification.judge import Judge, TooShort
+from ...verification.running.runner import Runner
+from ...verification.running.runs import Program
+from ...verification.verdicts import Verdict
+from ..programs.examine import examined_judges, findings_of
+from ..report import Result
+from ..review import Reviewer
+from ..selection import selected
+from ..settings import Progress, Settings
+from ..wording.all_clear import without_fault
+from ..wording.explanation import notes
 from .rounds import Rounds
-from .selection import selected
-from .settings import Progress, Settings
 
 
 def repair_programs(
@@ -83,8 +83,8 @@ def _harm(settled: list[Judge], sources: Sources) -> Verdict | None:
 
 def _is_untouched(examination: Examination, sources: Sources) -> bool:
     """Whether the program ran to its end without running any file that the patch changes."""
-    aided = examination.aided
-    if not aided or not aided.succeeded or aided.stopped:
+    observed = examination.observed
+    if not observed or not observed.succeeded or observed.stopped:
         return False
     files = changed_files(examination.sources, sources)
-    return not any(aided.ran(file.path) for file in files)
+    return not any(observed.ran(file.path) for file in files)

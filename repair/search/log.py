@@ -3,10 +3,9 @@
 import logging
 from collections.abc import Iterable
 
-from ..source.text import Sources
-from ..verification.readings.names import meaning
-from ..verification.readings.references import Reference
-from .explanation import change_lines
+from ...source.text import Sources
+from ...verification.readings.references import Reference, meaning
+from ..wording.explanation import change_lines
 
 logger = logging.getLogger("safegrad")
 

@@ -1,0 +1,1 @@
+"""Finds the programs to run, starts them, and examines them."""

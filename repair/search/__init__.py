@@ -1,0 +1,1 @@
+"""Looks for a patch that the judge verifies."""

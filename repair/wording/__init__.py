@@ -1,0 +1,1 @@
+"""Words results in the program's own terms."""
