@@ -41,7 +41,7 @@ class Order(Observer):
 
     def _report(self, found: Iterable[Disorder]) -> None:
         for disorder in found:
-            intervention = _cure(disorder)
+            intervention = _intervention(disorder)
             if self.violations.has(disorder.kind, intervention):
                 continue
             facts: dict[Fact, Any] = {
@@ -56,7 +56,7 @@ class Order(Observer):
             self.violations.add(disorder.kind, intervention, disorder.places, None, facts, suspicion, disorder.when)
 
 
-def _cure(disorder: Disorder) -> tuple[Any, ...]:
+def _intervention(disorder: Disorder) -> tuple[Any, ...]:
     """It names lines by their text, so that it also names the same fault in a patched program."""
     intervention = (disorder.kind, disorder.optimizer)
     clip = disorder.clip
