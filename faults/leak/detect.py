@@ -11,7 +11,8 @@ from ...probe.log.history import Read, nodes_alive, sites, tick
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.source_files import line_of
 from ...probe.tracing.fault_log import PROVEN, Suspicion, When
-from ...probe.vocabulary import Fact
+from ...probe.vocabulary import Fact, is_aimed
+from .interventions import Releasing
 from .piles import Pile, is_still_held, piles
 from .rule import LEAK
 
@@ -44,8 +45,8 @@ class Leaks(Observer):
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
-        """Any further intervention keeps graphs of its own."""
-        return len(trace.interventions) == 1
+        """Any further intervention for the whole run keeps graphs of its own."""
+        return sum(not is_aimed(each) for each in trace.interventions) == 1
 
     def on_operation(self, call: Call) -> None:
         if call.is_tracked and nodes_alive() > self.limit and self.trace.recorder.nested_leaves is None:
@@ -129,4 +130,4 @@ def _stores_first(pile: Pile) -> list[Read]:
     return ordered
 
 
-OBSERVERS = (Leaks,)
+OBSERVERS = (Leaks, Releasing)
