@@ -126,6 +126,7 @@ Fact = Literal[
     "undone",  # the program took the write back after the backward
     "skipped",  # every step was skipped for a gradient that is not finite
     "rewrapped",  # the term of the loss was told to require grad anew
+    "exhausted",  # the iterator of weights that a clipping is given is used up
     "nested",  # the container holds further ones
     "matters",  # a NaN was replaced by a number for which nothing speaks
 ]

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import dotted, parameters_of, walk_scope
-from ...faults.function.rule import NOT_DIRTY, WRITES_GRADIENT
+from ...analysis.syntax import called_name, dotted, parameters_of, walk_scope
+from ...faults.function.rule import NOT_DIRTY, SAVED_TOO_EARLY, WRITES_GRADIENT
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
 from ..editing.statements import first_statement, insert_before
@@ -25,9 +25,18 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         elif finding.kind == NOT_DIRTY and names:
             edit = insert_before(syntax, first_statement(method), f"{context}.mark_dirty({', '.join(names)})")
             yield Candidate("mark the input as dirty", (edit,), 10)
+        elif finding.kind == SAVED_TOO_EARLY:
+            edits = [call_on(syntax, value, "clone") for value in _saved(method, finding.facts["positions"])]
+            yield Candidate("save a copy", tuple(edits), 10)
         for attribute in finding.facts.get("names", ()):
             edits = [call_on(syntax, value, "clone") for value in _stored(method, f"{context}.{attribute}")]
             yield Candidate("keep a copy on `ctx`", tuple(edits), 10)
+
+
+def _saved(method: ast.FunctionDef, positions: list[int]) -> Iterator[ast.expr]:
+    for call in walk_scope(method):
+        if isinstance(call, ast.Call) and called_name(call) == "save_for_backward":
+            yield from (value for position, value in enumerate(call.args) if position in positions)
 
 
 def _stored(method: ast.FunctionDef, attribute: str) -> Iterator[ast.expr]:

@@ -1,26 +1,49 @@
-"""Moves a clipping to between the backward and the step, and behind `unscale_`."""
+"""Moves a clipping to between the backward and the step, and behind `unscale_`, and gives it weights."""
 
 import ast
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import called_name, parameters_of
+from ...analysis.syntax import called_name, dotted, parameters_of
 from ...faults.loop_order.rule import SCALED_CLIP
+from ...probe.torch_facts import CLIPPERS
+from ...source.text import Edit
 from ..candidate import Candidate, Project
-from ..editing.expressions import atom, renamed
+from ..editing.expressions import atom, renamed, replace
 from ..editing.order import in_one_scope, move_before, siblings, statements_at, with_its_conditions
 from ..editing.statements import insert_before, move_after, remove, source_of
 
+LIST = "keep the weights in a list"
 UNSCALE = "unscale the gradients before they are clipped"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    clips = finding.stack("clipped")
     if finding.kind == SCALED_CLIP:
         yield from _unscaled(finding, project)
-        return
+    elif not finding.facts.get("exhausted"):
+        yield from _moved(finding, project)
+    elif listing := tuple(_as_a_list(finding, project)):
+        yield Candidate(LIST, listing, 5)
+        for move in _moved(finding, project):
+            yield Candidate(f"{LIST}, and {move.title}", (*listing, *move.edits), move.rank)
 
+
+def _as_a_list(finding: Finding, project: Project) -> Iterator[Edit]:
+    """Where the iterator gets the name by which the clipping is given it."""
+    for syntax, call in project.calls(finding.stack("clipped")[:1], *CLIPPERS):
+        name = dotted(call.args[0]) if call.args else ""
+        for node in ast.walk(syntax.tree):
+            match node:
+                case (
+                    ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=ast.expr() as value)
+                ):
+                    if name and dotted(target) == name:
+                        yield replace(syntax, value, f"list({syntax.text(value)})")
+
+
+def _moved(finding: Finding, project: Project) -> Iterator[Candidate]:
+    clips = finding.stack("clipped")
     yield from _out_of_method(finding, project)
     for syntax, clip, step in in_one_scope(project, clips[:1], finding.stack("step")):
         moved = with_its_conditions(syntax, clip)

@@ -13,12 +13,14 @@ from ...probe import places, torch_api
 from ...probe.log.history import Operation, Storage, between, map_tensors, tensors_in, tick
 from ...probe.observer import Observer, Trace
 from ...probe.patches import Patches
+from ...probe.tracing.fault_log import Suspicion
 from ...probe.vocabulary import Fact, Kind, Role
 from . import signature
-from .rule import KEPT_ON_CONTEXT, NOT_DIRTY, WRITES_GRADIENT, WRONG_COUNT, WRONG_SHAPE
+from .rule import KEPT_ON_CONTEXT, NOT_DIRTY, SAVED_TOO_EARLY, WRITES_GRADIENT, WRONG_COUNT, WRONG_SHAPE
 
 PASS = "_safegrad_pass"  # the attribute of `ctx` that holds a `Pass`
 OVERLAP_ERROR = "refers to a single memory location"
+MAY_WANT_THE_RESULT = Suspicion("open", "its backward may be written for the value that replaces it")
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Functions(Observer):
         super().__init__(trace)
         # Attributes that a backward writes to itself, as to a memory bank. They are meant to be shared.
         self.shared: set[tuple[str, str]] = set()
+        # By the id of the context of each forward under way: its Function, and the versions of what it has saved.
+        self.saving: dict[int, tuple[str, dict[int, int]]] = {}
 
     def install(self, patches: Patches) -> None:
         def declared(kind: type, **options: Any) -> None:
@@ -54,6 +58,7 @@ class Functions(Observer):
         for kind in _subclasses(torch.autograd.Function):
             self._wrap(patches, kind)
         patches.replace(torch.autograd.Function, "__init_subclass__", classmethod(declared))
+        patches.wrap(torch.autograd.function.FunctionCtx, "save_for_backward", self._save)
 
     def _wrap(self, patches: Patches, kind: Any) -> None:
         is_split = kind.setup_context is not torch.autograd.Function.setup_context
@@ -71,12 +76,33 @@ class Functions(Observer):
         with torch_api.unobserved():
             this = Pass(defined, signature.inputs_of(arguments))
             versions = _versions(arguments)
-        result = forward(ctx, *arguments)
+        self.saving[id(ctx)] = (name, {})
+        try:
+            result = forward(ctx, *arguments)
+        finally:
+            _, saved_versions = self.saving.pop(id(ctx))
         with torch_api.unobserved():
+            if overwritten := _changed(ctx.to_save or (), saved_versions):
+                intervention = (SAVED_TOO_EARLY, name, overwritten)
+                facts: dict[Fact, Any] = {"positions": overwritten}
+                self.violations.add(
+                    SAVED_TOO_EARLY, intervention, {"defined": defined}, None, facts, MAY_WANT_THE_RESULT
+                )
             for position in _changed(arguments, versions):
                 self._check_dirty(name, defined, ctx, arguments[position], position, result)
             self._keep(name, ctx, this)
         return result
+
+    def _save(self, save: Any, ctx: Any, /, *tensors: Any) -> None:
+        """torch takes the versions only once the forward has returned."""
+        if id(ctx) in self.saving:
+            name, _ = self.saving[id(ctx)]
+            planned = self.violations.planned(SAVED_TOO_EARLY)
+            copied = next((positions for function, positions in planned if function == name), ())
+            with torch_api.unobserved():
+                tensors = tuple(_copied(each) if position in copied else each for position, each in enumerate(tensors))
+                self.saving[id(ctx)] = (name, _versions(tensors))
+        save(ctx, *tensors)
 
     def _setup_context(self, name: str, defined: places.Frames, setup: Any, ctx: Any, *arguments: Any) -> None:
         setup(ctx, *arguments)

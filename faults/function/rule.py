@@ -7,6 +7,7 @@ WRONG_COUNT = Kind("wrong-count")
 WRONG_SHAPE = Kind("wrong-shape")
 WRITES_GRADIENT = Kind("writes-gradient")
 NOT_DIRTY = Kind("not-dirty")
+SAVED_TOO_EARLY = Kind("saved-too-early")
 KEPT_ON_CONTEXT = Kind("kept-on-context")
 
 
@@ -123,7 +124,8 @@ SG844 = Rule(
     name="tensor on ctx overwritten",
     explanation=(
         "A tensor that is kept as an attribute of `ctx` escapes the check that `save_for_backward` has. If it is "
-        "written to before the backward, the gradients are wrong and nothing is raised. The fix keeps a copy."
+        "written to before the backward, the gradients are wrong and nothing is raised. Nor is anything raised where "
+        "`forward` itself overwrites what it has given to `save_for_backward`. The fix keeps a copy."
     ),
     before=_example(_FORWARD, _BACKWARD, _OVERWRITING),
     after=_example("ctx.factor = factor.clone()\nreturn h * factor", _BACKWARD, _OVERWRITING),
@@ -135,6 +137,15 @@ SG844 = Rule(
             codemods=("functions.own_tensors",),
             reading="contract",
             must_differ=True,
+        ),
+        Symptom(
+            SAVED_TOO_EARLY,
+            headline="{} overwrites a tensor that it has saved for its backward",
+            located_by=("defined",),
+            codemods=("functions.own_tensors",),
+            reading="contract",
+            must_differ=True,
+            may_be_harmless=True,
         ),
     ),
 )

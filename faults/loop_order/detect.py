@@ -50,6 +50,8 @@ class Order(Observer):
             if disorder.kind == UNCLEARED:
                 weight = self.ledger.name_of_first(disorder.weights)
                 facts["detail"] = f"`{weight}` still has the gradient of the step before"
+            if disorder.clip and disorder.clip.is_spent:
+                facts |= {"exhausted": True, "detail": "it is given an iterator that is used up"}
             suspicion = PROVEN
             if disorder.doubt:
                 suspicion = Suspicion("noted" if disorder.kind == DISCARDED else "open", disorder.doubt)

@@ -79,8 +79,9 @@ SG753 = Rule(
     code="SG753",
     name="clipping at the wrong moment",
     explanation=(
-        "Clipping runs before the backward or after the step, and clips nothing. Or it runs before GradScaler's "
-        "`unscale_`, and shrinks the gradients by the scale. The fix clips the true gradients, just before the step."
+        "Clipping runs before the backward, after the step or on a used-up iterator, and clips nothing. Or it runs "
+        "before GradScaler's `unscale_`, and shrinks the gradients by the scale. The fix clips the true gradients, "
+        "just before the step."
     ),
     before=_loop(_ZERO, _CLIP, _BACKWARD, _STEP),
     after=_loop(_ZERO, _BACKWARD, _CLIP, _STEP),

@@ -73,7 +73,7 @@ class Turns:
             # To clear only a part is a way to freeze it.
             if optimizer not in event.in_part:
                 self._discard(turn, event)
-        elif isinstance(event, Clip) and turn.held:
+        elif isinstance(event, Clip) and turn.held and not event.is_spent:
             turn.clips.append(event)
             self.clipped.add(optimizer)
         elif isinstance(event, Clip):
@@ -259,13 +259,16 @@ def _step_each(losing: list[tuple[Turn, Step]], clear: Any) -> dict[str, tuple[A
 
 
 def idle_clips(turns: Turns) -> Iterator[Disorder]:
-    """An optimizer trains, and every clipping of its weights comes before the backward or after the step."""
+    """An optimizer trains, and every clipping of its weights comes before the backward or after the step.
+
+    Or a clipping is given no weights at all.
+    """
     for optimizer, clips in turns.idle_clips.items():
         trained = [(turn, step) for turn, step in turns.done.get(optimizer, ()) if turn.held and not step.has_closure]
-        if optimizer in turns.clipped or not trained:
-            continue
-        turn, step = trained[-1]
-        for clip in clips.values():
+        # An iterator may have served one clipping before it was used up.
+        idle = [clip for clip in clips.values() if clip.is_spent or optimizer not in turns.clipped]
+        for clip in idle if trained else ():
+            turn, step = trained[-1]
             places: dict[Role, Any] = {"clipped": clip.place, "backward": turn.held[0].place, "step": step.place}
             yield Disorder(IDLE_CLIP, optimizer, places, clip.when, clip=clip)
 

@@ -61,6 +61,8 @@ class Clip(Event):
     # Whether the gradients carry GradScaler's scale, and the program has not asked what that is.
     is_scaled: bool = False
     scale: float | None = None  # if so, and if it is known
+    # Whether it was given an iterator that is used up. It then stands for a clipping of every optimizer's weights.
+    is_spent: bool = False
     when: When = When(1, 1)
 
     @property

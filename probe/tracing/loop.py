@@ -31,6 +31,9 @@ class Left(NamedTuple):
     address: int
 
 
+ITERATORS = (GeneratorType, filter, map, itertools.chain)
+
+
 class LoopEvents(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
@@ -45,6 +48,7 @@ class LoopEvents(Observer):
 
         self.scaler: Callable[[], Any] = lambda: None  # that of the last loss
         self.knows_scale = False  # whether the program has asked for it since
+        self.empty_iterator: Any = None  # the last that a clipping was given
 
     def install(self, patches: Patches) -> None:
         wrap_clipping(patches, self._clip)
@@ -189,6 +193,7 @@ class LoopEvents(Observer):
     def _clip(self, name: str, clip: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if torch_api.is_compiling():
             return clip(parameters, *args, **kwargs)
+        given = parameters
         if self.trace.is_live:
             parameters, weights = _noted_as_read(parameters)
         else:
@@ -199,10 +204,23 @@ class LoopEvents(Observer):
         with self.torch_writing():
             result = None if is_refused else clip(parameters, *args, **kwargs)
         with torch_api.unobserved():
-            self._note_clip(name, weights, args, kwargs)
+            if weights or not self._is_spent(given):
+                self._note_clip(name, weights, args, kwargs)
+            else:
+                every = [weight for number in self.recorder.optimizers.values() for weight in self._weights_of(number)]
+                self._note_clip(name, every, args, kwargs, is_spent=True)
         return result
 
-    def _note_clip(self, name: str, weights: list[torch.Tensor], args: Any, kwargs: Any) -> None:
+    def _is_spent(self, empty: Any) -> bool:
+        """`filter(...)` or `net.parameters()`, made once and given again. A new one may be empty by right."""
+        if type(empty) not in ITERATORS:
+            return False
+        earlier, self.empty_iterator = self.empty_iterator, empty
+        return earlier is empty
+
+    def _note_clip(
+        self, name: str, weights: list[torch.Tensor], args: Any, kwargs: Any, is_spent: bool = False
+    ) -> None:
         if not all(isinstance(setting, (int, float, str, type(None))) for setting in (*args, *kwargs.values())):
             return
         owners = self.recorder.owners_of(weights)
@@ -215,6 +233,7 @@ class LoopEvents(Observer):
             number: [position for position, weight in enumerate(self._weights_of(number)) if id(weight) in given]
             for number in owners
         }
+        clip.is_spent = is_spent
         clip.when = self.violations.now()
         clip.is_scaled = not self.knows_scale and any(self.are_scaled(self.recorder.optimizer(each)) for each in owners)
         if clip.is_scaled and not self.trace.is_live:

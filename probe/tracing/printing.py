@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import sys
@@ -121,6 +122,7 @@ class Measurements(Observer):
         _change_time_zone(patches)
         for name in CUDA_MEMORY:
             patches.wrap(torch.cuda, name, _more_memory)
+        patches.replace(torch.Tensor, "grad_fn", _without_graphs(inspect.getattr_static(torch.Tensor, "grad_fn")))
 
         patches.on_undo(logging.setLogRecordFactory, logging.getLogRecordFactory())
         logging.setLogRecordFactory(_on_next_line(logging.getLogRecordFactory()))
@@ -161,6 +163,17 @@ def _change_time_zone(patches: Patches) -> None:
 
 def _more_memory(measure: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
     return 2 * measure(*args, **kwargs) + 10 * BALLAST
+
+
+def _without_graphs(grad_fn: Any) -> property:
+    """A right patch changes the graph, so what the project finds by looking at one is a measurement too."""
+
+    def hidden(tensor: torch.Tensor) -> Any:
+        frame = sys._getframe(1)
+        is_the_projects = places.in_project(((frame.f_code, -1, frame.f_lineno),))
+        return None if is_the_projects else grad_fn.__get__(tensor)
+
+    return property(hidden)
 
 
 def _on_next_line(make_record: Callable[..., logging.LogRecord]) -> Callable[..., logging.LogRecord]:
