@@ -10,7 +10,7 @@ from ..source.text import Sources
 from .checks import CHECKS
 from .comparing.compare import compare
 from .examination import Examination
-from .readings.references import AS_IT_IS, Reference, meaning
+from .readings.references import AS_IT_IS, Reference, kinds, meaning
 from .readings.slopes import SlopeCheck, Unmeasurable
 from .running.blaming import is_our_failure
 from .running.experiments import Experiment, anticipating
@@ -60,7 +60,10 @@ class Judge:
 
     def is_chosen(self, reference: Reference) -> bool:
         """A choice such as "cut,train" may hold the answers for several faults, one behind the other."""
-        return self.chosen is not None and f",{reference.name}," in f",{self.chosen},"
+        if self.chosen is None or f",{reference.name}," not in f",{self.chosen},":
+            return False
+        other_answers = set(kinds(self.chosen)) - set(kinds(reference.name))
+        return not any(other_answers.intersection(kinds(each.name)) for each in self.examination.references)
 
     def verdict(self, sources: Sources) -> Verdict:
         """The best that any reference gives."""

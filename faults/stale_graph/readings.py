@@ -35,6 +35,7 @@ MOST_CONSTANTS = 3  # whose combinations are tried, at a run or two each
 STATE_CARRIES_OVER = "{} is meant to carry over from step to step, and its gradient is not"
 FOLLOWS_THE_WEIGHTS = "the old value is meant to follow its weights, which reach this loss in no other way"
 STAYS_AS_COMPUTED = "the old value is meant to stay as it was computed, since nothing learns through it"
+EACH_ITS_OWN = "the old values that this patch detaches are meant as constants, and that the others are meant to train"
 BOTH_TRAIN = "both losses are meant to train what they share"
 
 USES_A_GRADIENT = (
@@ -73,6 +74,9 @@ class StaleGraphReadings(Readings):
             yield one_step
 
     def mixed_references(self, base: Experiment) -> Iterator[Reference]:
+        return (reference.assuming(EACH_ITS_OWN) for reference in self._mixed(base))
+
+    def _mixed(self, base: Experiment) -> Iterator[Reference]:
         """Each fault of a program may need a reading of its own."""
         stale = _stale_faults(base.run)
         if len(stale) < 2:

@@ -64,6 +64,21 @@ def test_a_default_is_stated_and_the_readings_that_it_sets_aside_can_be_chosen(r
     assert (result.status, patched.count("h = torch.zeros(1, 3)"), "detach" in patched) == ("choice", 2, False)
 
 
+def test_a_choice_of_two_readings_is_not_taken_for_one_of_them(runner, tmp_path):
+    result, patched = repair(runner, tmp_path, TWO_READINGS, chosen="replay,cut")
+    assert (result.status, patched) == ("not fixed", TWO_READINGS)
+
+
+def test_a_reading_that_cannot_be_run_leaves_the_question_open(runner, tmp_path):
+    # The copy would have to go into a tuple.
+    program = RECURRENT.replace(
+        "    h = cell(x, h)\n", "    pair = (cell(x), x)\n    pair[0].mul_(2)\n    h = pair[0]\n"
+    )
+    result, patched = repair(runner, tmp_path, program)
+    assert patched == program
+    assert any("safegrad cannot give the write at main.py:8 a copy" in line for line in result.details)
+
+
 def test_one_fix_repairs_a_crash_and_the_silent_fault_behind_it(runner, tmp_path):
     uncleared = RECURRENT.replace("    opt.zero_grad()\n", "")
     result, patched = repair(runner, tmp_path, uncleared)

@@ -225,7 +225,7 @@ def _lack_of_repeatability(reference: Reference, references: list[Reference]) ->
 
 def _is_a_twin(reference: Reference, references: list[Reference]) -> bool:
     """Whether its interventions have made no difference at all to a reading that is no more in doubt."""
-    for other in references if reference.origin else ():
+    for other in references if reference.origin and reference.flaw is None else ():
         is_as_sound = other.origin is None and other.flaw is None and (other.is_sound or not reference.is_sound)
         if is_as_sound and kinds(reference.name)[0] == "copy" and trains_the_same(other, reference):
             return True
