@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from ..faults.registry import BY_CODE
-from ..verification.readings.references import MEANINGS, is_reading
+from ..verification.readings.names import MEANINGS, is_reading
 
 Reader = Callable[[Any], Any]
 

@@ -10,7 +10,8 @@ from ..source.text import Sources
 from .checks import CHECKS
 from .comparing.compare import compare
 from .examination import Examination
-from .readings.references import AS_IT_IS, Reference, kinds, meaning
+from .readings.names import AS_IT_IS, kinds, meaning
+from .readings.references import Reference
 from .readings.slopes import SlopeCheck, Unmeasurable
 from .running.blaming import is_our_failure
 from .running.experiments import Experiment, anticipating
@@ -79,7 +80,9 @@ class Judge:
         is_accepted = any(verdict.is_accepted for _, verdict in tried)
         if not is_accepted and self.patched(sources).run.succeeded:
             whole = self.examination.with_violations_cured(self.examination.references)
-            tried += self._against_each(sources, (*whole, *self.examination.further_references))
+            further = self._against_each(sources, (*whole, *self.examination.further_references))
+            # One that the patch does not follow says nothing of it, unless there is no other.
+            tried += [(each, its) for each, its in further if its.is_accepted or its.awaits_choice or not tried]
         if not tried:
             return self._without_reference(sources)
 

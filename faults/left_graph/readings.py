@@ -6,7 +6,8 @@ from dataclasses import replace
 from ...verification.comparing.compare import TRAINING, is_identical
 from ...verification.comparing.pairs import Scope
 from ...verification.readings.family import Alternative, Readings
-from ...verification.readings.references import FINITE_DIFFERENCES, Doubt, Flaw, Reference, reference_from
+from ...verification.readings.names import FINITE_DIFFERENCES
+from ...verification.readings.references import Doubt, Flaw, Reference, reference_from
 from ...verification.readings.slopes import is_flat
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run

@@ -12,6 +12,7 @@ from ...probe import places, torch_api
 from ...probe.log.history import SELF_UPDATING, Operation, Storage, before, between, extent, sites, tick
 from ...probe.observer import Call, Observer, Trace
 from ...probe.protocol import RecordedSite
+from ...probe.torch_facts import is_in_place
 from ...probe.vocabulary import Fact, Role, SiteRole
 from ..illegal_write.rule import INFERENCE
 from .rule import OVERWRITTEN
@@ -117,3 +118,11 @@ class Overwrites(Observer):
             "writer": write.name,
         }
         self.faults.add(OVERWRITTEN, key, stacks, found, facts)
+        if is_in_place(write.name) and self._is_a_weight(victim):
+            # It is an update out of order. No run can move it, for it may be computed from the weights of that moment.
+            where = "so it may be meant to come after the step, or before the forward"
+            self.faults.doubt(f"the write at {places.describe(write.frames)} changes a weight, {where}", "moved")
+
+    def _is_a_weight(self, victim: Victim) -> bool:
+        index = self.ledger.by_address.get(victim.address)
+        return index is not None and id(self.ledger.leaves[index]()) in self.trace.recorder.owners

@@ -17,11 +17,12 @@ from ...probe.recording.recorder import RunBackward
 from ...probe.source_files import line_of
 from ...probe.torch_api import Node
 from ...probe.torch_facts import is_in_place
-from ...probe.tracing.fault_log import extend
+from ...probe.tracing.fault_log import Suspicion, extend
 from ...probe.vocabulary import Kind, Role, SiteRole
 from ..overwritten.reporting import Overwrites
 from ..overwritten.rule import OVERWRITTEN
 from .accounting import Accounting
+from .carrying import as_constant
 from .cuts import Cuts, constant_key
 from .factors import Factors
 from .growth import Growth
@@ -30,13 +31,14 @@ from .interventions import Dropping, OneStep, Resetting, Restricting
 from .linearity import note_forms, terms
 from .needs import Needs
 from .replay import Replay, Unrepeatable, recipe
-from .rule import RESET, SPENT, STALE
+from .rule import OLD_COPY, RESET, SPENT, STALE
 
 # Limits on what one fault records.
 MOST_EDGES = 2000
 MOST_READS = 10_000
 MOST_HOLDERS = 64
 SECOND_BACKWARD = "Trying to backward through the graph a second time"  # torch's own error
+MAY_BE_RENEWED = Suspicion("open", "it may instead be meant to be computed again at each step")
 
 
 class Backwards(Observer):
@@ -87,6 +89,8 @@ class Backwards(Observer):
             contribution = Contribution(operation, union(found.reach, backward.graph.roots))
             self.cuts.note(found, rest, cut, contribution, roots)
             self._doubt_old_weights(rest, contribution, roots)
+            if not (found.cause or self.trace.is_live) and union(found.old, found.graph.roots):
+                self._note_old_copies(found, operation)
             if "retain" in self.interventions:
                 self.factors.note(found, contribution, roots)
             # A replay leaves nothing to report, yet the backward is no less at fault.
@@ -176,6 +180,22 @@ class Backwards(Observer):
                     contribution.doubts.append((found.reused_weights(), evaluated_afresh))
             elif found.cause:
                 contribution.doubts.append((old, sent_through_old_graph))
+
+    def _note_old_copies(self, found: Staleness, backward: Operation) -> None:
+        """As `anchor = weight.clone()`, from before the last step. It saved nothing, so torch does not mind."""
+        outdated = {node for node, mark in found.marks.items() if mark.outdated and found.old[node]}
+        used = (child for node in found.marks if node not in outdated for child in found.graph.children[node])
+        for mark in (found.marks[node] for node in used if node in outdated):
+            assert mark.outdated is not None
+            stacks: dict[Role, places.Frames] = {
+                "made": mark.operation.frames,
+                "stepped": mark.outdated.frames,
+                "read": backward.frames,
+            }
+            stores: dict[SiteRole, list[RecordedSite]] = {
+                "stores": sites(before(mark.reads, mark.outdated.clock)[::-1][:1])
+            }
+            self.violations.add(OLD_COPY, as_constant(backward, mark.operation), stacks, stores, None, MAY_BE_RENEWED)
 
     def _note_repeats(self, found: Staleness, cut: Collection[Node], contribution: Contribution, roots: Any) -> None:
         """Finds earlier losses inside this one, unless they are all that is cut off, as from a running total."""

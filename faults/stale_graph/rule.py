@@ -5,6 +5,7 @@ from ..rule import Family, Rule, Symptom
 
 COMPILED_SPENT = Kind("compiled-spent")
 STALE = Kind("stale")
+OLD_COPY = Kind("old-copy")
 OLD_GRAPHS = (SPENT, STALE)
 # The names of its interventions.
 CONSTANT = "constant"
@@ -67,7 +68,7 @@ SG202 = Rule(
     explanation=(
         "An optimizer changed weights that a graph had saved, and a backward then ran through that graph. The "
         "fix detaches across the two models, restricts the backward, moves the step or recomputes the "
-        "forward."
+        "forward. An old value that saved nothing, such as a `clone` of the weights, raises no error."
     ),
     before=(
         "z = x.clone().requires_grad_()\n"
@@ -97,6 +98,14 @@ SG202 = Rule(
             needs_a_backward=True,
             may_be_harmless=True,
             raises_as=(OVERWRITTEN,),
+        ),
+        Symptom(
+            OLD_COPY,
+            headline="{} keeps old values of weights, and sends its gradient to the new ones",
+            located_by=("made",),
+            codemods=("graphs.detach_value",),
+            reading="cut",
+            must_differ=True,
         ),
     ),
 )

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterable
 
 from ...source.text import Sources
-from ...verification.readings.references import Reference, meaning
+from ...verification.readings.names import meaning
+from ...verification.readings.references import Reference
 from ..wording.explanation import change_lines
 
 logger = logging.getLogger("safegrad")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from ...analysis.findings import Finding
 from ...source.text import Sources
-from ...verification.readings.references import Doubt, Reference, meaning
+from ...verification.readings.names import meaning
+from ...verification.readings.references import Doubt, Reference
 from ..report import SAME_PATCH, Result, Rewrite
 from ..review import Stage
 from ..wording.all_clear import cut_short

@@ -8,7 +8,8 @@ from ...codemods.candidate import Candidate, Treatment
 from ...codemods.registry import candidates
 from ...faults.registry import SYMPTOMS
 from ...source.text import Edit, SourceFile, Sources, apply_edits, changed_files
-from ...verification.readings.references import Reference, kinds
+from ...verification.readings.names import kinds
+from ...verification.readings.references import Reference
 from ..settings import Progress
 from ..wording.explanation import joined_titles
 

@@ -7,9 +7,10 @@ ends in a question, nothing is written: the patches so far would leave a program
 from collections.abc import Callable
 from dataclasses import replace
 
+from ...source.diffs import hunks
 from ...source.text import Sources
 from ...verification.judge import Judge, TooShort
-from ...verification.readings.references import AS_IT_IS, kinds
+from ...verification.readings.names import AS_IT_IS, kinds
 from ...verification.verdicts import Verdict
 from ..programs.examine import examine, examine_further, findings_of
 from ..report import Result, Rewrite
@@ -70,7 +71,10 @@ class Rounds:
             return None
         first = repair.examination
         examination = examine(first.original.runner, first.program, patched, settings=self.settings)
-        if not examination.survey.violations or not selected(findings_of(examination), patched, self.settings):
+        found = selected(findings_of(examination), patched, self.settings) if examination.survey.violations else []
+        # A `detach` that the patch has just been verified with is no lost term.
+        added = {(hunk.path, line) for hunk in hunks(repair.start, patched) for line in hunk.new if not hunk.old}
+        if all((finding.span.path, finding.span.line) in added for finding in found):
             return None
         following = Judge(examination, chosen)
         following.others = repair.judge.others

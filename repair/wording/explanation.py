@@ -7,7 +7,8 @@ from ...faults.registry import SYMPTOMS
 from ...probe.protocol import Violation
 from ...source.diffs import hunks
 from ...source.text import Sources, shown
-from ...verification.readings.references import Reference, meaning
+from ...verification.readings.names import meaning
+from ...verification.readings.references import Reference
 from ...verification.readings.survey import Survey
 from ...verification.running.runs import Run
 from ...verification.verdicts import Verdict

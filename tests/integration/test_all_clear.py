@@ -26,7 +26,7 @@ def fix(runner, tmp_path):
 
 def test_by_default_a_quick_program_runs_to_its_end(fix):
     code, report = fix(LATE)
-    assert (code, "step 101" in report, "over 120 steps" in report, "cut short" in report) == (0, True, True, False)
+    assert (code, "step 101" in report, "for 120 steps" in report, "cut short" in report) == (0, True, True, False)
 
 
 def test_steps_are_obeyed_and_the_report_says_how_to_go_further(fix):
@@ -41,7 +41,7 @@ def test_a_run_without_time_still_gets_fifty_steps(fix):
 
 def test_a_patched_program_goes_on_to_a_later_fault(fix):
     code, report = fix(LOOP.format("y += 1\n    y = y.exp()\n    if step >= 100:\n        y *= 2"), "--steps", 110)
-    assert (code, report.count("SG101"), "over 110 steps" in report) == (0, 2, True)
+    assert (code, report.count("SG101"), "for 110 steps" in report) == (0, 2, True)
 
 
 def test_a_static_finding_stands_if_the_run_stopped_before_it(fix):

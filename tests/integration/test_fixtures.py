@@ -43,7 +43,8 @@ def test_the_right_patch_is_verified_and_the_wrong_ones_are_refuted(fixture, run
     judge = judge_of(runner, tmp_path / "project", (fixture / "train.py").read_text())
     verdicts = {diff.stem: judge(patched(fixture, diff, tmp_path / diff.stem)) for diff in fixture.glob("*.diff")}
     assert verdicts.pop("right").status == "verified"
-    assert {verdict.status for verdict in verdicts.values()} == {"refuted"}, verdicts
+    # One that follows a reading which a default sets aside would need the user's word.
+    assert all(verdict.status == "refuted" or verdict.awaits_choice for verdict in verdicts.values()), verdicts
 
 
 def test_the_readme_shows_real_output(tmp_path):

@@ -196,7 +196,7 @@ def test_a_silent_fault_is_warned_of_once_and_repaired(kernel):
     repaired = kernel.repair(UNCLEARED, "--steps 4")
     assert "SG751" in repaired.text
     assert "verified on cpu" in repaired.text
-    assert "over 4 steps" in repaired.text
+    assert "for 4 steps" in repaired.text
     assert "opt.zero_grad()" in repaired.offered
 
 

@@ -8,8 +8,8 @@ from safegrad.cli.output.text import rules_page
 from safegrad.faults.registry import RULES, SUSPICION, SYMPTOMS
 from safegrad.faults.rule import PRELUDE
 
-# A right program could look like these examples, so the user has to name the reading.
-CHOSEN = {"SG701": "train", "SG703": "finite-difference"}
+# These examples may mean two things, so the user has to name the reading.
+CHOSEN = {"SG202": "replay", "SG701": "train", "SG703": "finite-difference"}
 
 
 @pytest.mark.parametrize("rule", [rule for rule in RULES if rule.code != SUSPICION], ids=lambda rule: rule.code)

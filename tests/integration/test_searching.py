@@ -9,11 +9,11 @@ from safegrad.source.discovery import load
 from safegrad.verification.running.runs import Program
 
 
-def repaired(runner, folder, files, command=("python", "main.py")):
+def repaired(runner, folder, files, command=("python", "main.py"), chosen=None):
     """The results, and what was said on the way."""
     said = []
     sources, _ = load([write(folder, files)])
-    outcomes = repair_programs(runner, [Program(command, folder)], sources, Settings(), said.append)
+    outcomes = repair_programs(runner, [Program(command, folder)], sources, Settings(chosen=chosen), said.append)
     return [result for _, result in outcomes], said
 
 
@@ -89,8 +89,8 @@ def test_a_failure_in_code_that_trains_still_blocks_the_patch(runner, tmp_path):
 
 def test_an_actor_critic_repeats_no_edit_and_takes_back_no_half_of_a_move(runner, tmp_path):
     text = (ROOT / "bench" / "programs" / "actor_critic.py").read_text().replace("256", "8")
-    [result], said = repaired(runner, tmp_path, {"main.py": text}, ("python", "main.py", "64", "4"))
+    [result], said = repaired(runner, tmp_path, {"main.py": text}, ("python", "main.py", "64", "4"), "replay")
     tried = [line for line in said if line.startswith("trying")]
-    assert (result.status, len(result.findings)) == ("verified", 2)
+    assert (result.status, len(result.findings)) == ("choice", 2)
     assert sum("take back" in line for line in tried) == 1
     assert len(tried) <= 6, tried

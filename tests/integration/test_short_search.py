@@ -8,7 +8,7 @@ from safegrad.repair.settings import Settings
 from safegrad.source.discovery import load
 from safegrad.verification.running.runs import Program
 
-CASES = {case.id: case.values[0] for case in cases("stale_graph/repaired.txt")}
+CASES = {case.id: case.values[0] for name in ("repaired", "chosen") for case in cases(f"stale_graph/{name}.txt")}
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,7 @@ CASES = {case.id: case.values[0] for case in cases("stale_graph/repaired.txt")}
 def test_the_first_candidate_is_the_patch(name, runner, tmp_path):
     sources, _ = load([write(tmp_path, {"main.py": CASES[name].written})])
     program, messages = Program(("python", "main.py"), tmp_path), []
-    [(_, result)] = repair_programs(runner, [program], sources, Settings(), messages.append)
-    assert result.status == "verified"
+    chosen = None if CASES[name].expected.startswith("SG") else CASES[name].expected
+    [(_, result)] = repair_programs(runner, [program], sources, Settings(chosen=chosen), messages.append)
+    assert result.status == ("choice" if chosen else "verified")
     assert sum(message.startswith("trying") for message in messages) == 1

@@ -1,7 +1,5 @@
 """What is particular to the faults that never crash: decisions, diagnoses, and patches that only hide them."""
 
-import re
-
 import pytest
 from harness import PRELUDE, judge_of, printed, repair
 
@@ -111,11 +109,10 @@ def test_an_ignored_fault_stays_while_another_is_repaired(runner, tmp_path):
     assert (one.status, "zero_grad" in patched) == ("verified", False)
 
 
-def test_what_waits_for_the_next_fix_gets_a_note(runner, tmp_path):
+def test_a_silent_fault_behind_a_crash_is_repaired_with_it(runner, tmp_path):
     text = training("net(x).tanh().mul_(2).sum()").replace("    opt.zero_grad()\n", "")
-    result, _ = repair(runner, tmp_path, text)
-    assert result.status == "verified"
-    assert re.search("note: SG751 .* run `safegrad fix` again", report_of(result))
+    result, patched = repair(runner, tmp_path, text)
+    assert (result.status, "opt.zero_grad()" in patched, ".mul_(" in patched) == ("verified", True, False)
 
 
 def test_clipping_that_would_never_bind_gets_a_note(runner, tmp_path):

@@ -19,7 +19,8 @@ from ..comparing.pairs import Scope
 from ..running.experiments import Experiment, anticipating
 from ..running.runs import Run, is_loud
 from .family import Alternative, Readings
-from .references import Doubt, Reference, flaw_of, kinds, meaning, reference_from
+from .names import kinds, meaning
+from .references import Doubt, Reference, flaw_of, reference_from
 
 UPDATE_NAMES = ("legal-write", "update")  # of one reading: see `_as_update`
 ONLY_LOSSES = Scope(gradients=False, losses=True)

@@ -1,9 +1,7 @@
-"""The readings of a faulty program, as `--prefer` names them. A reference is one, with the run that follows it."""
+"""A reference is one reading of a faulty program, together with the run that follows it."""
 
-import re
 from dataclasses import dataclass, replace
 
-from ...faults.registry import MEANINGS as FAMILY_MEANINGS
 from ...probe.protocol import RecordedDoubt
 from ...source.text import Sources
 from ..comparing.pairs import Scope
@@ -11,6 +9,7 @@ from ..running.blaming import is_our_failure
 from ..running.experiments import Experiment
 from ..running.runs import Run
 from ..verdicts import ObligationName
+from .names import FINITE_DIFFERENCES, as_run, kinds
 
 
 @dataclass(frozen=True)
@@ -107,31 +106,3 @@ def flaw_of(run: Run) -> Flaw | None:
         is_ours = run.code is None or run.crashed or is_our_failure(run)
         return Flaw("evidence", f"with it, the program {run.problem}", is_ours)
     return None
-
-
-FINITE_DIFFERENCES = "finite-difference"
-AS_IT_IS = "original"
-MEANINGS = {AS_IT_IS: "stay as it is", **FAMILY_MEANINGS}
-AS_RUN = {
-    AS_IT_IS: "as it was",
-    "snapshot": "with every saved tensor kept as it was saved",
-    "eager": "without compilation",
-}
-
-
-def kinds(name: str) -> list[str]:
-    """Several faults may need several readings, as in "replay,cut". "reset-2" is a second way to reset."""
-    return [re.sub(r"-\d+$", "", part) for part in name.split(",")]
-
-
-def is_reading(name: str) -> bool:
-    return all(kind in MEANINGS for kind in kinds(name))
-
-
-def meaning(name: str) -> str:
-    return "; elsewhere, ".join(MEANINGS[kind] for kind in kinds(name))
-
-
-def as_run(name: str) -> str:
-    """To follow "your program"."""
-    return AS_RUN.get(name) or f"when it is made to {meaning(name)}"

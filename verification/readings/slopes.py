@@ -10,7 +10,7 @@ from ...faults.registry import SYMPTOMS
 from ...probe.protocol import Slope, Step
 from ..running.experiments import Experiment
 from ..running.runs import Horizon, Run
-from .references import FINITE_DIFFERENCES
+from .names import FINITE_DIFFERENCES
 
 SIZE = 1e-7  # how far the parameters are moved, each way
 TOLERANCE = 1e-5  # relative, between the slope and the gradient

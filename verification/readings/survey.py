@@ -10,8 +10,9 @@ from ..comparing.pairs import Scope
 from ..running.experiments import Experiment
 from ..running.runs import Run, is_loud
 from .family import Families
+from .names import kinds
 from .parts import ANY_ORDER, Part, doubts_of, with_interventions
-from .references import Flaw, Reference, kinds
+from .references import Flaw, Reference
 
 MOST_PARTS = 8
 STILL_FAULTY = Flaw("evidence", "the program has another fault, which has to be repaired first")
