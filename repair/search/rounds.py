@@ -1,7 +1,7 @@
 """Repairs one program until it is clean. A crash hides the silent faults behind it, and so does many a silent one.
 
 Each round examines the program with the patches so far, and its patch is verified against that. Where a later round
-ends in a question, nothing is written: the patches so far would leave a program that runs, and may train wrongly.
+ends without a patch, nothing is written: the patches so far would leave a program that runs, and may train wrongly.
 """
 
 from collections.abc import Callable
@@ -50,9 +50,9 @@ class Rounds:
 
         later, last_judge = self.repair(following, result.after, rounds - 1)
         later = _moved_back(later, judge.examination.sources, result.after)
-        if not later.after and any(line.startswith(PREFER) for line in later.details):
+        if not later.after:
             return _question(result, later), judge
-        return _joined(result, later), last_judge if later.after else judge
+        return _joined(result, later), last_judge
 
     def _round(self, judge: Judge, start: Sources) -> tuple[Repair, Result]:
         while True:
@@ -89,7 +89,7 @@ def _moved_back(result: Result, original: Sources, patched: Sources) -> Result:
 
 
 def _joined(first: Result, later: Result) -> Result:
-    """One patch, whose status is the weaker of the two. If the later faults stay, it is the first's alone."""
+    """One patch, whose status is the weaker of the two."""
     fixes = {len(first.findings) + index: title for index, title in later.fixes.items()}
     weaker, other = (first, later) if later.status == "verified" else (later, first)
     which = "later" if other is later else "earlier"
@@ -97,21 +97,24 @@ def _joined(first: Result, later: Result) -> Result:
         weaker,
         findings=(*first.findings, *later.findings),
         details=(*weaker.details, f"and for the {which} findings, {other.summary}", *other.details),
-        fixes={**first.fixes, **(fixes if later.after else {})},
+        fixes={**first.fixes, **fixes},
         before=first.before,
-        verdict=weaker.verdict if later.after else first.verdict,
-        after=later.after or first.after,
-        rewrites=(*first.rewrites, *(later.rewrites if later.after else ())),
+        after=later.after,
+        rewrites=(*first.rewrites, *later.rewrites),
     )
 
 
 def _question(first: Result, later: Result) -> Result:
-    details = [*later.details, "it may be meant to stay as it is", f"{PREFER}{AS_IT_IS} leaves it"]
+    details = [
+        *later.details,
+        "it may be meant to stay as it is",
+        f"{PREFER}{AS_IT_IS} leaves it, and repairs the rest",
+    ]
     if first.verdict and first.status == "choice":
         # The next command has to repeat the answer that was given already.
         details = [_with_answer(line, str(first.verdict.reference)) for line in details]
     details += [
-        "each of these also writes the patch for the earlier findings",
+        "the patch for the rest waits for your answer",
         *change_lines(first.before, first.after),
     ]
     return replace(later, findings=(*first.findings, *later.findings), details=tuple(details))

@@ -112,7 +112,8 @@ def test_an_ignored_fault_stays_while_another_is_repaired(runner, tmp_path):
 def test_a_silent_fault_behind_a_crash_is_repaired_with_it(runner, tmp_path):
     text = training("net(x).tanh().mul_(2).sum()").replace("    opt.zero_grad()\n", "")
     result, patched = repair(runner, tmp_path, text)
-    assert (result.status, "opt.zero_grad()" in patched, ".mul_(" in patched) == ("verified", True, False)
+    assert (result.status, "opt.zero_grad()" in patched) == ("verified", True)
+    assert [finding.code for finding in result.findings] == ["SG101", "SG751"]
 
 
 def test_clipping_that_would_never_bind_gets_a_note(runner, tmp_path):
