@@ -59,7 +59,7 @@ def project(text: str) -> Iterator[Path]:
 def fix(folder: Path, *arguments: object) -> Cost:
     """The actor-critic gets a question, whose answer is to do its forward again."""
     command = (sys.executable, "train.py", *map(str, arguments))
-    chosen = ("--prefer", "replay") if "critic" in (folder / "train.py").read_text() else ()
+    chosen = ("--prefer", "replay,cut") if "critic" in (folder / "train.py").read_text() else ()
     cost, report = measure(folder, "-m", "safegrad", "fix", ".", *chosen, "--", *command)
     if "\nverified on" not in report and "\nchoice on" not in report:
         sys.exit(f"no verified fix:\n{report}")

@@ -89,7 +89,7 @@ def test_a_failure_in_code_that_trains_still_blocks_the_patch(runner, tmp_path):
 
 def test_an_actor_critic_repeats_no_edit_and_takes_back_no_half_of_a_move(runner, tmp_path):
     text = (ROOT / "bench" / "programs" / "actor_critic.py").read_text().replace("256", "8")
-    [result], said = repaired(runner, tmp_path, {"main.py": text}, ("python", "main.py", "64", "4"), "replay")
+    [result], said = repaired(runner, tmp_path, {"main.py": text}, ("python", "main.py", "64", "4"), "replay,cut")
     tried = [line for line in said if line.startswith("trying")]
     assert (result.status, len(result.findings)) == ("choice", 2)
     assert sum("take back" in line for line in tried) == 1
