@@ -182,7 +182,7 @@ def _result(judge: Judge, new: Sources, has_other_changes: bool) -> Result:
     if not examination.has_fault and not examination.is_clean:
         return without_fault(examination)
     found = findings_of(examination) if examination.has_fault else []
-    verdict = judge.verdict(new)
+    verdict = judge.verdict_on_the_whole(new)
 
     details = []
     if not has_other_changes and not changed_files(examination.sources, new):

@@ -126,7 +126,7 @@ def judge_for(runner, folder, text, chosen=None):
 
 def verdict_on(judge, patched):
     [path] = judge.examination.sources
-    return judge.verdict({path: SourceFile(path, patched)})
+    return judge.verdict_on_the_whole({path: SourceFile(path, patched)})
 
 
 def judge_of(runner, folder, text, chosen=None):

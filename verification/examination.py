@@ -106,7 +106,7 @@ class Examination:
         if not found.violations:
             return replace(self, survey=found)
         references = (found.reference or Reference("original", self.base), *found.others, *found.alternatives)
-        return Examination(self.original, self.base, references, survey=found, wishes=self.wishes)
+        return Examination(self.original, self.base, references, None, self.families, found, self.wishes)
 
     @property
     def is_clean(self) -> bool:
@@ -176,7 +176,7 @@ def _examine(original: Experiment, families: Families, reach: int, announce: Ann
 
     found = survey(base, families, wishes)
     references = (found.reference or Reference("original", base), *found.others, *found.alternatives)
-    examination = Examination(original, base, references, survey=found)
+    examination = Examination(original, base, references, families=families, survey=found)
     announce(examination)
     return examination
 
@@ -191,7 +191,7 @@ def _crashed_by_violations(
     found = survey(bare, families, wishes)
     if found.reference is None or (found.reference.flaw and base.run.succeeded):
         return None
-    return Examination(original, bare, (found.reference,), survey=found)
+    return Examination(original, bare, (found.reference,), families=families, survey=found)
 
 
 def _past_the_faults(original: Experiment, reach: int) -> Experiment:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ..faults.registry import CODE_OF_KIND, SYMPTOMS
 from ..source.text import Sources
 from .checks import CHECKS
 from .comparing.compare import compare
@@ -13,6 +14,7 @@ from .examination import Examination
 from .readings.names import AS_IT_IS, kinds, meaning
 from .readings.references import Reference
 from .readings.slopes import SlopeCheck, Unmeasurable
+from .readings.survey import survey
 from .running.blaming import is_our_failure
 from .running.experiments import Experiment, anticipating
 from .running.runs import Layered, Run
@@ -65,6 +67,23 @@ class Judge:
             return False
         other_answers = set(kinds(self.chosen)) - set(kinds(reference.name))
         return not any(other_answers.intersection(kinds(each.name)) for each in self.examination.references)
+
+    def verdict_on_the_whole(self, sources: Sources) -> Verdict:
+        """For a patch that claims to be all that the program needs. `fix` goes on to the next fault instead."""
+        verdict = self.verdict(sources)
+        examination = self.examination
+        if not verdict.is_accepted or examination.is_clean or AS_IT_IS in kinds(self.chosen or ""):
+            return verdict
+        known = examination.references
+        extent = next((each for each in known if each.flaw is None), known[0]).completed().experiment.extent
+        observed = self.patched(sources).varied("snapshot", horizon=extent)
+        left = survey(observed, examination.families, examination.wishes).violations
+        codes = sorted({CODE_OF_KIND[each["kind"]] for each in left if not SYMPTOMS[each["kind"]].piles_up})
+        if not codes:
+            return verdict
+        answers = ",".join(filter(None, (self.chosen, AS_IT_IS)))
+        reason = f"it is right as far as it goes, but {codes[0]} remains; if that is meant, pass --prefer {answers}"
+        return Verdict("unverified", verdict.device, reason, obligation="evidence")
 
     def verdict(self, sources: Sources) -> Verdict:
         """The best that any reference gives."""

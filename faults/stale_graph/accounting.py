@@ -19,7 +19,7 @@ from ...probe.observer import Trace
 from ...probe.protocol import RecordedSite
 from ...probe.tracing.fault_log import extend
 from ...probe.vocabulary import SiteRole
-from .rule import DEFER, DROP, OLD_GRAPHS, ONE_STEP, RESTRICT
+from .rule import DEFER, DROP, LATER_STEP, OLD_GRAPHS, ONE_STEP, RESTRICT
 
 
 class Accounting:
@@ -41,6 +41,9 @@ class Accounting:
         self._check_for_peers(summed, step)
         if last is not None and last.frames is not step.frames:
             self._check_for_two_steps(summed, step, last)
+        elif any(each.is_first_pass and last in each.outdated_by for each in summed):
+            # One call of `step` comes between a forward and its backward, and consumes that on its next turn.
+            self.faults.suggest(LATER_STEP, LATER_STEP)
 
     def _check_for_repeat(self, summed: list[Contribution]) -> None:
         for later in summed:

@@ -214,6 +214,7 @@ class Backwards(Observer):
 
     def _report(self, found: Staleness, rest: Staleness, contribution: Contribution) -> None:
         contribution.faulty = True
+        contribution.is_first_pass = not any(mark.visit for mark in found.marks.values())
         contribution.outdated_by = frozenset(mark.outdated for mark in found.marks.values() if mark.outdated)
         frontier = found.frontier()
         reaches = [found.reach[child] for _, child in frontier]

@@ -65,7 +65,9 @@ class Resetting(Intervener):
     def _visit(self, key: Hashable, slot: Slot) -> None:
         self.keep_awake()
         if not self._is_old(slot.value, MOST_NESTED):
-            self.fresh_values[key] = _copy(slot.value, MOST_NESTED)
+            # What is first read after a backward, as a history of losses is, does not start a step.
+            if not self.ended_at or key in self.fresh_values:
+                self.fresh_values[key] = _copy(slot.value, MOST_NESTED)
             return
         if key not in self.fresh_values:
             return

@@ -27,7 +27,7 @@ from ...verification.readings.references import Doubt, Reference, reference_from
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
 from ..diagnosis import findings
-from .rule import CONSTANT, OLD_GRAPHS, SPENT
+from .rule import CONSTANT, LATER_STEP, OLD_GRAPHS, SPENT
 
 MOST_CONSTANTS = 3  # whose combinations are tried, at a run or two each
 
@@ -43,6 +43,7 @@ USES_A_GRADIENT = (
     "through it, or `retain_graph=True` to keep it constant"
 )
 KEEPS_A_GRADIENT = "the gradient may be meant as a constant, as it is for an adversarial input"
+STEP_MAY_MOVE = "a step consumes these gradients only on its next turn, so it may be meant to follow the backward"
 MAY_CARRY_OVER = "the state may be meant to carry over from step to step"
 MAY_BE_FOR_THEM = "the gradient that reaches another optimizer's weights may be meant for them"
 EITHER_BACKWARD = "the two backward passes are of different losses, and either may be the one that is meant"
@@ -54,6 +55,9 @@ class StaleGraphReadings(Readings):
         if stale := _stale_faults(base.run):
             references = _every_reading(base, known, stale) if everything else _by_defaults(base, known, stale)
             references = [reference.doubted(*_unused_resets(base, references)) for reference in references]
+            if base.run.suggested(LATER_STEP) and len(_shared(stale)) == len(stale):
+                doubt = Doubt(STEP_MAY_MOVE, is_about_the_program=True)
+                references = [reference.doubted(doubt) for reference in references]
         if base.run.succeeded and _may_lack_create_graph(base.run):
             return _with_create_graph(base, references)
         return references

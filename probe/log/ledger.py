@@ -40,6 +40,7 @@ class Contribution:
     idle_step: Operation | None = None  # a step that followed it, and had no gradient to take
     first_step: Operation | None = None  # the one that it is taken to be meant for
     optimizer: int | None = None  # of that step
+    is_first_pass: bool = False  # whether no earlier backward ran any of its graph
     outdated_by: frozenset[Operation] = frozenset()  # the steps that came between its forward and it
 
 

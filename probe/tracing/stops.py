@@ -7,6 +7,7 @@ A *stop*, such as `detach` or `no_grad`, leaves a tensor, and is how a program s
 from __future__ import annotations
 
 from collections import Counter
+from itertools import combinations
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,6 +21,7 @@ LEAVING = (*TO_PYTHON, *REWRAPPING)
 # The call path, and for `no_grad` the id of the weight that was used under it.
 Stop = tuple[places.Frames, int]
 NO_WEIGHT = 0
+MEETING = -1  # of two values that were computed apart under `no_grad`, as a teacher's and its student's
 
 
 class Stops(Observer):
@@ -46,6 +48,8 @@ class Stops(Observer):
         if call.written and not torch.is_grad_enabled():
             return
         stops = self._behind(call.inputs)
+        if self._are_apart(call.inputs):
+            stops.add((operation.frames, MEETING))
         for tensor in call.inputs:
             if not tensor.requires_grad:
                 continue
@@ -57,6 +61,10 @@ class Stops(Observer):
             for result in call.results:
                 self.behind[result] = stops
 
+    def _are_apart(self, tensors: list[torch.Tensor]) -> bool:
+        unrecorded = ({stop for stop in self._behind([tensor]) if stop[1] != NO_WEIGHT} for tensor in tensors)
+        return any(first.isdisjoint(second) for first, second in combinations(filter(None, unrecorded), 2))
+
     def _behind(self, tensors: list[torch.Tensor]) -> set[Stop]:
         return set().union(*(self.behind.get(tensor) or () for tensor in tensors))
 
@@ -65,5 +73,7 @@ class Stops(Observer):
         # One forward pass under `no_grad` is one stop, however many weights it uses.
         uses = Counter(weight for _, weight in self.in_losses)
         detaches = uses.pop(NO_WEIGHT, 0)
+        if uses[MEETING]:
+            uses[MEETING] += 1
         record["stops"] = detaches + max(uses.values(), default=0)
         record["exits"] = Counter(map(places.line_text, self.exits))

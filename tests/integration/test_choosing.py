@@ -85,7 +85,9 @@ def test_one_fix_repairs_a_crash_and_the_silent_fault_behind_it(runner, tmp_path
     assert (result.status, [finding.code for finding in result.findings]) == ("verified", ["SG201", "SG751"])
     assert result.findings[1].span.line == uncleared.splitlines().index("    opt.step()") + 1
     assert "h.detach()" in patched and "opt.zero_grad()" in patched
-    assert judge_of(runner, tmp_path, uncleared)(patched).status == "verified"
+    judge = judge_of(runner, tmp_path, uncleared)
+    assert judge(patched).status == "verified"
+    assert "but SG751 remains" in judge(patched.replace("    opt.zero_grad()\n", "")).reason
 
 
 def test_a_question_behind_a_crash_holds_back_the_whole_patch(runner, tmp_path):

@@ -69,7 +69,10 @@ def _is_redundant(mixed: Reference, others: list[Reference]) -> bool:
 
 
 def trains_the_same(first: Reference, second: Reference, with_output: bool = False) -> bool:
-    return first.is_by_slope == second.is_by_slope and _agreement(first, second, with_output).is_equal
+    if first.is_by_slope != second.is_by_slope:
+        return False
+    agreement = _agreement(first, second, with_output)
+    return agreement.is_equal and not (with_output and agreement.comparison.gaps)
 
 
 def _agreement(first: Reference, second: Reference, with_output: bool = False) -> Agreement:
