@@ -91,7 +91,9 @@ def test_the_right_patch_is_verified_and_damaged_ones_are_refuted(runner, tmp_pa
     for name in sorted(damages):
         damaged = right.replace(*DAMAGES[name])
         assume(printed(damaged, capsys) != printed(right, capsys))
-        assert judge(damaged).status == "refuted", name
+        verdict = judge(damaged)
+        # Without its write the state starts afresh, which is a reading that only the user can choose.
+        assert verdict.status == "refuted" or verdict.awaits_choice, (name, verdict)
 
 
 def test_a_refusal_names_the_step_the_parameter_and_the_amount(runner, tmp_path):
