@@ -174,7 +174,10 @@ class Ledger:
         last_step = self.last_steps.get(index)
         if contributions or self._has_other_gradient(index, by_optimizer):
             self.last_steps[index] = step
+        is_a_gradient_step = by_optimizer or self._may_be_stepped_by_hand(leaf)
         self.returned.discard(index)
+        if not is_a_gradient_step:
+            return
 
         for contribution in contributions:
             if contribution.first_step is None:
@@ -183,6 +186,10 @@ class Ledger:
             self.consume(contribution, 1 << index)
         for listener in self.step_listeners:
             listener(leaf, contributions, step, last_step)
+
+    def _may_be_stepped_by_hand(self, leaf: torch.Tensor) -> bool:
+        """`teacher.lerp_(student, 0.01)` outdates the teacher's graphs as a step does, and uses no gradient."""
+        return id(leaf) in self.inspected or id(leaf) in self.faults.recorder.owners or self.was_returned(leaf)
 
     def _has_other_gradient(self, index: int, by_optimizer: bool) -> bool:
         """Whether a step has a gradient for a leaf to which no backward is pending."""
