@@ -12,7 +12,7 @@ from ..analysis.syntax import Syntax, called_name, dotted, last_name, names_boun
 from ..codemods.candidate import Project
 from ..codemods.editing.operands import application
 from ..codemods.graphs.detach_state import owners_of
-from ..faults.leak.rule import LEAK
+from ..faults.registry import SYMPTOMS
 from ..probe.vocabulary import SiteRole
 from ..source.text import Sources
 
@@ -30,7 +30,7 @@ def with_sites(finding: Finding, sources: Sources) -> Finding:
 
 
 def _sites(finding: Finding, project: Project) -> Iterator[tuple[SiteRole, tuple[Site, ...]]]:
-    if finding.kind == LEAK:
+    if SYMPTOMS[finding.kind].piles_up:
         yield "reads", tuple(_kept_values(finding.facts["names"][0].rpartition(".")[2], project))
     for syntax, node in list(project.find(finding.stack("saved")))[:1]:
         if finding.facts.get("output"):

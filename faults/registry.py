@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 from .rule import Family, Rule
 
-# Each folder has `rule.FAMILY`, `detect.OBSERVERS` and `readings.READINGS`.
-# Hooks run in this order, so an observer or an family may build on those before it.
+# Each folder has `rule.FAMILY` and `detect.OBSERVERS`, and may have `readings.READINGS`.
+# Hooks run in this order, so an observer or a family may build on those before it.
 FOLDERS = (
     "overwritten",
     "stale_graph",
@@ -41,6 +42,12 @@ POSSIBLE_FAULT = Rule(
 def modules(name: str) -> list[ModuleType]:
     """The module of this name in each family's folder."""
     return [import_module(f".{folder}.{name}", __package__) for folder in FOLDERS]
+
+
+def readings_modules() -> list[ModuleType | None]:
+    """None for a family that has no readings of its own."""
+    names = [f".{folder}.readings" for folder in FOLDERS]
+    return [find_spec(name, __package__) and import_module(name, __package__) for name in names]
 
 
 FAMILIES: list[Family] = [module.FAMILY for module in modules("rule")]

@@ -11,15 +11,15 @@ import torch
 from . import torch_api
 from .log.events import Log
 from .log.graph import Graph
-from .log.history import SELF_UPDATING, History, Operation, tensors_in
+from .log.history import History, Operation, tensors_in
 from .log.ledger import Ledger
 from .patches import Patches
 from .protocol import Plan
 from .recording.recorder import Recorder, RunBackward
-from .torch_facts import is_in_place
+from .torch_facts import SELF_UPDATING, is_in_place
 from .tracing.fault_log import FaultLog, ViolationLog
 from .tracing.sleep import Sleep
-from .vocabulary import Intervention
+from .vocabulary import Intervention, Kind
 
 AnObserver = TypeVar("AnObserver", bound="Observer")
 ARGUMENT_DEPTH = 3  # the arguments, a list among them, and a list in that
@@ -186,13 +186,13 @@ class Observer:
 class Intervener(Observer):
     """Makes the unpatched program follow a reading. It takes part only in runs whose plan asks for it."""
 
-    names: tuple[str, ...] = ()
+    names: tuple[str | Kind, ...] = ()
 
     @classmethod
     def takes_part(cls, trace: Trace) -> bool:
         return any(map(trace.violations.planned, cls.names))
 
-    def planned(self, name: str) -> list[list[Any]]:
+    def planned(self, name: str | Kind) -> list[list[Any]]:
         """The arguments of each planned intervention of this name."""
         return self.violations.planned(name)
 

@@ -13,9 +13,10 @@ import torch
 import torch.utils.checkpoint
 
 from ...probe import places, torch_api
-from ...probe.log.history import SELF_UPDATING, Operation, map_tensors
+from ...probe.log.history import Operation, map_tensors
 from ...probe.observer import Call, Observer, Trace
 from ...probe.patches import Patches
+from ...probe.torch_facts import SELF_UPDATING
 from ...probe.vocabulary import Fact, Kind, Role
 from .rule import CALLEE, CUT_SEGMENT, NO_CHECKPOINT, OTHER_RECOMPUTATION
 from .surroundings import Surroundings, python_function

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...probe import places, torch_api
-from ...probe.log.graph import Graph
-from ...probe.log.history import Operation, between, mark_behind, mark_of, sites, tick
+from ...probe.log.history import between, sites, tick
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.places import Frames
@@ -19,8 +18,6 @@ from ...probe.protocol import Fault, RecordedSite
 from ...probe.recording.recorder import RunBackward
 from ...probe.tracing.fault_log import extend
 from ...probe.vocabulary import Fact, Role
-from ..stale_graph.detect import Backwards
-from ..stale_graph.rule import COMPILED_SPENT
 from .passes import Passes
 from .regions import Entry, Region, definition_of, form_of
 from .rule import COMPILED_JVP, COMPILED_STEP
@@ -37,7 +34,6 @@ class Eager(Observer):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.backwards = trace.observer(Backwards)
         self.active: list[Entry] = []  # outermost first
         self.jvps: list[Jvp] = []  # those under way
         self.entry_depth = 0  # in module calls, of the innermost region's own code
@@ -59,22 +55,6 @@ class Eager(Observer):
         torch_api.watch_jvp(patches, self._jvp)
         self.patches = patches
 
-    def before_operation(self, call: Call) -> None:
-        """Compiled code is one node, so its backward runs into every input's graph, needed by the loss or not."""
-        previous = self.backwards.previous
-        if not (self.active and call.is_tracked and previous and "retain" in self.interventions):
-            return
-        for tensor in call.inputs:
-            mark = mark_behind(tensor)
-            if mark is None or mark.operation.clock >= previous.clock:
-                continue
-            marks = filter(None, map(mark_of, Graph([tensor]).nodes))
-            spenders = [behind.freed for behind in marks if behind.freed]
-            if spenders:
-                last = spenders[-1]
-                fault = self.backwards.report_edge(COMPILED_SPENT, mark, last, call.operation, last)
-                fault["facts"]["carried"] = True
-
     def on_operation(self, call: Call) -> None:
         if self.jvps:
             self._note_captured(call)
@@ -85,11 +65,8 @@ class Eager(Observer):
 
     def before_backward(self, backward: BackwardCall) -> None:
         self._note_training_call("backward")
-        if not self.faults.record["compiled"]:
-            return
-        self.passes.before_backward(backward)
-        if "retain" in self.interventions:
-            self._note_second_backward(backward.roots)
+        if self.faults.record["compiled"]:
+            self.passes.before_backward(backward)
 
     def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
         result = run(backward.roots, backward.retains_graph)
@@ -97,18 +74,6 @@ class Eager(Observer):
             with torch_api.unobserved():
                 self.passes.note_gradients(backward, result)
         return result
-
-    def _note_second_backward(self, roots: Any) -> None:
-        """Two results of one compiled call share its node, though their eager graphs may have nothing in common."""
-        previous = self.backwards.previous
-        if previous is None or self.backwards.retained:
-            return
-        with torch_api.unobserved():
-            mark = mark_of(getattr(roots[0], "grad_fn", None))
-        if mark is not None and mark.operation.clock < previous.clock:
-            backward = Operation("backward", places.here())
-            fault = self.backwards.report_edge(COMPILED_SPENT, mark, previous, backward, backward)
-            fault["facts"]["freed"] = True
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         self._note_training_call("step")
@@ -184,6 +149,7 @@ class Eager(Observer):
     def _entering(self, region: Region, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             self.active.append(Entry(region, places.here()))
+            self.history.compiled_calls += 1
             outer = self.entry_depth
             self.entry_depth = torch_api.module_depth()
             if region.form == "module":
@@ -192,6 +158,7 @@ class Eager(Observer):
                 return function(*args, **kwargs)
             finally:
                 self.active.pop()
+                self.history.compiled_calls -= 1
                 self.entry_depth = outer
 
         return run

@@ -16,12 +16,11 @@ from ...probe.log.graph import Graph, is_leaf, leaf_of
 from ...probe.log.history import mark_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.patches import Patches
+from ...probe.torch_facts import COLLECTIVES, JOINS
 from ...probe.tracing.fault_log import PROVEN, Suspicion, When
 from ...probe.vocabulary import Fact, Kind, Role
 from .rule import AVERAGE, BYPASSED, READY_TWICE, THAWED, UNUSED
 
-COLLECTIVES = frozenset(("all_reduce", "all_reduce_coalesced", "broadcast", "reduce"))
-JOINS = frozenset(("cat", "concat", "stack", "flatten_dense_tensors"))
 MOST_NAMES = 3
 MAY_AVERAGE_LATER = Suspicion("open", "the program may average the weights by hand at a later step, as local SGD does")
 

@@ -8,12 +8,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...probe import places, torch_api
 from ...probe.log.history import Operation, map_tensors
 from ...probe.observer import Call
+from ...probe.torch_facts import DETACHING
 from ...probe.tracing.fault_log import FaultLog
 from ...probe.vocabulary import Role
 from .rule import UNTRACKED_VIEW
 
 # These take values out of a tensor, and no gradient.
-READS_VALUES = ("detach", "data")
 
 
 class UntrackedViews:
@@ -45,7 +45,7 @@ class UntrackedViews:
         self.writes[torch_api.base_of(view)] = write
 
     def applied_to(self, call: Call) -> Call:
-        if torch.is_grad_enabled() and call.operation.name not in READS_VALUES:
+        if torch.is_grad_enabled() and call.operation.name not in DETACHING:
             for tensor in call.inputs:
                 self._check_use(tensor)
         args, kwargs = map_tensors(self._stand_in, (call.args, call.kwargs))

@@ -20,11 +20,11 @@ from .rule import LEAK
 
 
 class Releasing(Intervener):
-    names = (str(LEAK),)
+    names = (LEAK,)
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.holders = {holder.rpartition(".")[2] for holder, _ in self.planned(str(LEAK))}
+        self.holders = {holder.rpartition(".")[2] for holder, _ in self.planned(LEAK)}
         self.running: list[tuple[FrameType, ast.stmt]] = []  # the statements that name one, outermost first
 
     def install(self, patches: Patches) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from ...probe import places, torch_api
 from ...probe.log.events import Event, Step
-from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.observer import BackwardCall, Call, Intervener, Trace
 from ...probe.patches import Patches
 from ...probe.recording.state import parameters_of
 from ...probe.torch_facts import CLIPPERS
@@ -23,7 +23,6 @@ from ...probe.tracing.loop import LoopEvents, listed, wrap_clipping
 from .rule import ACCUMULATE, DISCARDED, EARLY_STEP, IDLE_CLIP, OTHER_OPTIMIZER, SCALED_CLIP, STEP_EACH, UNCLEARED
 from .turns import Turns
 
-INTERVENTIONS = (UNCLEARED, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, STEP_EACH, ACCUMULATE, OTHER_OPTIMIZER)
 # As torch has them.
 ORIGINALS: dict[str, Callable[..., Any]] = {name: getattr(torch.nn.utils, name) for name in CLIPPERS}
 
@@ -33,14 +32,16 @@ def lines_of(frames: places.Frames) -> list[int]:
     return [line for _, _, line in frames]
 
 
-class Reordering(Observer):
+class Reordering(Intervener):
+    names = (UNCLEARED, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, STEP_EACH, ACCUMULATE, OTHER_OPTIMIZER)
+
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.recorder = trace.recorder
         self.loop = trace.observer(LoopEvents)
         self.turns = Turns()
         trace.log.followers.append(self._follow)
-        planned = trace.violations.planned
+        planned = self.planned
 
         # The clearing moves.
         self.too_early = {(number, line) for number, line in planned(DISCARDED)}
@@ -61,10 +62,6 @@ class Reordering(Observer):
         self.scaled_clips = {(number, line) for number, line in planned(SCALED_CLIP)}
         self.norms: dict[str, Any] = {}  # what a clipping that came too early has returned, by its line
         self.unscaled_early: set[int] = set()  # the ids of optimizers
-
-    @classmethod
-    def takes_part(cls, trace: Trace) -> bool:
-        return any(map(trace.violations.planned, INTERVENTIONS))
 
     def install(self, patches: Patches) -> None:
         around_steps(patches, self._step)

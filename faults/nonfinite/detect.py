@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ...probe import places, torch_api
-from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe import torch_api
+from ...probe.observer import Call, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Tensor
 from ...probe.tracing.fault_log import When
@@ -27,12 +27,8 @@ FEWEST_SKIPS = 3
 class NotFinite(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.last_backward: places.Frames = ()
         self.sizes: dict[int, tuple[float, float]] = {}  # of each optimizer's weights, after its first and last steps
         self.has_reported = False
-
-    def after_backward(self, backward: BackwardCall) -> None:
-        self.last_backward = places.here()
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         steps = self.faults.record["steps"]
@@ -71,7 +67,8 @@ class NotFinite(Observer):
         if first_size and not last_size < RUNAWAY * max(first_size, 1.0):
             kind = DIVERGED
             facts["detail"] += f", and the norm of the weights has grown from {first_size:.3g} to {last_size:.3g}"
-        self.violations.add(kind, (kind,), {"read": self.last_backward}, facts=facts, when=when)
+        backward = self.history.last_backward
+        self.violations.add(kind, (kind,), {"read": backward.frames if backward else ()}, facts=facts, when=when)
 
 
 class Mending(Observer):

@@ -11,13 +11,11 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
-from ...probe.log.graph import is_leaf, walk
-from ...probe.log.history import mark_of, node_of
+from ...probe.log.history import node_of, unmarked
 from ...probe.observer import Call
 from ...probe.patches import Patches
 from ...probe.torch_api import Node
-from ...probe.torch_facts import is_in_place
-from .operations import BINARY, DOMAINS, WITH_EDGES, WITH_POLES, canonical
+from ...probe.torch_facts import BINARY, DOMAINS, WITH_EDGES, WITH_POLES, canonical, is_in_place
 from .origins import Origins, Suspect, is_finite
 from .rule import NOT_FINITE, SINGULAR, UNDEFINED
 
@@ -40,14 +38,13 @@ def with_whole_operands(call: Call, run: Callable[[Call], Any]) -> Any:
 
 
 def hook_nodes(call: Call, suspect: Suspect, origins: Origins, patches: Patches) -> None:
-    """The operation's own nodes are those that have no mark yet."""
     if origins.is_live:
         # Each hook costs time in the backward, so only the likely operations get one.
         if not suspect.positions and canonical(call.operation.name) not in WITH_POLES - {"mul"} | DOMAINS.keys():
             return
         # The hook lives as long as the node, and would keep what checkpointing or the backward frees.
         suspect = replace(suspect, operand=None)
-    for node in walk(map(node_of, call.results), lambda node: not is_leaf(node) and not mark_of(node)):
+    for node in unmarked(map(node_of, call.results)):
         children = [child for child, _ in node.next_functions]
         node.register_hook(patches.hook(functools.partial(_mended, suspect, origins, children)))
 

@@ -14,10 +14,9 @@ from ...probe.observer import Call
 from ...probe.patches import Patches
 from ...probe.protocol import RecordedSite
 from ...probe.torch_api import ByIdentity
-from ...probe.torch_facts import is_in_place
+from ...probe.torch_facts import DOMAINS, LOGARITHMS, SOFTMAXES, WITH_EDGES, canonical, is_in_place
 from ...probe.tracing.fault_log import ViolationLog
 from ...probe.vocabulary import Fact, Role
-from .operations import DOMAINS, LOGARITHMS, SOFTMAXES, WITH_EDGES, canonical
 from .origins import Origins, Suspect, broadcasts, is_checked, is_finite
 from .rule import OVERFLOW, UNDEFINED, WIDEN
 

@@ -12,9 +12,9 @@ from ...probe import places, torch_api
 from ...probe.log.history import Operation
 from ...probe.observer import Call
 from ...probe.protocol import RecordedSite
+from ...probe.torch_facts import canonical
 from ...probe.tracing.fault_log import ViolationLog
 from ...probe.vocabulary import Fact, Kind, Role
-from .operations import canonical
 from .rule import UNDEFINED
 
 MOST_ORIGINS = 8

@@ -15,12 +15,12 @@ import torch
 
 from ...probe import places, torch_api
 from ...probe.failures import SHAPE_AND_VERSIONS
-from ...probe.log.graph import is_leaf
-from ...probe.log.history import SELF_UPDATING, Operation, extent, mark_of, node_of, tensors_in
+from ...probe.log.history import Operation, extent, mark_of, node_of, tensors_in, unmarked
 from ...probe.observer import BackwardCall, Call, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Fault
 from ...probe.torch_api import Node
+from ...probe.torch_facts import SELF_UPDATING
 from .memory import fingerprint
 from .recomputation import observe_recomputation
 from .reporting import VERSION_ERROR, Overwrites, Victim
@@ -85,7 +85,7 @@ class LiveOverwrites(Overwrites):
         before, self.before = self.before, None
         if before:
             inputs, older = before
-            for node in _new_nodes(call.results, older):
+            for node in unmarked(map(node_of, call.results), older):
                 self._note(node, call.operation, inputs, call.results)
 
     def _apply(self, apply: Any, kind: type, /, *args: Any, **kwargs: Any) -> None:
@@ -194,17 +194,6 @@ class LiveOverwrites(Overwrites):
         for fault, tensor, digest in self.unsettled:
             fault["facts"]["undone"] = _digest(tensor) in (digest, None)
         self.unsettled = []
-
-
-def _new_nodes(results: list[torch.Tensor], older: set[Node]) -> Iterator[Node]:
-    seen = set(older)
-    pending = list(map(node_of, results))
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and not is_leaf(node) and not mark_of(node):
-            seen.add(node)
-            yield node
-            pending += [child for child, _ in node.next_functions]
 
 
 def _is_silently_overwritten(noted: Noted, tensor: torch.Tensor) -> bool:

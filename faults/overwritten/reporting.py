@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ...probe import places, torch_api
-from ...probe.log.history import SELF_UPDATING, Operation, Storage, before, between, extent, sites, tick
+from ...probe.log.history import Operation, Storage, before, between, extent, sites, tick
 from ...probe.observer import Call, Observer, Trace
 from ...probe.protocol import RecordedSite
-from ...probe.torch_facts import is_in_place
+from ...probe.torch_facts import SELF_UPDATING, is_in_place
 from ...probe.vocabulary import Fact, Role, SiteRole
 from ..illegal_write.rule import INFERENCE
 from .rule import OVERWRITTEN

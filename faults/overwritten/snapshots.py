@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from ...probe import places, torch_api
-from ...probe.log.history import COMPACT, SELF_UPDATING, Operation, append, between, extent, tick
+from ...probe.log.history import COMPACT, Operation, append, between, extent, tick
 from ...probe.observer import Call, Trace
 from ...probe.patches import Patches
+from ...probe.torch_facts import SELF_UPDATING
 from ..illegal_write.rule import INFERENCE
 from .copies import Copies, Snapshot
 from .recomputation import RecomputedTensors, observe_recomputation

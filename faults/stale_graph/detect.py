@@ -23,6 +23,7 @@ from ..overwritten.reporting import Overwrites
 from ..overwritten.rule import OVERWRITTEN
 from .accounting import Accounting
 from .carrying import as_constant
+from .compiled import CompiledNodes
 from .cuts import Cuts, constant_key
 from .factors import Factors
 from .growth import Growth
@@ -46,12 +47,11 @@ class Backwards(Observer):
         super().__init__(trace)
         self.intended = trace.plan["intended"]
         self.overwrites = trace.observer(Overwrites)
-        self.previous: Operation | None = None  # the last backward
         self.cuts = Cuts(trace)
         is_cutting = "cut" in self.interventions or bool(self.cuts.constants)
         self.factors = Factors(self.history, self.faults, is_cutting)
         self.growth = Growth(self.faults)
-        self.retained = False  # whether the program itself kept the previous graph
+        self.compiled = CompiledNodes(trace, self.report_edge)
         self.differentiated: set[places.Frames] = set()
         self.faults_placed = 0  # how many have had their parameters noted
         self.step_needs = Needs(self.ledger)
@@ -64,6 +64,8 @@ class Backwards(Observer):
     def before_operation(self, call: Call) -> None:
         if call.is_tracked and "replay" in self.interventions:
             call.operation.recipe = recipe(call.function, call.args, call.kwargs)
+        if call.is_tracked and "retain" in self.interventions:
+            self.compiled.check_inputs(call)
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
@@ -72,13 +74,16 @@ class Backwards(Observer):
         if operation.recipe is not None:
             operation.recipe.shapes.extend(result.shape for result in call.results)
 
+    def before_backward(self, backward: BackwardCall) -> None:
+        if "retain" in self.interventions:
+            self.compiled.check_loss(backward.roots)
+
     def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
-        operation = Operation("backward" if backward.accumulates else "grad", places.here())
+        contribution = self.ledger.running
+        operation = contribution.backward
         is_meant_to_fail = bool(self.intended) and places.key(operation.frames) in self.intended
         roots = backward.roots
         with torch_api.unobserved():
-            for root in roots:
-                self.history.mark(getattr(root, "grad_fn", None), operation)
             found = Staleness(backward.graph, self.ledger)
             if is_meant_to_fail and found.any_freed:
                 # Under "retain" the engine would not raise, and the program expects it to.
@@ -86,7 +91,6 @@ class Backwards(Observer):
             cut = self.cuts.choose(found, operation)
             rest = Staleness(backward.graph.without(cut), self.ledger) if cut else found
 
-            contribution = Contribution(operation, union(found.reach, backward.graph.roots))
             self.cuts.note(found, rest, cut, contribution, roots)
             self._doubt_old_weights(rest, contribution, roots)
             if not (found.cause or self.trace.is_live) and union(found.old, found.graph.roots):
@@ -120,7 +124,7 @@ class Backwards(Observer):
             if found.any_freed or self.overwrites.step_overwrote is not None:
                 self._report(found, rest, contribution)
             self._note_reach(found, contribution)
-            self._settle(found, contribution, backward.retains_graph, backward.accumulates)
+            self._settle(found)
         return result
 
     def _note_reach(self, found: Staleness, contribution: Contribution) -> None:
@@ -134,25 +138,12 @@ class Backwards(Observer):
             nodes = (node for node, mark in found.marks.items() if mark.operation in savers)
             self.ledger.behind_faults |= union(found.reach, nodes) or contribution.leaves
 
-    def _settle(self, found: Staleness, contribution: Contribution, retain: bool, accumulates: bool) -> None:
-        """Notes what a backward has done. `retain` is what the program asked for, whatever the interventions."""
-        freed_by = None if retain else contribution.backward
-        for mark in found.marks.values():
-            mark.visit = mark.visit or contribution.backward
-            mark.last_visit = contribution.backward
-            mark.freed = mark.freed or freed_by
+    def _settle(self, found: Staleness) -> None:
         # Call paths are shared, and their identities are far quicker to hash.
         paths = {id(mark.operation.frames): mark.operation.frames for mark in found.marks.values()}
         self.differentiated.update(paths.values())
-
-        if accumulates:
-            self.ledger.add(contribution)
-        else:
-            self.ledger.hand_over(contribution)
         if "retain" in self.interventions or self.trace.is_live:
             note_holders()
-        self.previous = contribution.backward
-        self.retained = retain
 
     def _replayed(self, roots: Any, found: Staleness) -> Any:
         try:
@@ -227,7 +218,8 @@ class Backwards(Observer):
             use = backward if parent is None else found.marks[parent].operation
             is_carried = self.history.has_run_since(mark.operation, cause)
             # The newest state may not have reached the last loss, as an LSTM's does not.
-            is_spent = self.previous is not None and mark.operation.clock < self.previous.clock
+            previous = self.history.last_backward
+            is_spent = previous is not None and mark.operation.clock < previous.clock
             kind = SPENT if found.any_freed or (is_carried and is_spent) else STALE
             key = _fault_key(backward, mark)
             is_known = (kind, key) in self.faults.known
@@ -268,7 +260,7 @@ class Backwards(Observer):
         stacks["stepped" if cause.name == "step" else "spent"] = cause.frames
         spender = mark.visit
         if spender is None and kind == SPENT:
-            spender = self.previous
+            spender = self.history.last_backward
         if spender is not None:
             stacks.setdefault("spent", spender.frames)
 

@@ -10,7 +10,7 @@ from torch import nn
 from ...probe import places
 from ...probe.log.graph import Graph
 from ...probe.log.history import map_tensors
-from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.observer import BackwardCall, Call, Intervener, Trace
 from ...probe.patches import Patches
 from ...probe.torch_facts import CUTS
 from .registration import PLAIN
@@ -19,17 +19,15 @@ from .rule import ADOPT, DISTURB, NO_GRAD, REGISTER
 DISTURBANCE = 1e-2
 
 
-class Registering(Observer):
+class Registering(Intervener):
     """Runs `self.layers = [...]` as `self.layers = nn.ModuleList([...])`, on the first line that sets the attribute."""
+
+    names = (REGISTER,)
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.containers = {(owner, name): container for owner, name, container in self.violations.planned(REGISTER)}
+        self.containers = {(owner, name): container for owner, name, container in self.planned(REGISTER)}
         self.first_lines: dict[tuple[str, str], places.Frames] = {}
-
-    @classmethod
-    def takes_part(cls, trace: Trace) -> bool:
-        return bool(trace.violations.planned(REGISTER))
 
     def install(self, patches: Patches) -> None:
         patches.wrap(nn.Module, "__setattr__", self._assign)
@@ -69,12 +67,14 @@ class ModuleDict(nn.ModuleDict):
         super().add_module(name, _as_modules(module))
 
 
-class Adopting(Observer):
+class Adopting(Intervener):
     """Gives weights to an optimizer as soon as they have a gradient. They go by name."""
+
+    names = (ADOPT,)
 
     def after_backward(self, backward: BackwardCall) -> None:
         recorder = self.trace.recorder
-        for number, group, names in self.violations.planned(ADOPT):
+        for number, group, names in self.planned(ADOPT):
             optimizer = recorder.optimizer(number)
             for leaf in recorder.nested_leaves or ():
                 if optimizer and id(leaf) not in recorder.owners and recorder.name(leaf) in names:
@@ -83,22 +83,16 @@ class Adopting(Observer):
                     optimizer.param_groups[group]["params"].append(leaf)
                     recorder.owners[id(leaf)] = number
 
-    @classmethod
-    def takes_part(cls, trace: Trace) -> bool:
-        return bool(trace.violations.planned(ADOPT))
 
-
-class Disturbing(Observer):
+class Disturbing(Intervener):
     """Adds noise to what one `.item()` or `detach` takes out of the graph, or to all weights under `no_grad`."""
+
+    names = (DISTURB,)
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.cuts = self.violations.planned(DISTURB)  # each with the iteration from which to disturb it
+        self.cuts = self.planned(DISTURB)  # each with the iteration from which to disturb it
         self.generator = torch.Generator(device="cpu").manual_seed(0)
-
-    @classmethod
-    def takes_part(cls, trace: Trace) -> bool:
-        return bool(trace.violations.planned(DISTURB))
 
     def on_call(self, call: Call) -> None:
         if not any(tensor.requires_grad for tensor in call.inputs):

@@ -17,11 +17,10 @@ from ...probe.log.history import Operation, map_tensors, mark_of, node_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.protocol import RecordedSite
 from ...probe.torch_api import Node
-from ...probe.torch_facts import CUTS
+from ...probe.torch_facts import CUTS, SUMS, canonical
 from ...probe.vocabulary import Fact, SiteRole
 from .rule import DISTURB, LOST_TERM
 
-SUMS = frozenset(("add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"))
 # Between a loss and its terms lie only these, and products with constants.
 LINEAR = ("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "ToCopy", "Squeeze", "Stack", "Clone")
 SCALING = ("Mul", "Div")
@@ -69,7 +68,7 @@ class Terms(Observer):
         if not call.inputs and operation.name not in CUTS:
             for result in call.results:
                 self.from_nothing[result] = torch_api.version(result)
-        if operation.name not in SUMS or not call.is_tracked or len(self.constants) > MOST_CONSTANTS:
+        if canonical(operation.name) not in SUMS or not call.is_tracked or len(self.constants) > MOST_CONSTANTS:
             return
         # Reading a DTensor may be a collective, which the other ranks are not making.
         are_plain = all(map(torch_api.is_plain, call.inputs))

@@ -81,7 +81,7 @@ class Step(Event):
 
     optimizer: int = 0
     has_closure: bool = False  # then it has computed its own gradients
-    has_own_gradient: bool = False  # whether it has one that is not zero, though no backward has left it any
+    has_own_gradient: bool = False  # whether it has one that is not zero, though every backward's has been cleared
     when: When = When(1, 1)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,13 +17,11 @@ from ..protocol import Place, RecordedSite
 from ..torch_api import Node
 from ..vocabulary import Kind
 from .events import tick
-from .graph import is_leaf
+from .graph import Graph, is_leaf, walk
 
 MOST_EVENTS = 200_000  # in one list; past it, the older half is dropped
 # A graph can have millions of nodes. Dataclasses have slots only since Python 3.10.
 COMPACT: dict[str, Any] = {"slots": True} if sys.version_info >= (3, 10) else {}
-# While the argument named is true, these update the running statistics that they save, and never read them back.
-SELF_UPDATING = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 # Each marked node holds one reference to this, and nothing else does.
 _ALIVE = object()
 
@@ -80,6 +78,9 @@ class History:
         self.last_run: dict[Frames, int] = {}  # when each call path last made a node
         # In a replay: whether each operation behind a loss was redone, by its clock.
         self.redone: dict[int, bool] = {}
+        self.last_backward: Operation | None = None  # that has ended
+        self.was_retained = False  # whether the program told that one to keep its graph
+        self.compiled_calls = 0  # under way, of code that the program asked to have compiled
 
     def storage(self, tensor: torch.Tensor) -> Storage:
         address = torch_api.address(tensor)
@@ -98,14 +99,26 @@ class History:
 
     def mark(self, node: Node, operation: Operation) -> Mark | None:
         """Gives the node, and the unmarked nodes behind it, to the operation."""
-        pending = [node]
-        while pending:
-            top = pending.pop()
-            if top is not None and not is_leaf(top) and "safegrad" not in top.metadata:
-                top.metadata.update(safegrad=Mark(operation), safegrad_alive=_ALIVE)
-                self.last_run[operation.frames] = operation.clock
-                pending += [child for child, _ in top.next_functions]
+        for each in unmarked([node]):
+            each.metadata.update(safegrad=Mark(operation), safegrad_alive=_ALIVE)
+            self.last_run[operation.frames] = operation.clock
         return mark_of(node)
+
+    def note_backward(self, backward: Operation, graph: Graph, retains: bool) -> None:
+        """Once it has run. `retains` is what the program asked for, whatever the interventions."""
+        freed_by = None if retains else backward
+        for node in graph.nodes:
+            if not is_leaf(node) and (mark := mark_of(node)):
+                mark.visit = mark.visit or backward
+                mark.last_visit = backward
+                mark.freed = mark.freed or freed_by
+        self.last_backward = backward
+        self.was_retained = retains
+
+
+def unmarked(tops: Iterable[Node | None], older: Container[Node] = ()) -> Iterator[Node]:
+    """Given the nodes of an operation's results, those that it has made. Any in `older` were there before."""
+    return walk(tops, lambda node: not is_leaf(node) and "safegrad" not in node.metadata and node not in older)
 
 
 def nodes_alive() -> int:

@@ -16,7 +16,8 @@ from .. import places, torch_api
 from ..protocol import Reach, Step
 from ..recording.state import gradient_of
 from ..tracing.fault_log import FaultLog
-from .events import Clear, Event, Read, Write
+from .events import Backward, Clear, Event, Read, Write
+from .graph import Graph, is_leaf, leaf_of
 from .history import Mark, Operation
 
 MOST_PENDING = 256  # contributions to one leaf
@@ -57,7 +58,9 @@ class Ledger:
         self.indices: dict[int, int] = {}  # by id
         self.by_address: dict[int, int] = {}
 
-        self.pending: dict[int, list[Contribution]] = {}  # what each leaf's `.grad` holds
+        self.running = Contribution(Operation("unseen", ()), 0)  # that of the backward under way, or of the last
+        self.filled = 0  # the leaves that a backward has reached since their last `zero_grad`
+        self.pending: dict[int, list[Contribution]] = {}  # what each leaf's `.grad` holds that no step has had
         self.contributions: list[Contribution] = []
         self.returned: set[int] = set()  # leaves whose gradients `autograd.grad` has returned since their last step
         self.last_steps: dict[int, Operation] = {}
@@ -104,7 +107,14 @@ class Ledger:
             masks[step] = masks.get(step, 0) | 1 << index
         return sorted(masks.items(), key=lambda item: item[0].clock)
 
-    def add(self, contribution: Contribution) -> None:
+    def begin(self, backward: Operation, graph: Graph) -> None:
+        """Observers add what they know to `running`. It is booked when the log gets the backward's event."""
+        leaves = 0
+        for node in filter(is_leaf, graph.nodes):
+            leaves |= self.bit(leaf_of(node))
+        self.running = Contribution(backward, leaves)
+
+    def _add(self, contribution: Contribution) -> None:
         self.contributions.append(contribution)
         for index in indices_in(contribution.leaves):
             pending = self.pending.setdefault(index, [])
@@ -112,23 +122,31 @@ class Ledger:
             # A leaf that nothing steps or clears, such as a teacher's, would collect every backward of a long run.
             del pending[:-MOST_PENDING]
 
-    def hand_over(self, contribution: Contribution) -> None:
+    def hand_over(self) -> None:
         """What the program does with the results of `autograd.grad` is not followed, so they count as consumed."""
-        self.consume(contribution, contribution.leaves)
-        self.returned.update(indices_in(contribution.leaves))
+        self.consume(self.running, self.running.leaves)
+        self.returned.update(indices_in(self.running.leaves))
 
     def waiting(self) -> set[Contribution]:
         return set(chain.from_iterable(self.pending.values()))
 
     def follow(self, event: Event) -> None:
         """Keeps up with the log. A gradient that a hook or a wrapper has replaced unseen is taken to be passed on."""
-        is_dropped = isinstance(event, Write) and event.effect != "changes" and not event.is_inferred
-        if is_dropped or isinstance(event, Clear):
-            for index in indices_in(event.weights):
-                self.pending.pop(index, None)
+        if isinstance(event, Backward):
+            self.filled |= event.weights
+            self._add(self.running)
+        elif isinstance(event, Clear):
+            self.filled &= ~event.weights
+            self._drop(event.weights)
+        elif isinstance(event, Write) and event.effect != "changes" and not event.is_inferred:
+            self._drop(event.weights)
         elif isinstance(event, Read):
             for index in indices_in(event.weights):
                 self._note_inspection(index)
+
+    def _drop(self, leaves: int) -> None:
+        for index in indices_in(leaves):
+            self.pending.pop(index, None)
 
     def _note_inspection(self, index: int) -> None:
         """Only the reading of an input's `.grad` says what the last backward was for."""

@@ -11,26 +11,15 @@ import torch
 from .autograd import Node
 
 
-def leads_to_spent_node(tensor: torch.Tensor) -> bool:
-    """Whether a backward from it would meet a saved tensor that is freed or overwritten."""
-    seen: set[Node] = set()
+def is_spent(node: Node) -> bool:
+    """Whether a backward through it would meet a saved tensor that is freed or overwritten."""
     try:
-        pending = [tensor.grad_fn]
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in seen:
-                seen.add(node)
-                _unpack_saved(node)
-                pending += [child for child, _ in node.next_functions]
+        for name in dir(node):
+            if name.startswith("_saved_") or name == "saved_tensors":
+                getattr(node, name)
     except RuntimeError:
         return True
     return False
-
-
-def _unpack_saved(node: Node) -> None:
-    for name in dir(node):
-        if name.startswith("_saved_") or name == "saved_tensors":
-            getattr(node, name)
 
 
 def cut_off(tensor: torch.Tensor) -> None:

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 
 from .. import places, torch_api
-from ..log.history import SELF_UPDATING, map_tensors, node_of, tensors_in
+from ..log.history import map_tensors, node_of, tensors_in
 from ..observer import BackwardCall, Call, Intervener, Trace
 from ..protocol import Place
+from ..torch_facts import SELF_UPDATING
 from ..vocabulary import COPY
 from .slots import Slot, is_around, slots_in, statement_at
 

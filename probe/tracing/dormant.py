@@ -8,8 +8,8 @@ import torch
 
 from .. import places, torch_api
 from ..observer import Call, Observer, Trace
+from ..torch_facts import canonical
 
-PRODUCTS = frozenset(("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"))
 WEIGHT = 0.5  # in place of zero
 
 
@@ -23,7 +23,7 @@ class Dormant(Observer):
 
     def before_operation(self, call: Call) -> None:
         frames = call.operation.frames
-        if not call.is_tracked or call.operation.name not in PRODUCTS:
+        if not call.is_tracked or canonical(call.operation.name) != "mul":
             return
         if frames in self.active and not self.gives_weight:
             return

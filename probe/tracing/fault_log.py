@@ -114,12 +114,15 @@ PROVEN = Suspicion()
 class ViolationLog:
     def __init__(self, plan: Plan, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.aimed: list[list[Any]] = [json.loads(str(each)) for each in plan["interventions"] if is_aimed(each)]
+        self.aimed: dict[str | Kind, list[list[Any]]] = {}
+        for intervention in filter(is_aimed, plan["interventions"]):
+            name, *arguments = json.loads(str(intervention))
+            self.aimed.setdefault(name, []).append(arguments)
         self.known: set[Hashable] = set()
 
     def planned(self, name: str | Kind) -> list[list[Any]]:
         """The arguments of each planned intervention of this name."""
-        return [arguments for planned, *arguments in self.aimed if planned == name]
+        return self.aimed.get(name, [])
 
     def now(self) -> When:
         return When(self.recorder.step, self.recorder.iteration)

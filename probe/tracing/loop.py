@@ -1,4 +1,4 @@
-"""Writes the training loop's events into the log, under `fix` and under `run` alike."""
+"""Writes the training loop's events into the log, and each backward into the history, under `fix` and `run` alike."""
 
 from __future__ import annotations
 
@@ -18,10 +18,9 @@ from ..log.history import Operation, extent, tensors_in
 from ..log.ledger import indices_in
 from ..observer import BackwardCall, Observer, Trace
 from ..patches import Around, Patches
+from ..recording.recorder import RunBackward
 from ..recording.state import gradient_of, parameters_of
-from ..torch_facts import CLIPPERS
-
-ZEROING = ("zero_", "fill_")
+from ..torch_facts import CLIPPERS, FILLING
 
 
 class Left(NamedTuple):
@@ -41,8 +40,6 @@ class LoopEvents(Observer):
         self.log = trace.log
         self.left: dict[int, Left] = {}  # by the leaf's bit
         self.sharing: dict[int, int] = {}  # by address: the leaves whose gradients lay there after their backward
-        self.filled = 0  # the leaves that a backward has reached since they were cleared
-        self.unconsumed = 0  # those of them that no step has had since
         self.open_steps = 0
         self.is_torch_writing = False  # to gradients, for a call that has an event of its own
 
@@ -81,8 +78,18 @@ class LoopEvents(Observer):
             with torch_api.unobserved():
                 self._note_unseen_writes(backward.graph.leaves)
 
+    def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
+        operation = Operation("backward" if backward.accumulates else "grad", places.here())
+        with torch_api.unobserved():
+            for root in backward.roots:
+                self.history.mark(getattr(root, "grad_fn", None), operation)
+            self.ledger.begin(operation, backward.graph)
+        return run(backward.roots, backward.retains_graph)
+
     def after_backward(self, backward: BackwardCall) -> None:
+        self.history.note_backward(self.ledger.running.backward, backward.graph, backward.retains_graph)
         if not backward.accumulates:
+            self.ledger.hand_over()
             return
         leaves = self.recorder.nested_leaves or ()
         weights = 0
@@ -90,8 +97,6 @@ class LoopEvents(Observer):
             bit = self.ledger.bit(leaf)
             weights |= bit
             self._note_gradient(bit, gradient_of(leaf))
-        self.filled |= weights
-        self.unconsumed |= weights
         self._add(Backward(places.here(), weights, self.recorder.owners_of(leaves)))
 
     def _note_gradient(self, bit: int, gradient: torch.Tensor | None) -> None:
@@ -107,10 +112,7 @@ class LoopEvents(Observer):
         owners = self.recorder.owners_of(parameters)
         cleared = set(map(id, parameters))
         in_part = frozenset(number for number in owners if not cleared.issuperset(map(id, self._weights_of(number))))
-        weights = self.ledger.mask(parameters)
-        self.filled &= ~weights
-        self.unconsumed &= ~weights
-        self._add(Clear(places.here(), weights, owners, in_part=in_part))
+        self._add(Clear(places.here(), self.ledger.mask(parameters), owners, in_part=in_part))
 
     def before_step(self, parameters: list[torch.Tensor]) -> None:
         self.open_steps += 1
@@ -126,9 +128,8 @@ class LoopEvents(Observer):
     def _note_step(self, parameters: list[torch.Tensor], has_closure: bool) -> None:
         with_gradient = [weight for weight in parameters if gradient_of(weight) is not None]
         weights = self.ledger.mask(with_gradient)
-        # Values are read only for the rare step that follows no backward, since that waits for the device.
-        has_own = not has_closure and not weights & self.unconsumed and not all(map(_is_zero, with_gradient))
-        self.unconsumed &= ~weights
+        # Values are read only for the rare step that follows a clearing, since that waits for the device.
+        has_own = not has_closure and not weights & self.ledger.filled and not all(map(_is_zero, with_gradient))
         owners = self.recorder.owners_of(parameters[:1])
         for number in owners:
             # A step with a closure is counted already.
@@ -146,18 +147,18 @@ class LoopEvents(Observer):
 
     def on_gradient_assigned(self, leaf: torch.Tensor) -> None:
         """`zero_grad` assigns each gradient too, after its own event."""
-        if self.filled and (bit := self.ledger.mask([leaf])):
+        if self.ledger.filled and (bit := self.ledger.mask([leaf])):
             self._add(Write((), bit, effect="replaces"))
 
     def on_write(self, tensor: torch.Tensor, operation: Operation) -> None:
         address = torch_api.address(tensor)
-        weights = self.sharing.get(address, 0) & self.filled
+        weights = self.sharing.get(address, 0) & self.ledger.filled
         if not weights or not address or self.is_torch_writing:
             return
         # A gradient that is gone may have left its memory to another tensor.
         if self.left[weights & -weights].gradient() is None:
             return
-        if operation.name not in ZEROING:
+        if operation.name not in FILLING:
             self._add(Write((), weights))
             return
         # The gradients of several weights may be views of one buffer. A row of a gradient is not the gradient.
@@ -170,11 +171,11 @@ class LoopEvents(Observer):
 
     def _note_unseen_writes(self, leaves: Iterable[torch.Tensor]) -> None:
         """No mode sees `p.grad = None` in a hook or inside a step. It shows in the gradient being another one."""
-        if not self.filled:
+        if not self.ledger.filled:
             return
         replaced = 0
         for leaf in leaves:
-            bit = self.ledger.mask([leaf]) & self.filled
+            bit = self.ledger.mask([leaf]) & self.ledger.filled
             if bit and not _is_as_left(gradient_of(leaf), self.left.get(bit)):
                 replaced |= bit
         if replaced:

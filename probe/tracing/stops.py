@@ -10,13 +10,11 @@ from collections import Counter
 from itertools import combinations
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import places
+from .. import places, torch_api
 from ..observer import Call, Observer, Trace
-from ..torch_facts import REWRAPPING, TO_PYTHON
+from ..torch_facts import DETACHING, REWRAPPING, TO_PYTHON
 
-DETACHING = ("detach", "data")
 LEAVING = (*TO_PYTHON, *REWRAPPING)
 # The call path, and for `no_grad` the id of the weight that was used under it.
 Stop = tuple[places.Frames, int]
@@ -29,7 +27,8 @@ class Stops(Observer):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.behind = WeakIdKeyDictionary()  # for a tensor, the stops that it was computed through
+        # For a tensor, the stops that it was computed through.
+        self.behind: torch_api.ByIdentity[set[Stop]] = torch_api.ByIdentity()
         self.in_losses: set[Stop] = set()
         self.exits: set[places.Frames] = set()
 

@@ -14,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from .. import places, torch_api
 from ..log.graph import Graph
-from ..log.history import SELF_UPDATING, History, Operation, append, node_of, results_of, tensors_in
+from ..log.history import History, Operation, append, node_of, results_of, tensors_in
 from ..log.ledger import Ledger
 from ..observer import ARGUMENT_DEPTH, BackwardCall, Call, Observer, Trace
 from ..patches import Patches
 from ..protocol import Plan, Step
 from ..recording.recorder import Recorder, RunBackward
 from ..recording.state import parameters_of
+from ..torch_facts import COMPUTED, QUERIES, SELF_UPDATING, UNINITIALISED
 from .aliases import Aliases
 from .builders import Builders
 from .copying import Copying
@@ -37,14 +38,6 @@ from .taps import Taps
 # The observers that belong to no family. The first may change a call's arguments, so they run before the families'.
 FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, LoopEvents)
 LAST_OBSERVERS = (Aliases, Taps, Lineage, Readouts, Printing, Measurements, Stops, Precision)
-
-# These tell a tensor's shape or type, and compute nothing.
-QUERIES = frozenset(
-    ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__", "__hash__")
-)
-# Attributes that do compute something.
-COMPUTED = frozenset(("data", "T", "mT", "H", "mH", "real", "imag"))
-UNINITIALISED = frozenset(("empty", "empty_like", "new_empty"))
 
 
 class Tracker(TorchFunctionMode):

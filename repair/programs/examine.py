@@ -118,4 +118,4 @@ def unrelated_problems(examined: Examination) -> list[str]:
 
 
 def _families() -> list[Readings]:
-    return [module.READINGS for module in registry.modules("readings")]
+    return [module.READINGS if module else Readings() for module in registry.readings_modules()]

@@ -76,7 +76,7 @@ def outside_packages(paths):
 
 
 def of_each_family(name):
-    return [ROOT / "faults" / folder / name for folder in FOLDERS]
+    return [path for folder in FOLDERS for path in (ROOT / "faults" / folder).glob(name)]
 
 
 IN_THE_USERS_PROCESS = reached_from(
@@ -97,11 +97,11 @@ def test_a_folder_imports_only_what_the_table_allows(folder):
 
 def test_every_family_is_registered_and_whole():
     assert {path.parent.name for path in ROOT.glob("faults/*/rule.py")} == set(FOLDERS)
-    assert [path for name in ("detect.py", "readings.py") for path in of_each_family(name) if not path.is_file()] == []
+    assert of_each_family("detect.py") == [ROOT / "faults" / folder / "detect.py" for folder in FOLDERS]
 
 
-@pytest.mark.parametrize("folder", FOLDERS[FOLDERS.index("function") :])
-def test_a_silent_family_imports_no_other(folder):
+@pytest.mark.parametrize("folder", FOLDERS[FOLDERS.index("compiled") :])
+def test_a_family_imports_no_other(folder):
     others = [f"faults.{other}" for other in FOLDERS if other != folder]
     found = {name for path in (ROOT / "faults" / folder).glob("*.py") for name in imports(path)}
     assert {name for name in found if is_among(name, others)} == set()

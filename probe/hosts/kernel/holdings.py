@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from ...torch_api.leftovers import leads_to_spent_node, take_workers
+from ...log.graph import walk
+from ...torch_api.leftovers import is_spent, take_workers
 from .definitions import nested_code
 
 MOST_OBJECTS = 1_000_000  # searched from one variable
@@ -54,7 +55,7 @@ class Holdings:
             self.schedulers.append(thing)
         elif issubclass(kind, torch.utils.data.DataLoader):
             self.workers.append(take_workers(thing))
-        elif issubclass(kind, torch.Tensor) and leads_to_spent_node(thing):
+        elif issubclass(kind, torch.Tensor) and _leads_to_spent_node(thing):
             self.spent.setdefault(name, []).append(thing)
 
     def _reached_from(self, root: Any) -> Iterator[Any]:
@@ -111,3 +112,10 @@ def _call_from(filename: str, node: ast.expr, function: Callable[[], None]) -> N
     name = ast.copy_location(ast.Name(STAND_IN, ast.Load()), node)
     call = ast.copy_location(ast.Call(name, [], []), node)
     eval(compile(ast.Expression(call), filename, "eval"), {STAND_IN: function})
+
+
+def _leads_to_spent_node(tensor: torch.Tensor) -> bool:
+    try:
+        return any(map(is_spent, walk([tensor.grad_fn])))
+    except RuntimeError:  # It is a view that autograd has disowned.
+        return True
