@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from ..source.text import Sources
+from ..source.text import Sources, module_path
 from .syntax import Function, called_name, import_path, imports_in, last_name, statements_in, walk_scope
 
 DIFFERENTIATING = {"backward", "manual_backward", "grad", "grad_and_value"}
@@ -27,8 +27,12 @@ def training_scripts(sources: Sources) -> list[Path]:
     return scripts
 
 
+def is_test(path: Path) -> bool:
+    return path.name.startswith("test_") or path.stem.endswith("_test")
+
+
 def _is_entry_point(path: Path, graph: "_ImportGraph") -> bool:
-    if path.name in NEVER_RUN or path.name.startswith("test_") or path.stem.endswith("_test"):
+    if path.name in NEVER_RUN or is_test(path):
         return False
     module = graph.modules[path]
     if module.is_declared_main:
@@ -102,8 +106,8 @@ class _ImportGraph:
         # By the last part of its module's name, each file with all the parts.
         self.by_name: dict[str, list[tuple[Path, tuple[str, ...]]]] = {}
         for path in sources:
-            module_path = _module_path(path)
-            self.by_name.setdefault(module_path.name, []).append((path, module_path.parts))
+            module = module_path(path)
+            self.by_name.setdefault(module.name, []).append((path, module.parts))
         self._imports: dict[Path, set[Path]] = {}
 
     def is_in_package(self, path: Path) -> bool:
@@ -207,9 +211,3 @@ def _run_on_use(definition: ast.AST) -> Iterator[ast.AST]:
     for node in [*definition.bases, *definition.body]:
         if not isinstance(node, Function) or node.name.startswith("__") or node.name == "forward":
             yield from ast.walk(node)
-
-
-def _module_path(path: Path) -> Path:
-    if path.name == "__init__.py":
-        return path.parent
-    return path.with_suffix("")

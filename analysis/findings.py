@@ -30,9 +30,9 @@ class Holder:
 
 @dataclass(frozen=True)
 class Finding:
-    """`stacks` says where things happened, innermost frame first.
+    """A fault. `stacks` says where things happened, innermost frame first.
 
-    `probe/protocol.py` explains each role and fact.
+    `probe/vocabulary.py` explains each role and fact.
     """
 
     code: str
@@ -51,3 +51,11 @@ class Finding:
 
     def expressions(self, role: SiteRole) -> tuple[Site, ...]:
         return self.sites.get(role, ())
+
+    def spans(self, role: SiteRole) -> list[Span]:
+        """The places of `expressions`."""
+        return [site.span for site in self.expressions(role)]
+
+    def frames(self) -> list[Span]:
+        """Those of all its stacks."""
+        return [span for stack in self.stacks.values() for span in stack]

@@ -5,6 +5,7 @@ It follows Python's scopes, and takes no account of the order in which statement
 
 import ast
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
 from ..source.text import SourceFile
@@ -18,8 +19,8 @@ from .syntax import (
     binds,
     dotted,
     imported_by,
-    names_bound,
-    names_read,
+    positional_of,
+    syntax_of,
     variable_name,
     walk_scope,
 )
@@ -29,19 +30,18 @@ MOST_SOURCES = 50
 
 
 def index_of(file: SourceFile) -> "Index":
-    return _index_of(file, file.tree)
+    return _index_of(syntax_of(file))
 
 
 @lru_cache(maxsize=32)
-def _index_of(file: SourceFile, tree: ast.Module) -> "Index":
-    """Two files with the same path and text are equal, but each has nodes of its own."""
-    return Index(file)
+def _index_of(syntax: Syntax) -> "Index":
+    return Index(syntax)
 
 
 class Index:
-    def __init__(self, file: SourceFile) -> None:
-        self.file = file
-        self.syntax = Syntax(file)
+    def __init__(self, syntax: Syntax) -> None:
+        self.file = syntax.file
+        self.syntax = syntax
         self.parents = self.syntax.parents
         self.variables: dict[str, list[ast.AST]] = defaultdict(list)
         self.attributes: dict[str, list[ast.Attribute]] = defaultdict(list)
@@ -65,35 +65,59 @@ class Index:
         return any(self.attributes.get(word) or self.variables.get(word) or word in self.strings for word in words)
 
     def method_calls(self, name: str) -> list[ast.Call]:
-        return [call for attribute in self.attributes.get(name, ()) if (call := self.call_of(attribute))]
+        return self.calls_of(self.attributes.get(name, ()))
 
     def calls_named(self, name: str) -> list[ast.Call]:
         """Of methods and of functions."""
-        calls = map(self.call_of, self.variables.get(name, ()))
-        return [*self.method_calls(name), *filter(None, calls)]
+        return [*self.method_calls(name), *self.calls_of(self.variables.get(name, ()))]
+
+    def calls_of(self, callees: Iterable[ast.AST]) -> list[ast.Call]:
+        """The calls of these names. A name that is not called gives none."""
+        return list(filter(None, map(self.call_of, callees)))
 
     def call_of(self, callee: ast.AST) -> ast.Call | None:
         parent = self.parents.get(callee)
         return parent if isinstance(parent, ast.Call) and parent.func is callee else None
 
+    def named(self, name: str) -> list[ast.Name | ast.Attribute]:
+        """The variables of this name in any scope, and the attributes of any object, in the order of the source."""
+        variables = [node for node in self.variables.get(name, ()) if isinstance(node, ast.Name)]
+        return sorted([*variables, *self.attributes.get(name, ())], key=lambda node: (node.lineno, node.col_offset))
+
+    def spelled(self, name: str) -> list[ast.Name | ast.Attribute]:
+        """As `named`, for a whole dotted name such as "self.opt"."""
+        return [node for node in self.named(name.rpartition(".")[2]) if dotted(node) == name]
+
+    def stores(self, name: str) -> list[ast.Name | ast.Attribute]:
+        """The places that set a dotted name, in any scope."""
+        return [node for node in self.spelled(name) if isinstance(node.ctx, ast.Store)]
+
+    def values_of(self, name: str, scope: ast.AST | None = None) -> list[ast.expr]:
+        """What plain assignments give to a dotted name: those of one scope, or of the whole file."""
+        stores = [store for store in self.stores(name) if scope in (None, self.syntax.scope(store))]
+        return list(filter(None, map(self.assigned, stores)))
+
     def mentions(self, node: ast.AST) -> list[ast.AST]:
         """All that reads or binds the same variable, or may be the same attribute of `self`."""
         if isinstance(node, ast.Attribute):
             return self._attribute_mentions(node)
-        name = variable_name(node)
+        return self.visible(variable_name(node), node)
+
+    def visible(self, name: str, place: ast.AST) -> list[ast.AST]:
+        """The mentions of the variable that a name would mean at a place."""
         if name in self.shared:
             return self.variables[name]
         homes = self._homes(name)
-        return next((homes[scope] for scope in self._scopes(node) if scope in homes), [])
+        return next((homes[scope] for scope in self._scopes(place) if scope in homes), [])
 
     def bindings(self, node: ast.AST) -> list[ast.AST]:
         return list(filter(binds, self.mentions(node)))
 
     def is_same(self, one: ast.AST, other: ast.AST) -> bool:
-        """Whether two expressions are one variable, or have one expression as their only origin."""
+        """Whether two expressions are the same variable, or both get their value from one expression alone."""
         if dotted(one) == dotted(other) and other in self.mentions(one):
             return True
-        # One `return` makes another object on each call.
+        # Calls are not followed: one `return SGD(...)` makes another object each time.
         origins = self.origins(one, into_calls=False)
         return len(origins) == 1 and origins == self.origins(other, into_calls=False)
 
@@ -171,7 +195,7 @@ class Index:
         function = self.parents[self.parents[parameter]]
         if not isinstance(function, ast.FunctionDef) or parameter not in function.args.args:
             return []
-        position = len(function.args.posonlyargs) + function.args.args.index(parameter)
+        position = positional_of(function).index(parameter)
         passed: list[ast.AST] = []
         for mention in self.mentions(function):
             if mention is function:
@@ -225,18 +249,6 @@ class Index:
                 scopes.append(parent)
             child = parent
         return scopes
-
-
-def feeding(statements: list[ast.stmt], result: ast.AST) -> list[ast.stmt]:
-    """The assignments, among statements in their order, from which a later result is computed."""
-    needed = set(names_read(result))
-    found = []
-    for statement in reversed(statements):
-        is_assignment = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
-        if is_assignment and needed.intersection(names_bound(statement)):
-            found.append(statement)
-            needed.update(names_read(statement))
-    return found
 
 
 def _is_in_scope(node: ast.AST, child: ast.AST, parent: ast.AST) -> bool:

@@ -1,7 +1,7 @@
 """A file's syntax tree, with the questions that rules and codemods ask of it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
@@ -9,14 +9,30 @@ from typing import Any
 from ..source.text import SourceFile, Span
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Closure = ast.FunctionDef | ast.Lambda
 ScopeNode = Function | ast.Lambda | ast.ClassDef | ast.Module
 Loop = ast.For | ast.AsyncFor | ast.While
+Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 Import = ast.Import | ast.ImportFrom
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+# The function of torch's that each operator calls.
+OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+}
+
+
+def syntax_of(file: SourceFile) -> "Syntax":
+    return _syntax_of(file, file.tree)
 
 
 @lru_cache(maxsize=256)
-def syntax_of(file: SourceFile) -> "Syntax":
+def _syntax_of(file: SourceFile, _tree: ast.Module) -> "Syntax":
+    """The tree is in the key because two files with the same path and text are equal, but do not share nodes."""
     return Syntax(file)
 
 
@@ -111,10 +127,24 @@ class Syntax:
         block = self.block(statement)
         return block[block.index(statement) + 1 :]
 
-    def assignments(self, name: str) -> int:
-        """How many places in the file set a name, which may be dotted."""
-        stored = (node for node in ast.walk(self.tree) if isinstance(getattr(node, "ctx", None), ast.Store))
-        return sum(dotted(node) == name for node in stored)
+    def preceding(self, statement: ast.stmt) -> list[ast.stmt]:
+        block = self.block(statement)
+        return block[: block.index(statement)]
+
+    def enclosing(self, node: ast.AST) -> list[ast.stmt]:
+        """The node's statement, and the compound statements around it in its scope."""
+        statement = self.statement(node)
+        return [statement, *(outer for outer in self.around(statement) if isinstance(outer, ast.stmt))]
+
+    def leading_to(self, node: ast.AST) -> list[ast.stmt]:
+        """The statements on the way to the node's own, from the top of its scope. A loop or a branch counts as one."""
+        return [earlier for outer in reversed(self.enclosing(node)) for earlier in self.preceding(outer)]
+
+    def contexts(self, node: ast.AST) -> Iterator[tuple[ast.AST, ast.expr]]:
+        """The decorators and context managers around a node, innermost first, each with its `def` or `with`."""
+        for block in self.ancestors(node):
+            yield from ((block, decorator) for decorator in getattr(block, "decorator_list", ()))
+            yield from ((block, item.context_expr) for item in getattr(block, "items", ()))
 
     def unused_name(self, name: str) -> str:
         taken: set[str | None] = set(self.imports)
@@ -127,6 +157,16 @@ class Syntax:
 
 def span_of(node: Any, file: SourceFile) -> Span:
     return Span(file.path, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
+
+
+def lines_of(node: ast.stmt | ast.expr, file: SourceFile) -> str:
+    """The text of its whole lines, which is quicker to search than its tree."""
+    return "".join(file.lines[node.lineno - 1 : node.end_lineno])
+
+
+def beginning(statement: ast.stmt) -> ast.stmt | ast.expr:
+    """A definition begins at its first decorator, though `ast` places it at its `def` or `class`."""
+    return next(iter(getattr(statement, "decorator_list", ())), statement)
 
 
 def dotted(node: ast.AST) -> str:
@@ -154,6 +194,16 @@ def called_name(node: ast.AST | None) -> str:
     return ""
 
 
+def called_by(statement: ast.stmt) -> str:
+    """As `called_name`, for a statement that is only a call."""
+    return called_name(statement.value) if isinstance(statement, ast.Expr) else ""
+
+
+def uncalled(node: ast.expr) -> ast.expr:
+    """`torch.no_grad`, for both `torch.no_grad` and `torch.no_grad()`."""
+    return node.func if isinstance(node, ast.Call) else node
+
+
 def keyword(call: ast.Call, name: str) -> ast.expr | None:
     return next((found.value for found in call.keywords if found.arg == name), None)
 
@@ -165,7 +215,7 @@ def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
         return None
     if position < len(leading):
         return leading[position]
-    return next((given.value for given in call.keywords if given.arg == name), None)
+    return keyword(call, name)
 
 
 def receiver(call: ast.Call) -> ast.expr:
@@ -173,9 +223,33 @@ def receiver(call: ast.Call) -> ast.expr:
     return call.func.value if isinstance(call.func, ast.Attribute) else call.func
 
 
+def loss_of(backward: ast.Call) -> ast.expr:
+    """The `loss` of `loss.backward()` or of `scaler.scale(loss).backward()`."""
+    loss = receiver(backward)
+    if isinstance(loss, ast.Call) and called_name(loss) == "scale" and len(loss.args) == 1:
+        return loss.args[0]
+    return loss
+
+
+def targets_of(node: ast.AST) -> list[ast.expr]:
+    """Empty unless the node is an assignment."""
+    if isinstance(node, ast.AnnAssign | ast.AugAssign):
+        return [node.target]
+    return node.targets if isinstance(node, ast.Assign) else []
+
+
+def members(node: ast.expr) -> list[ast.expr]:
+    """Those of a tuple, and any other expression by itself."""
+    return node.elts if isinstance(node, ast.Tuple) else [node]
+
+
+def nodes_in(parts: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    return chain.from_iterable(map(ast.walk, parts))
+
+
 def words_in(*nodes: ast.AST) -> set[str]:
     """The names of all variables and attributes below the nodes."""
-    return {last_name(below) for node in nodes for below in ast.walk(node)} - {""}
+    return set(map(last_name, nodes_in(nodes))) - {""}
 
 
 def calls_in(node: ast.AST) -> list[ast.Call]:
@@ -245,7 +319,7 @@ def binds(node: ast.AST) -> bool:
 
 def names_read(*nodes: ast.AST) -> list[str]:
     loaded, augmented = [], []
-    for node in chain.from_iterable(map(ast.walk, nodes)):
+    for node in nodes_in(nodes):
         match node:
             case ast.Name(ctx=ast.Load()):
                 loaded.append(node.id)
@@ -283,6 +357,25 @@ def parameters_of(function: ast.AST) -> list[str]:
     if not isinstance(function, Function | ast.Lambda):
         return []
     arguments = function.args
-    positional = [*arguments.posonlyargs, *arguments.args]
-    every = [*positional, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
+    every = [*positional_of(function), arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
     return [argument.arg for argument in every if argument]
+
+
+def positional_of(function: Function | ast.Lambda) -> list[ast.arg]:
+    return [*function.args.posonlyargs, *function.args.args]
+
+
+def defaults_of(function: Function | ast.Lambda) -> dict[str, ast.expr]:
+    arguments = function.args
+    pairs = [
+        # `defaults` belongs to the last parameters, while `kw_defaults` has None in its gaps.
+        *zip(reversed(positional_of(function)), reversed(arguments.defaults), strict=False),
+        *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
+    ]
+    return {parameter.arg: default for parameter, default in pairs if default}
+
+
+def methods_of(definition: ast.AST | None) -> dict[str, ast.FunctionDef]:
+    """Empty unless it is a class. Of two methods with one name, the last counts."""
+    body = definition.body if isinstance(definition, ast.ClassDef) else []
+    return {member.name: member for member in body if isinstance(member, ast.FunctionDef)}

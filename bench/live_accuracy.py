@@ -26,8 +26,8 @@ import torch._dynamo  # noqa: E402, F401
 from harness import PRELUDE, judge_of, repairs  # noqa: E402
 from rewriting import PRETRAINING  # noqa: E402
 
-from safegrad.cli.output import incidents  # noqa: E402
 from safegrad.cli.output.terminal import plain_text  # noqa: E402
+from safegrad.cli.reporter import incident_lines  # noqa: E402
 from safegrad.explain.incidents import explained
 from safegrad.probe import places  # noqa: E402
 from safegrad.probe.hosts.live.watch import LiveWatch  # noqa: E402
@@ -92,7 +92,7 @@ def explanation_of(folder: Path, kind: Watch) -> Told | None:
     explanation = incident and explained(incident, sources, Settings())
     if not explanation:
         return Told()
-    report = plain_text(incidents.lines(explanation))
+    report = plain_text(incident_lines(explanation))
     named = {(name, int(line)) for name, line in re.findall(r"(\w+\.py):(\d+)", report)}
     patched = explanation.suggestion.patched if explanation.suggestion else {}
     for path, file in patched.items():

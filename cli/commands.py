@@ -1,22 +1,23 @@
-"""The commands."""
+"""The commands, and their flags. Each setting that a command takes becomes a flag of it."""
 
+import inspect
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, cast
 
 import typer
 from typer import Argument, Option
 
 from ..faults.registry import BY_CODE
 from ..repair import api
-from ..repair.settings import Options
+from ..repair.settings import DECLARATIONS, Flag, Options, Settings
 from ..source.errors import InputError
 from ..source.text import shown
 from .explaining import explain
-from .flags import options_from, with_setting_flags
 from .output import terminal, text
 from .output.printing import finish
 from .prompts import Prompts
@@ -49,6 +50,47 @@ Stop = Annotated[bool, Option("--stop", help="End the training at the first sile
 Trace = Annotated[bool, Option("--trace", help="Follow every step, and not only the first ones. Slow.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show on stderr what is run and tried, and why.")]
 Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")]
+
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+# What Typer reads for a setting of each type. For any other type, it reads text.
+FLAG_TYPES: dict[object, Any] = {bool: bool, int: int, float: float, tuple[str, ...]: list[str]}
+
+
+def with_setting_flags(command: Command) -> Command:
+    """Replaces `**flags`, in the signature that Typer reads, with the command's settings."""
+    signature = inspect.signature(command)
+    *parameters, _flags = signature.parameters.values()
+    for name, declaration in DECLARATIONS.items():
+        if declaration.flag and command.__name__ in declaration.flag.commands:
+            parameters.append(_parameter(name, declaration.flag))
+    cast(Any, command).__signature__ = signature.replace(parameters=parameters)
+    return command
+
+
+def options_from(flags: Mapping[str, Any], command_to_run: tuple[str, ...]) -> Options:
+    """A flag that was not given is None, which leaves its setting to pyproject.toml."""
+    options = {**flags, "run": command_to_run or None}
+    for name, value in flags.items():
+        if _flag_type(name) == list[str]:
+            options[name] = _split_at_commas(value or []) or None
+    return cast(Options, options)
+
+
+def _parameter(name: str, flag: Flag) -> inspect.Parameter:
+    option = typer.Option(metavar=flag.metavar, help=flag.help)
+    annotation = Annotated[_flag_type(name) | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _flag_type(name: str) -> Any:
+    return FLAG_TYPES.get(Settings.__annotations__[name], str)
+
+
+def _split_at_commas(values: list[str]) -> list[str]:
+    items = ",".join(values).split(",")
+    return [item for item in items if item]
 
 
 def root(version: Version = False) -> None:

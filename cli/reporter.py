@@ -1,22 +1,27 @@
-"""Words incidents, for `safegrad run` in a process of its own, and for the other live modes in theirs."""
+"""Words what a live watch has seen: for `safegrad run` in a process of its own, and for the other modes in theirs."""
 
 import json
 import os
+import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..explain.incidents import explained
-from ..probe.protocol import IS_CERTAIN, Incident
+from ..explain.incidents import Explanation, explained
+from ..probe.protocol import DEFAULT_STEPS, IS_CERTAIN, STEPS_PAST_FAULT, Incident
+from ..repair.report import Result, Rewrite
 from ..repair.settings import Options, resolve
 from ..source.discovery import load
-from .output import incidents, terminal
+from .output import terminal, text
+from .output.terminal import UNSURE, Line
+
+ONLY_A_GUESS = "this is a guess, since safegrad did not trace the cause"
 
 
 @dataclass(frozen=True)
 class Wording:
-    lines: list[terminal.Line]
+    lines: list[Line]
     is_certain: bool
 
 
@@ -28,7 +33,7 @@ def worded(incident: Incident, files: Iterable[str], root: Path, command: Sequen
     explanation = explained(incident, sources, resolve(root, Options()))
     if explanation is None:
         return Wording([], is_certain=False)
-    lines = incidents.lines(explanation, command, os.path.relpath(root))
+    lines = incident_lines(explanation, command, os.path.relpath(root))
     return Wording(list(lines), is_certain=not explanation.is_possible)
 
 
@@ -37,6 +42,49 @@ def _files_in(incident: Incident) -> list[str]:
     if incident["failure"]:
         stacks += [incident["failure"]["stack"], incident["compiled_stack"]]
     return [place[0] for stack in stacks for place in stack]
+
+
+def incident_lines(explanation: Explanation, command: Sequence[str] = (), path: str = ".") -> Iterator[Line]:
+    """`command` is the one that runs the training, if there is one."""
+    yield Line(_heading(explanation), "bold")
+    *found, _ = text.result_lines(_as_result(explanation), explanation.sources, with_changes=True)
+    suggestion = explanation.suggestion
+    # The other edits belong to the first cause. Only a cause's heading is not indented.
+    second = next((index for index, line in enumerate(found) if index and not line.text.startswith(" ")), len(found))
+    yield from found[:second]
+    for other in suggestion.others if suggestion else ():
+        yield Line(text.with_cells(f"   or       {other}", explanation.sources))
+    yield from found[second:]
+    if explanation.is_guess:
+        yield Line(ONLY_A_GUESS, UNSURE)
+    if suggestion:
+        yield Line("that edit is unverified: it may run, and train wrongly", UNSURE)
+    if command:
+        yield Line(f"to repair it and verify the patch: {shlex.join(_fix_command(explanation.step, command, path))}")
+
+
+def _heading(explanation: Explanation) -> str:
+    if explanation.is_crash:
+        return f"safegrad: the crash at step {explanation.step}"
+    if explanation.is_possible:
+        return f"safegrad: possibly a silent fault, from step {explanation.step}"
+    return f"safegrad: a silent fault, from step {explanation.step}"
+
+
+def _as_result(explanation: Explanation) -> Result:
+    findings = explanation.findings
+    suggestion = explanation.suggestion
+    if suggestion is None:
+        return Result("found", "", findings)
+    rewrite = Rewrite(findings[0], suggestion.title, explanation.sources, suggestion.patched)
+    fixes = dict.fromkeys(suggestion.covered, suggestion.title)
+    return Result("unverified", "", findings, fixes=fixes, rewrites=(rewrite,))
+
+
+def _fix_command(step: int, command: Sequence[str], path: str) -> list[str]:
+    steps = step + STEPS_PAST_FAULT
+    reach = ["--steps", str(steps)] if steps > DEFAULT_STEPS else []
+    return ["safegrad", "fix", path, *reach, "--", *command]
 
 
 def main() -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from ..analysis.findings import Site
-from ..analysis.syntax import Syntax, syntax_of
+from ..analysis.syntax import Syntax, calls_in, syntax_of
 from ..source.text import Edit, Sources, Span
 
 # How a patch treats an old or a cut graph, which spares trying it against references
@@ -59,6 +59,4 @@ class Project:
             if isinstance(node, ast.Call):
                 yield syntax, node
             elif isinstance(node, ast.stmt):
-                for inner in ast.walk(node):
-                    if isinstance(inner, ast.Call) and ast.unparse(inner.func).endswith(names):
-                        yield syntax, inner
+                yield from ((syntax, call) for call in calls_in(node) if ast.unparse(call.func).endswith(names))

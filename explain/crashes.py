@@ -12,7 +12,8 @@ from typing import Any
 
 from ..analysis import wording
 from ..analysis.findings import Finding, Holder
-from ..analysis.syntax import Function, Loop, Syntax, called_name, dotted, last_name, syntax_of
+from ..analysis.slicing import GROWING
+from ..analysis.syntax import Function, Loop, Syntax, called_name, calls_in, dotted, last_name, syntax_of, words_in
 from ..codemods.candidate import Project
 from ..faults.compiled.rule import COMPILED_JVP, COMPILED_STEP
 from ..faults.diagnosis import holder_of, span_of
@@ -20,7 +21,7 @@ from ..faults.stale_graph.rule import SPENT, STALE
 from ..probe.protocol import Failure, Incident, PostMortem
 from ..probe.vocabulary import Fact, Kind, Role
 from ..source.text import Sources, Span
-from .statements import GROWING, Statement, statements_of
+from .statements import Statement, statements_of
 
 MOST_STATES = 3
 # Nothing shows whether a step trains through its own new state. Most do.
@@ -122,7 +123,7 @@ def _handovers(holder: Holder, statements: list[Statement], project: Project) ->
     # The innermost part that a step assigns: `h` of a module's `net.h`, but `state` of a dataclass's `state.h`.
     for attribute in reversed(attributes):
         recurring = [each for each in statements if each.loops or each.function not in ("", "__init__")]
-        stores = [each for each in recurring if attribute in each.binds and _mentions_attribute(each, attribute)]
+        stores = [each for each in recurring if attribute in each.binds & each.attributes]
         stores = [each for each in stores if not _is_reset(each) and not _is_growth(each)]
         if stores:
             nearest_first = sorted(recurring, key=lambda each: each.scope is not stores[0].scope)
@@ -143,10 +144,6 @@ def _loop_body(syntax: Syntax, node: ast.AST, statements: list[Statement]) -> li
     """The statements of the innermost loop around a node, in the order of the source."""
     loop = next((each for each in syntax.ancestors(node) if isinstance(each, Loop)), None)
     return sorted((each for each in statements if loop in each.loops), key=lambda each: each.line)
-
-
-def _mentions_attribute(statement: Statement, name: str) -> bool:
-    return any(isinstance(part, ast.Attribute) and part.attr == name for part in statement.parts)
 
 
 def _is_reset(statement: Statement) -> bool:
@@ -196,9 +193,7 @@ def compiled_findings(incident: Incident, sources: Sources) -> list[Finding]:
     functions = [(syntax, scope) for syntax, node in inside if isinstance(scope := syntax.scope(node), Function)]
     for syntax, function in reversed(functions):
         stacks: dict[Role, tuple[Span, ...]] = {"compiled": tuple(_compilations(function.name, sources))[:1]}
-        calls = {
-            called_name(node): syntax.span(node) for node in reversed(list(ast.walk(function))) if called_name(node)
-        }
+        calls = {called_name(call): syntax.span(call) for call in reversed(calls_in(function))}
         kind = COMPILED_STEP
         if "jvp" in calls:
             kind, stacks["jvp"] = COMPILED_JVP, (calls["jvp"],)
@@ -221,15 +216,11 @@ def _compilations(name: str, sources: Sources) -> Iterator[Span]:
     for syntax in map(syntax_of, sources.values()):
         for node in ast.walk(syntax.tree):
             if last_name(node) in COMPILERS and "torch" in syntax.qualified(node):
-                use = _use(syntax, node)
-                is_named = name in (*map(last_name, ast.walk(use)), getattr(syntax.parents[use], "name", ""))
+                parent = syntax.parents[node]
+                use = parent if isinstance(parent, ast.Call) else node
+                is_named = name in (*words_in(use), getattr(syntax.parents[use], "name", ""))
                 found.append((not is_named, syntax.span(use)))
     return (span for _, span in sorted(found))
-
-
-def _use(syntax: Syntax, compiler: ast.AST) -> ast.AST:
-    parent = syntax.parents[compiler]
-    return parent if isinstance(parent, ast.Call) else compiler
 
 
 def _compiler(compiled: tuple[Span, ...], sources: Sources) -> str:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..analysis.slicing import GROWING
 from ..probe.torch_facts import CLIPPERS, GRAD_SWITCHES, REWRAPPING, TO_PYTHON
 from .messages import NOT_FINITE_CODES, Diagnosis
-from .statements import GROWING, Statement, distance, feeding
+from .statements import Statement, distance, nearest_feeders
 
 BACKWARDS = {"backward", "manual_backward", "grad"}
 SINGULAR = {"sqrt", "rsqrt", "acos", "asin", "arccos", "arcsin", "atan2", "atanh", "pow", "std", "log", "log2", "log10"}
@@ -51,7 +52,7 @@ class Scene:
 def scene_of(diagnosis: Diagnosis, statements: Sequence[Statement], named: Sequence[Statement]) -> Scene:
     """`named` are the statements that the log names, the most telling first."""
     starts = named or [each for each in statements if each.calls & BACKWARDS]
-    feeders = list(feeding(starts, statements))
+    feeders = list(nearest_feeders(starts, statements))
     rest = list(statements)
     if starts:
         rest.sort(key=lambda each: distance(each, starts[0]))
@@ -76,7 +77,7 @@ def guesses(scene: Scene) -> Iterator[Guess]:
 
 
 def may_step_before_a_backward(scene: Scene) -> bool:
-    """A loop with one backward and then one step has no graph that outlives a step, unless it retains one."""
+    """Whether a graph may outlive a step. With one backward and then one step, only a retained one can."""
     backwards = [each for each in scene.everything if each.calls & BACKWARDS]
     steps = [each for each in scene.everything if "step" in each.calls]
     if any(each.passes("retain_graph") or each.passes("create_graph") for each in backwards):
@@ -94,7 +95,7 @@ def _precedes(first: Statement, second: Statement) -> bool:
 
 
 def _performs(statement: Statement, operation: str) -> bool:
-    """`LeakyRelu` is the node of `leaky_relu_` and of `nn.LeakyReLU`."""
+    """Whether it may make a node of this name, as `leaky_relu_` and `nn.LeakyReLU` make `LeakyRelu`."""
     spellings = {name.replace("_", "").lower() for name in statement.calls}
     if operation.removeprefix("Linalg").lower() in spellings:
         return True
@@ -144,10 +145,9 @@ def _carried(scene: Scene) -> Iterator[Guess]:
 
 
 def _sets_attribute(statement: Statement) -> bool:
-    attributes = [part for part in statement.parts if isinstance(part, ast.Attribute)]
-    if any(part.attr in statement.writes for part in attributes):
+    if statement.attributes & {*statement.writes, *GROWING}:
         return True
-    return any(isinstance(part.ctx, ast.Store) or part.attr in GROWING for part in attributes)
+    return any(isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store) for part in statement.parts)
 
 
 def _is_reset(statement: Statement, scene: Scene) -> bool:
@@ -183,7 +183,7 @@ def _shared(scene: Scene) -> Iterator[Guess]:
     """Where an earlier backward's loss takes a value that the failing one takes too."""
     earlier = _earlier(scene, BACKWARDS)
     own = set(scene.feeders)
-    theirs = list(feeding(earlier, scene.everything))
+    theirs = list(nearest_feeders(earlier, scene.everything))
     common = {name for each in theirs if each in own and each.loops for name in each.binds}
     for each in theirs:
         if each not in own and each.reads & common and "detach" not in each.calls:
@@ -191,9 +191,8 @@ def _shared(scene: Scene) -> Iterator[Guess]:
 
 
 def _spent(scene: Scene) -> Iterator[Guess]:
-    yield from (
-        (each, "an earlier backward, which may have spent the graph") for each in _earlier(scene, BACKWARDS)[:1]
-    )
+    for each in _earlier(scene, BACKWARDS)[:1]:
+        yield each, "an earlier backward, which may have spent the graph"
     yield from _shared(scene)
     yield from _carried(scene)
     functions = [each for each in scene.everything if isinstance(each.node, ast.FunctionDef)]
@@ -220,7 +219,7 @@ def _leaves(scene: Scene) -> Iterator[Guess]:
 
 def _exits(scene: Scene) -> Iterator[Guess]:
     for each in scene.feeders:
-        if each.calls & GRAPH_EXITS or "data" in _attributes(each):
+        if each.calls & GRAPH_EXITS or "data" in each.attributes:
             yield each, "may take a value that the loss depends on out of the graph"
     blocks = {node for each in scene.feeders for node in each.enclosing}
     for each in scene.everything:
@@ -230,10 +229,6 @@ def _exits(scene: Scene) -> Iterator[Guess]:
     for each in scene.everything:
         if {"requires_grad", "requires_grad_"} & (each.binds | each.calls) and "False" in ast.unparse(each.node):
             yield each, "freezes weights"
-
-
-def _attributes(statement: Statement) -> set[str]:
-    return {part.attr for part in statement.parts if isinstance(part, ast.Attribute)}
 
 
 def _kept(scene: Scene) -> Iterator[Guess]:

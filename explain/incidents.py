@@ -1,21 +1,29 @@
 """Explains what a live watch has seen, with no second run: the finding, and the edit that `fix` would try first."""
 
+import contextlib
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..analysis import static
 from ..analysis.findings import Finding
+from ..codemods.candidate import Candidate
+from ..codemods.registry import candidates
 from ..faults.compiled.rule import COMPILED_ONLY
 from ..faults.diagnosis import findings_for
+from ..faults.illegal_write.rule import LEAF
+from ..faults.overwritten.rule import OVERWRITTEN
 from ..faults.registry import SYMPTOMS
+from ..faults.stale_graph.rule import OLD_GRAPHS
 from ..probe.protocol import Failure, Fault, Incident, Stack
 from ..probe.vocabulary import OTHER, Fact, Role
 from ..repair.selection import selected
 from ..repair.settings import Settings
-from ..source.text import Sources
+from ..repair.wording.causes import neighbour_of
+from ..source.diffs import hunks
+from ..source.text import Sources, apply_edits, changed_files
 from . import leads
 from .crashes import carried_state, compiled_findings, old_value, with_tensor_named
 from .guesses import scene_of
@@ -24,7 +32,18 @@ from .logs.tracebacks import Raised
 from .messages import diagnose
 from .recovered_sites import with_sites
 from .statements import statement_at, statements_of
-from .suggestions import Suggestion, suggestion
+
+MOST_OTHER_EDITS = 2
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """The edit that `fix` would try first. Nothing can be run again here, so nothing has verified it."""
+
+    title: str
+    patched: Sources = field(repr=False)
+    covered: tuple[int, ...]  # the findings that it is for, by index
+    others: tuple[str, ...]  # further edits for the first of them, each with its place
 
 
 @dataclass(frozen=True)
@@ -54,7 +73,7 @@ def explained(incident: Incident, sources: Sources, settings: Settings) -> Expla
     step = first.step or (failure["step"] if failure else 1)
     explanation = Explanation(tuple(found), step, sources, is_crash=bool(failure), is_guess=is_guess)
     explanation = replace(explanation, is_possible=not failure and bool(first.facts.get("possible")))
-    if suggested := suggestion(found, sources, is_guess):
+    if suggested := _suggestion(found, sources, is_guess):
         return replace(explanation, suggestion=suggested)
     if failure:
         first = replace(first, notes=(*first.notes, *_suspects(first, failure, sources)))
@@ -90,8 +109,7 @@ def _from_source(failure: Failure, is_compiled: bool, sources: Sources) -> list[
     lines = {(place[0], place[1]) for place in failure["stack"]}
 
     def is_far(finding: Finding) -> bool:
-        spans = (span for stack in finding.stacks.values() for span in stack)
-        return lines.isdisjoint((str(span.path), span.line) for span in spans)
+        return lines.isdisjoint((str(span.path), span.line) for span in finding.frames())
 
     for find in (static.static_findings, static.suspicions):
         if found := sorted(filter(fits, find(sources)), key=is_far):
@@ -133,3 +151,66 @@ def _suspects(finding: Finding, failure: Failure, sources: Sources) -> Iterator[
         guess = f"a guess: {lead.place} "
         if not any(note.startswith(guess) for note in finding.notes):
             yield f"{guess}`{lead.source}` {lead.reason}"
+
+
+def _suggestion(findings: Sequence[Finding], sources: Sources, is_guess: bool) -> Suggestion | None:
+    """The likeliest edit for the first finding, together with the same edit for any other finding that needs it."""
+    found = _likeliest_edits(findings[0], sources, is_guess)
+    if not found:
+        return None
+    (candidate, patched), *others = found
+    elsewhere = tuple(_elsewhere(patched, others, sources))
+
+    edits = candidate.edits
+    covered = [0]
+    for index, finding in enumerate(findings[1:], 1):
+        likeliest = _likeliest_edits(finding, sources, is_guess)[:1]
+        for alike in (each for each, _ in likeliest if each.title == candidate.title):
+            with contextlib.suppress(ValueError):  # The edits overlap.
+                joint = apply_edits(sources, edits + alike.edits)
+                if all(file.parses() for file in changed_files(sources, joint)):
+                    patched, edits = joint, edits + alike.edits
+                    covered.append(index)
+    return Suggestion(candidate.title, patched, tuple(covered), elsewhere)
+
+
+def _elsewhere(first: Sources, others: list[tuple[Candidate, Sources]], sources: Sources) -> Iterator[str]:
+    """The titles of the edits that change other lines. Without a second run, nothing tells which is right."""
+    seen = {_place_of_edit(sources, first)}
+    for candidate, patched in others:
+        place = _place_of_edit(sources, patched)
+        if place not in seen and len(seen) <= MOST_OTHER_EDITS:
+            seen.add(place)
+            yield f"{candidate.title}, at {place}"
+
+
+def _place_of_edit(sources: Sources, patched: Sources) -> str:
+    """The place of an edit's last change. Its first may be only an import."""
+    *_, last = hunks(sources, patched)
+    return sources[last.path].place(last.old.start if last.old else neighbour_of(last, sources, patched))
+
+
+def _likeliest_edits(finding: Finding, sources: Sources, is_guess: bool) -> list[tuple[Candidate, Sources]]:
+    """The edits for a finding, the likeliest first.
+
+    `fix` would run them to choose between `h.detach()` and computing `h` again. Here only the finding's facts can tell.
+    """
+    if not _shows_enough(finding, is_guess):
+        return []
+    facts = finding.facts
+    is_derived = finding.expressions("outdated") and not facts.get("carried") and facts.get("has_trained")
+    found = [each for each in candidates(finding, sources) if each[0].gives != "connected" or facts.get("by_grad")]
+    return sorted(found, key=lambda each: bool(is_derived) and each[0].gives in ("detached", "cut"))
+
+
+def _shows_enough(finding: Finding, is_guess: bool) -> bool:
+    """Whether enough is known to suggest an edit. A blind guess could make the program run and train nothing."""
+    if finding.kind == OVERWRITTEN:
+        return bool(finding.expressions("reads") or finding.expressions("results"))
+    # Out of place, the update of a weight is lost.
+    if finding.kind == LEAF:
+        return "reading" in finding.facts
+    # Only a trace tells a constant from a value through which weights learn. State is detached either way.
+    if finding.kind in OLD_GRAPHS and is_guess:
+        return bool(finding.facts.get("carried"))
+    return True

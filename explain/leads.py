@@ -70,12 +70,6 @@ def _with_codes(findings: list[Finding], codes: list[str]) -> list[Finding]:
     return sorted(kept, key=lambda finding: (codes.index(finding.code), finding.span))
 
 
-def _spans(finding: Finding) -> Iterator[Span]:
-    yield finding.span
-    for stack in finding.stacks.values():
-        yield from stack
-
-
 def _agrees(finding: Finding, frames: Sequence[Placed]) -> bool:
     """Whether a finding names one of the traceback's lines.
 
@@ -84,7 +78,7 @@ def _agrees(finding: Finding, frames: Sequence[Placed]) -> bool:
     lines = [Span(frame.file.path, frame.line, -1, frame.line, -1) for frame in frames if frame.line]
     if not lines or not (finding.stack("read") or finding.stack("written") or finding.stack("used")):
         return True
-    return any(span.contains(line) for span in _spans(finding) for line in lines)
+    return any(span.contains(line) for span in (finding.span, *finding.frames()) for line in lines)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Real training is not instrumented, so the expressions that held a tensor are worked out from the source."""
+"""Works out from the source which expressions held a tensor, since real training is not instrumented.
+
+Given that `rnn(x, state)` used an old value which the variable `state` holds, it finds that `state` in the call.
+"""
 
 import ast
 import re
@@ -8,10 +11,10 @@ from typing import Any
 
 from ..analysis import wording
 from ..analysis.findings import Finding, Site
-from ..analysis.syntax import Syntax, called_name, dotted, last_name, names_bound, syntax_of, walk_scope
+from ..analysis.resets import owners_of, uncompiled
+from ..analysis.syntax import Syntax, called_name, dotted, names_bound, syntax_of, walk_scope, words_in
 from ..codemods.candidate import Project
 from ..codemods.editing.operands import application
-from ..codemods.graphs.detach_state import owners_of
 from ..faults.registry import SYMPTOMS
 from ..probe.vocabulary import SiteRole
 from ..source.text import Sources
@@ -43,7 +46,7 @@ def _sites(finding: Finding, project: Project) -> Iterator[tuple[SiteRole, tuple
 
 
 def _operands(syntax: Syntax, node: ast.AST, positions: list[int]) -> tuple[Site, ...]:
-    """`positions` count the operation's tensors."""
+    """The operands at these positions, which count only the operation's tensors."""
     applied = application(syntax, node)
     if applied is None:
         return ()
@@ -61,7 +64,7 @@ def _held_reads(finding: Finding, project: Project) -> Iterator[Site]:
         for read in ast.walk(node):
             owners = owners_of(read, list(finding.holders)) if isinstance(read, ast.expr) else {}
             for owner, holder in list(owners.items())[:1]:
-                subscripts = re.findall(r"\[(.)", holder.expression.replace("._orig_mod", "")[len(owner) :])
+                subscripts = re.findall(r"\[(.)", uncompiled(holder.expression)[len(owner) :])
                 layout = _layout(subscripts)
                 if layout[0] == "tuple" and _is_read_by_field(syntax, read):
                     layout[0] = "subclass"
@@ -109,12 +112,13 @@ def _put_away(node: ast.AST) -> list[ast.expr]:
 
 
 def _kept_values(holder: str, project: Project) -> Iterator[Site]:
+    """The values in `holder += value` and `holder.append(value)`."""
     for file in project.sources.values():
         syntax = syntax_of(file)
         for node in ast.walk(syntax.tree) if holder in file.text else ():
-            if isinstance(node, ast.AugAssign) and holder in map(last_name, ast.walk(node.target)):
+            if isinstance(node, ast.AugAssign) and holder in words_in(node.target):
                 yield Site(syntax.span(node.value))
             elif isinstance(node, ast.Call) and called_name(node) in ADDING and node.args:
                 is_plain = not isinstance(node.args[0], ast.Tuple | ast.List | ast.Dict)
-                if holder in map(last_name, ast.walk(node.func)):
+                if holder in words_in(node.func):
                     yield Site(syntax.span(node.args[0]), "tensor" if is_plain else ["tuple", ["tensor", "other"]])

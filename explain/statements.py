@@ -9,11 +9,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..analysis.syntax import Function, Loop, Syntax, called_name, last_name, statements_in, syntax_of
+from ..analysis.slicing import GROWING
+from ..analysis.syntax import (
+    Function,
+    Loop,
+    Syntax,
+    beginning,
+    called_name,
+    last_name,
+    nodes_in,
+    statements_in,
+    syntax_of,
+)
 from ..probe.torch_facts import writes_values
 from ..source.text import SourceFile, Sources
-
-GROWING = ("append", "extend", "insert", "setdefault")
 
 
 @dataclass(frozen=True)
@@ -25,18 +34,21 @@ class Statement:
 
     @property
     def line(self) -> int:
-        decorators = getattr(self.node, "decorator_list", [])
-        return (decorators or [self.node])[0].lineno
+        return beginning(self.node).lineno
 
     @cached_property
     def parts(self) -> list[ast.AST]:
         blocks = ast.stmt | ast.ExceptHandler | ast.match_case
         children = [child for child in ast.iter_child_nodes(self.node) if not isinstance(child, blocks)]
-        return [part for child in children for part in ast.walk(child)]
+        return list(nodes_in(children))
 
     @cached_property
     def calls(self) -> set[str]:
         return {called_name(part) for part in self.parts} - {""}
+
+    @cached_property
+    def attributes(self) -> set[str]:
+        return {part.attr for part in self.parts if isinstance(part, ast.Attribute)}
 
     @cached_property
     def reads(self) -> set[str]:
@@ -110,8 +122,11 @@ def statement_at(statements: Sequence[Statement], file: SourceFile, line: int) -
     return max(around, key=lambda each: each.line, default=None)
 
 
-def feeding(starts: Sequence[Statement], statements: Sequence[Statement]) -> Iterator[Statement]:
-    """The starts, then the statements that set what they read, and so on."""
+def nearest_feeders(starts: Sequence[Statement], statements: Sequence[Statement]) -> Iterator[Statement]:
+    """The starts, then the statements that set what they read, and so on, each round in order of distance.
+
+    Unlike a slice, it ignores the order of running, and so gets through loops, calls and files.
+    """
     by_name: defaultdict[str, list[Statement]] = defaultdict(list)
     for statement in statements:
         for name in statement.binds:

@@ -63,14 +63,6 @@ def _without_line_ends(file: SourceFile) -> list[str]:
     return [line.rstrip("\r\n") for line in file.lines]
 
 
-def patch_size(old: Sources, new: Sources) -> int:
-    removed = added = 0
-    for hunk in hunks(old, new):
-        removed += len(hunk.old)
-        added += len(hunk.new)
-    return max(removed, added)
-
-
 def undo(hunk: Hunk, old: Sources, new: Sources) -> Edit:
     """The edit to the new file that takes a hunk back."""
     before, after = old[hunk.path], new[hunk.path]

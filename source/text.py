@@ -202,6 +202,11 @@ def shown(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+def module_path(path: Path) -> Path:
+    """`pkg/ops` for `pkg/ops.py`, and `pkg` for `pkg/__init__.py`."""
+    return path.parent if path.name == "__init__.py" else path.with_suffix("")
+
+
 def is_too_large_to_parse(text: str) -> bool:
     """Whether parsing would exceed the limit on memory. Trying it would be slow, and leave Python unable to go on."""
     spare = _spare_bytes()

@@ -9,7 +9,7 @@ from ...source.text import SourceFile, Sources, Span
 from ..findings import Finding, Site
 from ..flow.optimizers import is_optimizer_class
 from ..index import Index, index_of
-from ..syntax import Syntax, called_name, dotted, is_true, keyword, receiver, statements_in
+from ..syntax import Syntax, beginning, called_name, dotted, is_true, keyword, receiver, statements_in, targets_of
 from ..wording import finding
 
 AHEAD_OF_TIME = {
@@ -52,9 +52,8 @@ def _finding_in(index: Index, compiler: ast.Call, function: ast.FunctionDef, sou
         stacks["backward"] = (syntax.span(backwards[0]),)
     if steps:
         stacks["step"] = (syntax.span(steps[0]),)
-    uses = tuple(Site(syntax.span(call), "other") for call in _calls_of(syntax, compiler))
-    beginning = function.decorator_list[0] if function.decorator_list else function
-    facts: dict[Fact, str | Span] = {"compiler": name, "definition": syntax.span(beginning)}
+    uses = tuple(Site(syntax.span(call), "other") for call in _calls_of(index, compiler))
+    facts: dict[Fact, str | Span] = {"compiler": name, "definition": syntax.span(beginning(function))}
     return finding(COMPILED_STEP, sources, stacks, {"calls": uses}, facts=facts)
 
 
@@ -133,12 +132,8 @@ def _unconditional_calls(block: list[ast.stmt]) -> Iterator[ast.Call]:
             return
 
 
-def _calls_of(syntax: Syntax, compiler: ast.Call) -> Iterator[ast.Call]:
+def _calls_of(index: Index, compiler: ast.Call) -> list[ast.Call]:
     """The calls of the compiled function, by the names that it is given."""
-    parent = syntax.parents[compiler]
-    names = list(map(dotted, getattr(parent, "targets", ())))
-    if isinstance(parent, ast.FunctionDef):
-        names.append(parent.name)
-    for node in ast.walk(syntax.tree):
-        if isinstance(node, ast.Call) and dotted(node.func) in names:
-            yield node
+    parent = index.parents[compiler]
+    names = [parent.name] if isinstance(parent, ast.FunctionDef) else map(dotted, targets_of(parent))
+    return [call for name in names for call in index.calls_of(index.spelled(name))]

@@ -36,7 +36,7 @@ class LoopAround(NamedTuple):
 
 
 def innermost_loop(place: Moment) -> LoopAround | None:
-    """It may be in a caller."""
+    """The nearest loop around a place, or around one of the calls that led to it."""
     frames = place.stack()
     for depth, frame in enumerate(frames, 1):
         if loop := index_of(frame.file).syntax.loop_of(frame.node):
@@ -59,16 +59,13 @@ def guards(frames: list[Moment]) -> set[ast.AST]:
         index = index_of(frame.file)
         scope = index.syntax.scope(frame.node)
         found.update(conditions(index, frame.node, scope))
-        for outer in (frame.node, *index.syntax.around(frame.node)):
-            if isinstance(outer, ast.stmt):
-                block = index.syntax.block(outer)
-                earlier = (each for each in block[: block.index(outer)] if not isinstance(each, Function))
-                found.update(filter(has_jump, earlier))
+        earlier = (each for each in index.syntax.leading_to(frame.node) if not isinstance(each, Function))
+        found.update(filter(has_jump, earlier))
     return found
 
 
 def has_word(place: Moment, *words: str) -> bool:
-    """Whether the file of the place does, or that of any call which led to it."""
+    """Whether one of the words is in the place's file, or in that of any call which led to it."""
     return any(index_of(frame.file).has_word(*words) for frame in place.stack())
 
 
@@ -77,19 +74,19 @@ def has_jump(node: ast.AST, kind: type | UnionType = Jump) -> bool:
 
 
 def repeats(index: Index, loop: Loop) -> bool:
-    """A loop of unknown length is taken to run at least twice."""
+    """Whether the loop runs at least twice. One of unknown length is taken to."""
     if any(isinstance(statement, ast.Break | ast.Return | ast.Raise) for statement in loop.body):
         return False
     return isinstance(loop, ast.While) or not is_single(index, loop.iter)
 
 
 def is_single(index: Index, iterable: ast.expr) -> bool:
-    """Whether it is known that it may have fewer than two members."""
+    """Whether the source shows that the iterable may have fewer than two members, as `range(1)` has."""
     return any(length < 2 for length in lengths(index, iterable))
 
 
 def lengths(index: Index, iterable: ast.expr, outer: tuple[ast.AST, ...] = ()) -> Iterator[int]:
-    """Those that the source states."""
+    """The lengths that the source states for an iterable: 3 for `range(3)` or `enumerate([a, b, c])`."""
     for origin in index.origins(iterable).difference(outer):
         match origin:
             case ast.List(elts=members) | ast.Tuple(elts=members):
@@ -127,12 +124,8 @@ def may_expect_error(index: Index, node: ast.AST) -> bool:
 
 def may_be_unrecorded(index: Index, node: ast.AST) -> bool:
     """Whether a `with` or a decorator around the node may have switched gradients off."""
-    switches: list[ast.AST] = []
-    for ancestor in index.syntax.ancestors(node):
-        if isinstance(ancestor, ast.With):
-            if not is_plain_with(ancestor):
-                return True
-            switches += ancestor.items
-        elif isinstance(ancestor, Function):
-            switches += ancestor.decorator_list
-    return bool(words_in(*switches) & GRAD_SWITCHES)
+    for block, context in index.syntax.contexts(node):
+        is_unknown = isinstance(block, ast.With) and not is_plain_with(block)
+        if is_unknown or words_in(context) & GRAD_SWITCHES:
+            return True
+    return False

@@ -15,7 +15,7 @@ from ..flow.interpreter import Interpreter
 from ..flow.project import ModuleIndex
 from ..flow.values import Constant, Mode, Value
 from ..index import Index, index_of
-from ..syntax import called_name, last_name, statements_in, walk_scope, words_in
+from ..syntax import last_name, methods_of, positional_of, statements_in, uncalled, walk_scope, words_in
 from .control import may_be_unrecorded, may_expect_error
 
 # These hand on the arguments and the results as they are.
@@ -33,19 +33,19 @@ def sightings(file: SourceFile, project: ModuleIndex) -> Iterator[Sighting]:
     if "def backward" not in file.text or "autograd" not in file.text:
         return
     for statement in statements_in(file.tree):
-        if not isinstance(statement, ast.ClassDef) or not {"forward", "backward"} <= _methods(statement).keys():
+        if not isinstance(statement, ast.ClassDef) or not {"forward", "backward"} <= methods_of(statement).keys():
             continue
         if _is_plain_function(index_of(file), statement):
             yield from _sightings_in(index_of(file), statement, project)
 
 
 def _sightings_in(index: Index, function: ast.ClassDef, project: ModuleIndex) -> Iterator[Sighting]:
-    methods = _methods(function)
+    methods = methods_of(function)
     forward, backward = methods["forward"], methods["backward"]
     has_context = "setup_context" not in methods
-    inputs = _positional(forward)[has_context:]
+    inputs = positional_of(forward)[has_context:]
 
-    gradients = _run(project, index.file, backward, _positional(backward)[1:])
+    gradients = _run(project, index.file, backward, positional_of(backward)[1:])
     required = len(inputs) - len(forward.args.defaults)
     if _returns_too_few(index, function, gradients, required) and _is_meant_to_work(index, function):
         yield Sighting(WRONG_COUNT, {"defined": Moment(index.file, backward)})
@@ -72,23 +72,15 @@ def _run(project: ModuleIndex, file: SourceFile, method: ast.FunctionDef, parame
     return Outcome([tensor for tensor in given.values() if tensor.storage.possible_write], run.results)
 
 
-def _methods(definition: ast.ClassDef) -> dict[str, ast.FunctionDef]:
-    return {member.name: member for member in definition.body if isinstance(member, ast.FunctionDef)}
-
-
-def _positional(method: ast.FunctionDef) -> list[ast.arg]:
-    return [*method.args.posonlyargs, *method.args.args]
-
-
 def _is_plain_function(index: Index, function: ast.ClassDef) -> bool:
     """Whether autograd calls `forward` and `backward` as they are written."""
     if len(function.bases) != 1 or index.qualified(function.bases[0]) not in AUTOGRAD_FUNCTIONS:
         return False
-    methods = _methods(function)
+    methods = methods_of(function)
     if function.decorator_list or "apply" in methods or index.is_subclassed(function):
         return False
     for method in (methods["forward"], methods["backward"]):
-        decorators = [called_name(found) or last_name(found) for found in method.decorator_list]
+        decorators = [last_name(uncalled(found)) for found in method.decorator_list]
         if not set(decorators).issubset(DECORATORS) or len(index.bindings(method)) > 1:
             return False
     return not any(isinstance(node.ctx, ast.Store) for node in index.attributes.get("backward", ()))
@@ -100,13 +92,13 @@ def _returns_too_few(index: Index, function: ast.ClassDef, gradients: Outcome, r
     if any(count < required for count in known):
         return True
     # A shorter return may be there for calls that leave out an optional argument.
-    returns = {node for node in walk_scope(_methods(function)["backward"]) if isinstance(node, ast.Return)}
+    returns = {node for node in walk_scope(methods_of(function)["backward"]) if isinstance(node, ast.Return)}
     is_whole = known == counts and returns == {statement for statement, _ in gradients.results}
     return bool(known) and is_whole and max(known) < _fewest_arguments(index, function)
 
 
 def _count(result: Value) -> int | None:
-    """None if unknown, or if there is no gradient at all, as in a Function that is not meant to have one."""
+    """How many gradients `backward` returns. None if that is unknown, or if it returns only constants such as None."""
     if isinstance(result, tuple):
         return None if all(isinstance(member, Constant) for member in result) else len(result)
     return 1 if isinstance(result, AbstractTensor) else None
@@ -131,7 +123,7 @@ def _fewest_arguments(index: Index, function: ast.ClassDef) -> int:
 
 
 def _is_meant_to_work(index: Index, function: ast.ClassDef) -> bool:
-    """Not if the file may be testing for the error, or never lets a gradient reach the Function."""
+    """False if the file may be testing for the error, or applies the Function only under `no_grad`."""
     calls = _applications(index, function)
     if calls and all(call and may_be_unrecorded(index, call) for call in calls):
         return False

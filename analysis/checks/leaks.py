@@ -1,4 +1,11 @@
-"""A loss that a running total or a list keeps, with its graph, after its backward."""
+"""Finds a loss that a running total or a list keeps, with its graph, after its backward.
+
+    loss.backward()
+    opt.step()
+    total += loss
+
+The run says which backward is in a training loop. The index says that nothing else in the file empties `total`.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -7,8 +14,9 @@ from ...faults.leak.rule import LEAK
 from ..flow.evidence import Event, Sighting
 from ..flow.graph import AbstractTensor, Moment
 from ..flow.machine import Machine
-from ..index import Index, feeding, index_of
-from ..syntax import Loop, binds, called_name, calls_in, dotted, last_name, receiver, statements_in
+from ..index import Index, index_of
+from ..slicing import feeding
+from ..syntax import Loop, binds, called_name, calls_in, dotted, last_name, loss_of, nodes_in, receiver, statements_in
 from .control import (
     LoopAround,
     has_word,
@@ -48,7 +56,7 @@ def sightings(run: Machine) -> Iterator[Sighting]:
 
 
 def _is_training_loop(found: LoopAround, backward: Event, steps: list[Event]) -> bool:
-    """A loop without a step goes over the micro-batches of one, which are few."""
+    """Whether each pass runs the backward, and the loop steps. One that does not goes over a few micro-batches."""
     index = index_of(found.file)
     if may_expect_error(index, found.frames[-1].node) or has_word(backward.place, "detach_"):
         return False
@@ -58,9 +66,7 @@ def _is_training_loop(found: LoopAround, backward: Event, steps: list[Event]) ->
 
 def _by_name(index: Index, backward: Event, loop: Loop) -> list[ast.AST]:
     """The reads of the variable in `loss.backward()` or `scaler.scale(loss).backward()`, whatever its value."""
-    loss = receiver(call_of(backward))
-    if isinstance(loss, ast.Call) and called_name(loss) == "scale" and len(loss.args) == 1:
-        loss = loss.args[0]
+    loss = loss_of(call_of(backward))
     if not isinstance(loss, ast.Name):
         return []
     reads = (mention for mention in index.mentions(loss) if isinstance(mention, ast.Name) and not binds(mention))
@@ -107,6 +113,7 @@ def _is_scaling(node: ast.AST) -> bool:
 
 
 def _only_grows(index: Index, holder: ast.expr, loop: Loop) -> bool:
+    """Whether the total or the list starts empty outside the loop, and nothing shrinks it or trains on it."""
     keeping = index.syntax.statement(holder)
     others = [mention for mention in index.mentions(holder) if not index.syntax.is_within(mention, keeping)]
     starts = [other for other in others if _starts_empty(index, other) and _runs_apart(index, other, loop)]
@@ -163,6 +170,7 @@ def _is_only_read(index: Index, mention: ast.AST) -> bool:
 
 
 def _is_window(index: Index, starts: list[ast.AST], loop: Loop) -> bool:
+    """Whether an outer loop starts the holder anew after a few passes."""
     if isinstance(loop, ast.While) or not any(index.syntax.loop_of(start) for start in starts):
         return False
     return any(length <= LONGEST_WINDOW for length in lengths(index, loop.iter))
@@ -172,7 +180,7 @@ def _reaches_backward(index: Index, holder: ast.expr, loop: Loop) -> bool:
     statements = list(statements_in(index.syntax.scope(loop)))
     name = dotted(holder).rpartition(".")[2]
     for call in (*index.method_calls("backward"), *index.method_calls("grad")):
-        computation = [node for source in (call, *feeding(statements, call)) for node in ast.walk(source)]
+        computation = nodes_in([call, *feeding(statements, call)])
         if any(last_name(node) == name and not binds(node) for node in computation):
             return True
     return False

@@ -23,7 +23,7 @@ from ..flow.modules import is_module
 from ..flow.names import module_attribute
 from ..flow.project import ModuleIndex
 from ..flow.values import UNKNOWN, Arguments, Class, Table, UserFunction, Value, members_of
-from ..syntax import last_name, statements_in
+from ..syntax import last_name, lines_of, methods_of, positional_of, statements_in
 
 # Only a write can make every backward fail, so a layer without one is not run.
 WRITE = re.compile(r"[-+*/]= |[^\W_]_\(|\] *=[^=]|[-+*/]=\w|inplace *= *True|(?:LU|Dropout\w*)\(.*True")
@@ -47,10 +47,10 @@ def _layers(file: SourceFile) -> Iterator[tuple[ast.ClassDef, ast.FunctionDef]]:
     if "def forward(" not in file.text or "torch" not in file.text or not WRITE.search(file.text):
         return
     functions = (node for node in file.tree.body if isinstance(node, ast.FunctionDef))
-    writers = [f"{function.name}(" for function in functions if WRITE.search(_text(function, file))]
+    writers = [f"{function.name}(" for function in functions if WRITE.search(lines_of(function, file))]
     for node in statements_in(file.tree):
         if isinstance(node, ast.ClassDef) and (forward := _forward_of(node)):
-            text = _text(node, file)
+            text = lines_of(node, file)
             if WRITE.search(text) or any(writer in text for writer in writers):
                 yield node, forward
 
@@ -59,14 +59,8 @@ def _forward_of(layer: ast.ClassDef) -> ast.FunctionDef | None:
     # A custom Function's forward runs without a graph, and so may one with a decorator.
     if not layer.bases or any(last_name(base).endswith("Function") for base in layer.bases):
         return None
-    for node in layer.body:
-        if isinstance(node, ast.FunctionDef) and node.name == "forward":
-            return node if len(node.args.args) > 1 and not node.decorator_list else None
-    return None
-
-
-def _text(node: ast.stmt, file: SourceFile) -> str:
-    return "".join(file.lines[node.lineno - 1 : node.end_lineno])
+    forward = methods_of(layer).get("forward")
+    return forward if forward and len(forward.args.args) > 1 and not forward.decorator_list else None
 
 
 def _start_built(run: Interpreter, layer: ast.ClassDef) -> None:
@@ -97,10 +91,8 @@ def _required(function: Value, skipped: int) -> dict[str, Value]:
     """Unknown values for the parameters that have no default, after the first few."""
     if not isinstance(function, UserFunction):
         return {}
-    signature = function.node.args
-    positional = [*signature.posonlyargs, *signature.args]
-    names = [parameter.arg for parameter in (*positional[skipped:], *signature.kwonlyargs)]
-    return {name: UNKNOWN for name in names if name not in function.defaults}
+    parameters = [*positional_of(function.node)[skipped:], *function.node.args.kwonlyargs]
+    return {parameter.arg: UNKNOWN for parameter in parameters if parameter.arg not in function.defaults}
 
 
 def _input(run: Interpreter) -> AbstractTensor:

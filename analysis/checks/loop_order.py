@@ -62,7 +62,7 @@ class Step:
             yield empty
 
     def _is_the_training_step(self) -> bool:
-        """A single step, or one beside the real one, may be there to set up the optimizer's state."""
+        """Whether it is the optimizer's only step, and can be repeated. Any other may only set up its state."""
         index, node = self.optimizer.index, self.optimizer.place.node
         if not index.syntax.loop_of(node) and not isinstance(index.syntax.scope(node), Function):
             return False
@@ -80,7 +80,7 @@ class Step:
         return [step for step in self.timeline.all("step") if known in (step.subject, *step.call.args[:1])]
 
     def _is_ever_given_gradients(self) -> bool:
-        """A helper that steps may serve a warm-up without gradients, and the training too."""
+        """Whether some call of it has gradients, as where one helper steps for a warm-up and for the training."""
         steps = self._steps_of_the_optimizer
         empty = {step.place.frames() for step in steps if self._clearing_before(step)}
         return any(step.place.frames() not in empty for step in steps)
@@ -208,7 +208,7 @@ def _may_set_gradients(event: Event) -> bool:
 
 
 def _first_backward(events: Iterator[Event]) -> Event | None:
-    """None if something unknown comes first."""
+    """The first backward among the events. None if something else that may set gradients comes before it."""
     first = next(filter(_may_set_gradients, events), None)
     return first if first and first.action == "backward" else None
 

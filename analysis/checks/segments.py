@@ -1,4 +1,10 @@
-"""A checkpointed closure that reads a loop variable, which has moved on when the backward calls it again."""
+"""Finds a checkpointed closure that reads a loop's variable.
+
+    for layer in layers:
+        x = checkpoint(lambda x: layer(x), x)
+
+When the backward calls the closures again, each of them gets the last layer.
+"""
 
 import ast
 import re
@@ -11,13 +17,23 @@ from ..flow.graph import Moment
 from ..flow.machine import Machine
 from ..flow.optimizers import CHECKPOINT
 from ..flow.values import UserFunction
-from ..index import Index, feeding, index_of
-from ..syntax import Comprehension, called_name, calls_in, names_bound, names_read, statements_in, words_in
+from ..index import Index, index_of
+from ..slicing import feeding
+from ..syntax import (
+    Closure,
+    Comprehension,
+    called_name,
+    calls_in,
+    names_bound,
+    names_read,
+    parameters_of,
+    statements_in,
+    words_in,
+)
 from .control import conditions, has_jump, is_single, may_be_unrecorded, may_expect_error
 from .effects import is_foreign, is_inert, may_touch_gradients
 from .timeline import Timeline
 
-Closure = ast.Lambda | ast.FunctionDef
 Repetition = ast.For | Comprehension
 
 
@@ -84,6 +100,7 @@ def _may_differentiate(index: Index, loop: Repetition) -> bool:
 
 
 def _moves_on(index: Index, loop: Repetition) -> bool:
+    """Whether the loop's variable certainly has another value by the end of the loop."""
     if has_jump(loop):
         return False
     for header in _headers(loop):
@@ -155,6 +172,5 @@ def _computation(function: ast.FunctionDef) -> list[ast.stmt]:
 
 
 def _depends_on_input(value: ast.expr, closure: Closure) -> bool:
-    parameters = [node.arg for node in ast.walk(closure.args) if isinstance(node, ast.arg)]
     computation = feeding(closure.body, value) if isinstance(closure, ast.FunctionDef) else []
-    return bool(words_in(value, *computation).intersection(parameters))
+    return bool(words_in(value, *computation).intersection(parameters_of(closure)))

@@ -13,7 +13,8 @@ from ..flow.evidence import Event
 from ..flow.graph import Moment
 from ..flow.optimizers import OPTIMIZER, SCALER, SCALERS, is_optimizer_class
 from ..flow.values import UNKNOWN, Instance, Items, Value
-from ..index import Index, feeding, index_of
+from ..index import Index, index_of
+from ..slicing import feeding
 from ..syntax import argument, called_name, calls_in, dotted, receiver, statements_in
 from .control import has_jump
 from .effects import is_foreign, is_inert, may_touch_gradients
@@ -49,7 +50,7 @@ class Subject:
         return all(maker.startswith("torch.optim.lr_scheduler.") for maker in self._makers())
 
     def is_torch_optimizer(self) -> bool:
-        """Another library's optimizer may keep gradients of its own."""
+        """Whether it is known to be from `torch.optim`. Another library's may keep gradients of its own."""
         return self._native() == OPTIMIZER or all(map(is_optimizer_class, self._makers()))
 
     def _native(self) -> str:

@@ -1,4 +1,10 @@
-"""Weights that a module holds and uses, and that `parameters()` does not list."""
+"""Finds weights that a module holds and uses, and that `parameters()` does not list.
+
+    self.layers = [nn.Linear(4, 4), nn.Linear(4, 4)]
+    self.scale = nn.Parameter(torch.ones(4)) * 2
+
+The fault is certain only if no code at all hands them to an optimizer, so this asks the index and needs no run.
+"""
 
 import ast
 import re
@@ -19,8 +25,10 @@ from ..syntax import (
     is_true,
     keyword,
     last_name,
+    methods_of,
     receiver,
     statements_in,
+    targets_of,
     words_in,
 )
 from .control import is_single, may_expect_error, repeats
@@ -95,8 +103,7 @@ def _assignments(file: SourceFile) -> Iterator[tuple[ast.Attribute, ast.expr]]:
         for statement in statements_in(function):
             if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
                 continue
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            match targets:
+            match targets_of(statement):
                 case [ast.Attribute(value=ast.Name(id="self")) as target]:
                     if _is_container(statement.value) or _wrapped(statement.value):
                         yield target, statement.value
@@ -125,7 +132,7 @@ def _sighting(index: Index, target: ast.Attribute, value: ast.expr, sources: Sou
         return None
     if not all(_is_computed_with(index, use) for use in uses):
         return None
-    certain = _is_new_tensor(index, value, parameter, sources)
+    certain = _is_new_tensor(index, parameter, sources)
     if certain or called_name(value) in ("to", *CONVERTING):
         return Sighting(UNREGISTERED, {"assigned": Moment(index.file, target)}, certain=certain)
     return None
@@ -138,7 +145,7 @@ def _is_plain_module(index: Index, definition: ast.ClassDef) -> bool:
 
 def _is_never_trained(index: Index, module: ast.ClassDef) -> bool:
     """Whether the file makes instances, and none that may get to an optimizer, as with fixed random features."""
-    instances = [call for mention in index.mentions(module) if (call := index.call_of(mention))]
+    instances = index.calls_of(index.mentions(module))
     for instance in instances:
         statement = index.syntax.statement(instance)
         if words_in(statement) & STOPS:
@@ -151,7 +158,7 @@ def _is_never_trained(index: Index, module: ast.ClassDef) -> bool:
 
 
 def _may_be_trained(index: Index, variable: ast.Name) -> bool:
-    """Not if it is only called, or its weights are only gone over, as to freeze them."""
+    """False if the module is only called, or a `for` only goes over its weights, as to freeze them."""
     for mention in index.mentions(variable):
         if binds(mention) or index.call_of(mention):
             continue
@@ -184,7 +191,7 @@ def _is_container(value: ast.expr) -> bool:
 
 
 def _holds_several(index: Index, container: ast.expr, fillings: list[ast.AST]) -> bool:
-    """One module alone in a list is the usual way to hide it on purpose."""
+    """Whether two or more members have weights. One module alone in a list is the usual way to hide it on purpose."""
     count = _count_weights(index, container)
     for filling in fillings:
         member = _added_member(index, filling)
@@ -243,8 +250,8 @@ def _has_weights(index: Index, value: ast.expr, outer: tuple[ast.AST, ...] = ())
 def _builds_weights(index: Index, module: ast.ClassDef, outer: tuple[ast.AST, ...]) -> bool:
     if not _is_plain_module(index, module) or words_in(module) & STOPS:
         return False
-    constructors = [member for member in module.body if isinstance(member, ast.FunctionDef)]
-    statements = [statement for found in constructors if found.name == "__init__" for statement in found.body]
+    constructor = methods_of(module).get("__init__")
+    statements = constructor.body if constructor else []
     values = [statement.value for statement in statements if isinstance(statement, ast.Assign)]
     return any(_has_weights(index, value, outer) for value in values)
 
@@ -316,7 +323,8 @@ def _wrapped(value: ast.expr) -> ast.Call | None:
     return None
 
 
-def _is_new_tensor(index: Index, value: ast.expr, parameter: ast.Call, sources: Sources) -> bool:
+def _is_new_tensor(index: Index, parameter: ast.Call, sources: Sources) -> bool:
+    """Whether what is computed from the parameter is certainly another tensor. `.to(device)` may return it as it is."""
     operations = [node for node in index.syntax.ancestors(parameter) if isinstance(node, ast.expr)]
     methods = set(map(called_name, operations))
     if methods.intersection(COPYING) or any(isinstance(node, ast.BinOp) for node in operations):

@@ -3,6 +3,7 @@
 import ast
 from contextlib import ExitStack
 
+from ..syntax import positional_of
 from . import containers, custom, library, modules, optimizers, tensors
 from .attributes import defined
 from .definitions import instantiate
@@ -63,7 +64,7 @@ def run_body(run: Machine, function: UserFunction, scope: Environment, is_called
 
 def _bind_parameters(run: Machine, function: UserFunction, call: Arguments) -> dict[str, Value]:
     signature = function.node.args
-    positional = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
+    positional = [parameter.arg for parameter in positional_of(function.node)]
     named = {*positional, *(parameter.arg for parameter in signature.kwonlyargs)}
     run.heap.spend(len(named) // 4)
 

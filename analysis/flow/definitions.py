@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..syntax import defaults_of, uncalled
 from . import modules
 from .attributes import defined
 from .machine import Machine
@@ -24,7 +25,8 @@ def define_function(run: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef |
     for outer in scope.chain():
         outer.captured = True
 
-    function: Value = UserFunction(node, scope, _defaults(run, node.args))
+    defaults = {name: run.evaluate(default) for name, default in defaults_of(node).items()}
+    function: Value = UserFunction(node, scope, defaults)
     for decorator in reversed(getattr(node, "decorator_list", [])):
         function = _decorate(run, decorator, function)
     return function
@@ -67,16 +69,6 @@ def instantiate(run: Machine, kind: Class, call: Arguments) -> Value:
             return run.unknown(kind, *call.values())  # It inherits a dataclass's `__init__`.
     run.call(run.attribute(instance, "__init__"), call)
     return instance
-
-
-def _defaults(run: Machine, signature: ast.arguments) -> dict[str, Value]:
-    positional = [*signature.posonlyargs, *signature.args]
-    pairs = [
-        # `defaults` belongs to the last parameters, while `kw_defaults` has None in its gaps.
-        *zip(reversed(positional), reversed(signature.defaults), strict=False),
-        *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
-    ]
-    return {parameter.arg: run.evaluate(default) for parameter, default in pairs if default}
 
 
 def _ancestors(run: Machine, bases: list[Value]) -> tuple[Class, ...]:
@@ -136,5 +128,4 @@ def _decorate(run: Machine, node: ast.expr, function: Value) -> Value:
 
 def _is_dataclass(run: Machine, node: ast.ClassDef) -> bool:
     first, *others = node.decorator_list
-    callee = first.func if isinstance(first, ast.Call) else first
-    return not others and run.evaluate(callee) == External("dataclasses.dataclass")
+    return not others and run.evaluate(uncalled(first)) == External("dataclasses.dataclass")

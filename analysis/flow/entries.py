@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from ...source.text import SourceFile, shown
-from ..index import index_of
-from ..syntax import Function, Loop, names_bound, parameters_of
+from ..syntax import Function, Loop, beginning, lines_of, names_bound, parameters_of, syntax_of
 from .calls import run_body
 from .interpreter import Interpreter
 from .machine import Jump, Landing, PathEnds
@@ -56,7 +55,7 @@ def _runs_toward(
 
     Nothing is known of the state in which a piece starts, not even the mode, so such a run gives only its log.
     """
-    syntax = index_of(file).syntax
+    syntax = syntax_of(file)
     scope = syntax.scope(call)
     pieces: list[list[ast.stmt]] = [scope.body] if isinstance(scope, Function) else []
     loops = [loop for loop in syntax.around(call) if isinstance(loop, Loop)]
@@ -121,7 +120,7 @@ def _scope_around(run: Interpreter, statement: ast.stmt) -> Environment:
     file = run.scope.file
     variables = []
     if statement not in _outermost(file):  # This spares most files their map of parents.
-        for outer in index_of(file).syntax.ancestors(statement):
+        for outer in syntax_of(file).ancestors(statement):
             if isinstance(outer, Function):
                 variables += (*parameters_of(outer), *names_bound(outer))
     return Environment(file, module_scope(run, file), run.new_names(dict.fromkeys(variables, UNKNOWN)))
@@ -156,11 +155,10 @@ def _training_functions(file: SourceFile) -> Iterator[ast.FunctionDef]:
 
 
 def _plainly_trains(function: ast.FunctionDef, file: SourceFile) -> bool:
-    text = "".join(file.lines[function.lineno - 1 : function.end_lineno])
+    text = lines_of(function, file)
     if BACKWARD not in text:
         return False
     if "enable_grad" in text:
         return False  # A function that switches gradients on may be called with them off.
-    first_line = min(node.lineno for node in (function, *function.decorator_list))
-    decorators = "".join(file.lines[first_line - 1 : function.lineno - 1])
+    decorators = "".join(file.lines[beginning(function).lineno - 1 : function.lineno - 1])
     return not CHANGES_MEANING.search(decorators)

@@ -4,6 +4,7 @@ import ast
 import operator
 from collections.abc import Callable
 
+from ..syntax import OPERATORS
 from . import autograd, containers, tensors
 from .graph import AbstractTensor
 from .machine import Machine
@@ -28,14 +29,6 @@ from .values import (
     members_of,
 )
 
-TENSOR_FUNCTIONS: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.Pow: "pow",
-    ast.MatMult: "matmul",
-}
 ARITHMETIC: dict[type, Callable[[Value, Value], Value]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -81,7 +74,7 @@ def binary(run: Machine, kind: ast.operator, left: Value, right: Value) -> Value
     if not isinstance(left, AbstractTensor) and not isinstance(right, AbstractTensor):
         return run.unknown(left, right)
 
-    name = TENSOR_FUNCTIONS.get(type(kind))
+    name = OPERATORS.get(type(kind))
     if name is None:
         return UNKNOWN
     if name == "div" and not isinstance(left, AbstractTensor):
@@ -94,7 +87,7 @@ def augmented(run: Machine, kind: ast.operator, left: Value, right: Value) -> Va
     if isinstance(left, AbstractTensor):
         if isinstance(kind, ast.MatMult):
             return binary(run, kind, left, right)  # A tensor has no `__imatmul__`.
-        name = TENSOR_FUNCTIONS.get(type(kind), "copy")  # Any other operator is a write too.
+        name = OPERATORS.get(type(kind), "copy")  # Any other operator is a write too.
         tensors.call_function(run, f"{name}_", Arguments((left, right)))
         return left
     items = contents(left)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ...source.text import SourceFile, Sources
-from ..syntax import Function, called_name, dotted, names_bound_by, walk_scope
+from ...source.text import SourceFile, Sources, module_path
+from ..syntax import Function, called_by, dotted, lines_of, names_bound_by, walk_scope
 
 SWITCH = "set_grad_enabled"
 
@@ -83,8 +83,7 @@ class ModuleIndex:
 
 
 def _yields(function: Function | ast.Lambda, file: SourceFile) -> bool:
-    lines = file.lines[function.lineno - 1 : function.end_lineno]
-    if not any("yield" in line for line in lines):
+    if "yield" not in lines_of(function, file):
         return False
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(function))
 
@@ -92,11 +91,11 @@ def _yields(function: Function | ast.Lambda, file: SourceFile) -> bool:
 def _switches(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.If | ast.Try) and not _is_main_guard(statement):
         return any(map(_switches, [*statement.body, *statement.orelse]))
-    return isinstance(statement, ast.Expr) and called_name(statement.value) == SWITCH
+    return called_by(statement) == SWITCH
 
 
 def _may_be_imported(path: Path, files: Iterable[SourceFile]) -> bool:
-    name = path.parent.name if path.stem == "__init__" else path.stem
+    name = module_path(path).name
     statement = re.compile(rf"^[ \t]*(from|import) .*\b{re.escape(name)}\b", re.MULTILINE)
     return any(name in file.text and statement.search(file.text) for file in files)
 

@@ -7,22 +7,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from ...analysis.slicing import Flow, backward_slice
 from ...analysis.syntax import names_bound, names_bound_by, names_read, variable_name
 from ...source import ipython
 from ...source.text import parse
 from . import host
 
-
-@dataclass(frozen=True)
-class CellNames:
-    reads: frozenset[str]  # errs on the side of too many
-    binds: frozenset[str]
-    imports: frozenset[str]
+# `import torch` counts as setting this name too, so that the last cell to import each module can be asked for.
+IMPORTED = "import {}"
 
 
 @lru_cache(maxsize=4096)
-def names_of(source: str) -> CellNames | None:
-    """The variables that a cell reads, binds and imports. None if it does not parse."""
+def names_of(source: str) -> Flow | None:
+    """The variables that a cell sets, and those that it may read from earlier cells. None if it does not parse."""
     try:
         tree = parse(ipython.hidden(source))
     except SyntaxError:
@@ -33,8 +30,8 @@ def names_of(source: str) -> CellNames | None:
         reads |= set(names_read(statement)) - assigned
         if isinstance(statement, ast.Assign | ast.FunctionDef | ast.ClassDef):
             assigned.update(names_bound_by(statement))
-    imports = (variable_name(node) for node in ast.walk(tree) if isinstance(node, ast.alias))
-    return CellNames(frozenset(reads), frozenset(names_bound(tree)), frozenset(imports))
+    imports = (IMPORTED.format(variable_name(node)) for node in ast.walk(tree) if isinstance(node, ast.alias))
+    return Flow(tuple(sorted(reads)), frozenset((*names_bound(tree), *imports)))
 
 
 @dataclass(frozen=True)
@@ -86,26 +83,20 @@ class CellHistory:
         return None
 
     def behind(self, source: str, named: Collection[str] = ()) -> list[Cell]:
-        """The earlier cells whose functions still exist, and the last to bind each variable that is needed.
+        """The earlier cells whose functions still exist, and the last to make each import and each needed variable.
 
-        A cell that was since edited and run again is thus left out.
+        A cell that was since edited and run again is thus left out, and so is an earlier attempt at this one.
         """
+        earlier = [cell for cell in self.cells(named).values() if cell.number < self.running]
+        live = {cell for cell in earlier if cell.filename in self.functions or cell.filename in named}
+        flows = {}
+        for cell in earlier:
+            flow = names_of(cell.source)
+            if flow and (cell in live or not same_code(cell.source, source)):
+                flows[cell] = flow
+        imports = [name for flow in flows.values() for name in flow.sets if not name.isidentifier()]
         own = names_of(source)
-        needed = set(own.reads if own else ())
-        imported: set[str] = set()
-        kept = []
-        for cell in reversed(self.cells(named).values()):
-            names = names_of(cell.source)
-            if names is None or cell.number >= self.running:
-                continue
-            is_live = cell.filename in self.functions or cell.filename in named
-            is_earlier_attempt = same_code(cell.source, source)
-            is_needed = bool(names.binds & needed or names.imports - imported)
-            if is_live or (is_needed and not is_earlier_attempt):
-                kept.append(cell)
-                needed = (needed - names.binds) | names.reads
-                imported |= names.imports
-        return kept[::-1]
+        return backward_slice(flows, [*imports, *(own.reads if own else ())], always=live)
 
 
 def same_code(one: str, other: str) -> bool:

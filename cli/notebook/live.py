@@ -17,8 +17,8 @@ from ...probe.protocol import Incident
 from ...repair.settings import Options, resolve
 from ...source.discovery import load
 from ...source.notebook import Cells
-from ..output import incidents
 from ..output.terminal import Line
+from ..reporter import incident_lines
 from . import host
 from .history import Cell, CellHistory, execution_counts, names_of, same_code
 from .printing import guarded, show
@@ -68,7 +68,7 @@ class Live:
         self.crash = None
         with guarded():
             names = names_of(self.source)
-            reads = sorted(names.reads if names else ())
+            reads = names.reads if names else ()
             counts = execution_counts(self.shell)
             latest_first = sorted(counts, key=counts.__getitem__, reverse=True)
             self.watch.begin_cell(self.shell.user_global_ns, reads, latest_first)
@@ -112,7 +112,7 @@ class Live:
         explanation = explained(_relocated(incident, used, cells), sources, resolve(Path.cwd(), Options()))
         if explanation is None:
             return []
-        return list(incidents.lines(explanation))
+        return list(incident_lines(explanation))
 
     def _cells_of(self, incident: Incident) -> list[Cell]:
         history = CellHistory(self.shell)

@@ -26,8 +26,7 @@ from ...source.notebook import Cells
 from ...source.text import Sources
 from ...verification.running.kernel import CannotCopy, KernelRunner
 from ...verification.running.runs import Program
-from ..commands import application
-from ..flags import options_from
+from ..commands import application, options_from
 from ..output import text
 from ..output.terminal import ASIDE, PASSING, UNSURE, Line
 from ..output.verbose import log_shown

@@ -4,7 +4,8 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...analysis.syntax import Syntax, dotted, names_bound, names_read, parameters_of, statements_in
+from ...analysis.index import index_of
+from ...analysis.syntax import Syntax, dotted, members, names_bound, names_read, parameters_of, statements_in
 from ...source.text import Edit
 from ..candidate import Project
 from ..editing.expressions import atom, renamed, replace
@@ -60,19 +61,13 @@ def move_to_call_sites(training: CompiledTraining, project: Project) -> Iterator
 
 def _calls_of(syntax: Syntax, compiled: ast.expr, wrapped: ast.expr, is_module: bool) -> list[ast.Call] | None:
     """The calls in this file, given `compiled = compile(wrapped)`. None if there are other uses."""
-    # What is compiled may have no name, as in `compile(Net())`.
-    names = {dotted(compiled), dotted(wrapped)} - {""}
-    calls = []
-    for node in ast.walk(syntax.tree):
-        if dotted(node) not in names or node in (compiled, wrapped):
-            continue
-        parent = syntax.parents[node]
-        if isinstance(parent, ast.Call) and parent.func is node:
-            if dotted(node) != dotted(compiled):
-                return None
-            calls.append(parent)
-        elif not is_module:  # A module is also named without a call, as in `net.parameters()`.
-            return None
+    index = index_of(syntax.file)
+    mentions = {*index.spelled(dotted(compiled)), *index.spelled(dotted(wrapped))} - {compiled, wrapped}
+    calls = sorted(index.calls_of(mentions), key=syntax.span)
+    # A module is also named without a call, as in `net.parameters()`.
+    is_handed_on = len(calls) < len(mentions) and not is_module
+    if is_handed_on or any(dotted(call.func) != dotted(compiled) for call in calls):
+        return None
     return calls
 
 
@@ -85,7 +80,7 @@ def _variables(node: ast.expr | None) -> list[str] | None:
     """The variables of `a` or `a, b`; None for anything else."""
     if node is None:
         return []
-    items = node.elts if isinstance(node, ast.Tuple) else [node]
+    items = members(node)
     names = [item.id for item in items if isinstance(item, ast.Name)]
     if len(names) != len(items):
         return None

@@ -5,11 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...analysis.syntax import Syntax, called_name, names_bound, names_read, parameters_of, walk_scope
+from ...analysis.syntax import (
+    Syntax,
+    called_name,
+    calls_in,
+    loss_of,
+    names_bound,
+    names_read,
+    nodes_in,
+    parameters_of,
+    walk_scope,
+)
 from ...probe.torch_facts import GRADIENT_CALLS
 from ...source.text import Edit
 from ..editing.functional import call_functionally, module_of, numbered_name, weights_of
-from ..editing.statements import NotApplicable, module_name, nodes_in
+from ..editing.statements import NotApplicable, module_name
 
 
 @dataclass(frozen=True)
@@ -95,25 +105,16 @@ def _first_outside(body: list[ast.stmt], backwards: list[ast.AST]) -> int:
 
 def _inline_loss(statement: ast.stmt) -> ast.expr | None:
     """`f(x)` in `f(x).backward()` or in `scaler.scale(f(x)).backward()`."""
-    if not isinstance(statement, ast.Expr) or not isinstance(statement.value, ast.Call):
-        return None
-    method = statement.value.func
-    if not isinstance(method, ast.Attribute) or method.attr != "backward":
-        return None
-
-    loss = method.value
-    if isinstance(loss, ast.Call) and called_name(loss) == "scale" and loss.args:
-        loss = loss.args[0]
-    if any(isinstance(node, ast.Call) for node in ast.walk(loss)):
-        return loss
+    match statement:
+        case ast.Expr(value=ast.Call(func=ast.Attribute(attr="backward")) as backward) if calls_in(loss_of(backward)):
+            return loss_of(backward)
     return None
 
 
 def _zeroes_gradients(statement: ast.stmt) -> bool:
     if not isinstance(statement, ast.Expr | ast.For | ast.If):
         return False
-    called = {called_name(node) for node in ast.walk(statement) if isinstance(node, ast.Call)}
-    return called == {"zero_grad"}
+    return set(map(called_name, calls_in(statement))) == {"zero_grad"}
 
 
 class PassedWeights(NamedTuple):

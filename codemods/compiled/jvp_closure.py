@@ -12,11 +12,13 @@ from typing import NamedTuple
 import libcst as cst
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, dotted, keyword, parameters_of, statements_in
+from ...analysis.index import index_of
+from ...analysis.syntax import Closure, Syntax, called_name, dotted, keyword, parameters_of
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace, rewrite, set_keyword, with_keyword
 from ..editing.functional import (
+    append_parameters,
     call_functionally,
     module_calls,
     module_of,
@@ -27,7 +29,6 @@ from ..editing.functional import (
 )
 from ..editing.statements import NotApplicable, insert_before, module_name
 
-Closure = ast.FunctionDef | ast.Lambda
 TITLE = "pass the weights to jvp as primals"
 NO_REUSE = '"allow_buffer_reuse": False'
 
@@ -160,22 +161,18 @@ def _take_weights(
     if is_private:
         yield prepend_parameters(syntax, definition, names, isinstance(function, ast.Attribute))
     else:
-        yield _append_optional_parameters(syntax, definition, names)
-        yield from _pass_by_keyword(syntax, function, relay, names)
+        yield append_parameters(syntax, definition, [f"{name}=()" for name in names])
+        yield from pass_by_keyword(syntax, function, names, relay)
 
 
 def has_one_user(syntax: Syntax, definition: Closure) -> bool:
-    return isinstance(definition, ast.Lambda) or len(_mentions(syntax, definition.name)) == 1
+    return isinstance(definition, ast.Lambda) or len(index_of(syntax.file).named(definition.name)) == 1
 
 
-def _append_optional_parameters(syntax: Syntax, definition: Closure, names: list[str]) -> Edit:
-    last = (definition.args.defaults or definition.args.args)[-1]
-    optional = ", ".join(f"{name}=()" for name in names)
-    return replace(syntax, last, f"{syntax.text(last)}, {optional}")
-
-
-def _pass_by_keyword(syntax: Syntax, function: ast.expr, relay: _Relay | None, names: list[str]) -> Iterator[Edit]:
-    """jvp passes its primals by position, so a relay or a new lambda has to name them."""
+def pass_by_keyword(
+    syntax: Syntax, function: ast.expr, names: list[str], relay: _Relay | None = None
+) -> Iterator[Edit]:
+    """jvp passes its primals by position, so the relay, or else a new lambda, hands them on by name."""
     keywords = ", ".join(f"{name}={name}" for name in names)
     if relay:
         unclosed = syntax.text(relay.call)[:-1].rstrip().rstrip(",")
@@ -195,7 +192,7 @@ def _through_helper(finding: Finding, project: Project, syntax: Syntax, function
         return None
 
     for _, caller in project.calls(finding.stack("jvp")[1:2], helper.name):
-        if _mentions(syntax, helper.name) != [caller.func]:
+        if index_of(syntax.file).named(helper.name) != [caller.func]:
             continue
         parameters = parameters_of(helper)
         if isinstance(caller.func, ast.Attribute):
@@ -228,34 +225,19 @@ def _calls_captured_modules(syntax: Syntax, closure: Closure, calls: list[ast.Ca
     parameters = set(parameters_of(closure)) - {"self"}
     for call in calls:
         root = dotted(call.func).partition(".")[0]
-        if closure not in syntax.ancestors(call) or root in parameters:
+        if not syntax.is_within(call, closure) or root in parameters:
             return False
     return True
 
 
-def meanings(syntax: Syntax, function: ast.expr) -> Iterator[Closure]:
-    """The functions in this file that an expression may stand for."""
+def meanings(syntax: Syntax, function: ast.expr) -> list[Closure]:
+    """The functions, methods and lambdas in this file that an expression may stand for, by its last name."""
     if isinstance(function, ast.Lambda):
-        yield function
+        return [function]
+    index = index_of(syntax.file)
     name = dotted(function).rpartition(".")[2]
-    if not name:
-        return
-    for node in statements_in(syntax.tree):
-        if isinstance(node, ast.FunctionDef) and node.name == name:
-            yield node
-        is_assigned = isinstance(node, ast.Assign) and dotted(node.targets[0]) == name
-        value = getattr(node, "value", None)
-        if is_assigned and isinstance(value, ast.Lambda):
-            yield value
-
-
-def _mentions(syntax: Syntax, name: str) -> list[ast.AST]:
-    """The variables and the attributes with this name."""
-    mentions = []
-    for node in ast.walk(syntax.tree):
-        if name in (getattr(node, "id", None), getattr(node, "attr", None)):
-            mentions.append(node)
-    return mentions
+    found = [node for node in (*index.variables.get(name, ()), *index.values_of(name)) if isinstance(node, Closure)]
+    return sorted(found, key=lambda closure: closure.lineno)
 
 
 def prepend(syntax: Syntax, values: ast.expr, names: list[str]) -> Edit:

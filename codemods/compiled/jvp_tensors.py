@@ -4,13 +4,14 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, last_name, names_bound, names_read, parameters_of
+from ...analysis.index import index_of
+from ...analysis.syntax import Closure, Syntax, binds, calls_in, last_name, names_read
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import replace
-from ..editing.functional import prepend_parameters
+from ..editing.functional import append_parameters, prepend_parameters
 from ..editing.statements import NotApplicable, module_name
-from .jvp_closure import TITLE, Closure, arguments_of, has_one_user, meanings, prepend
+from .jvp_closure import TITLE, arguments_of, has_one_user, meanings, pass_by_keyword, prepend
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -34,15 +35,11 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 def _is_captured(syntax: Syntax, closure: Closure, node: ast.expr) -> bool:
     """Whether it is in the closure, and names the same tensor outside it."""
-    if syntax.scope(node) is not closure:
+    if syntax.scope(node) is not closure or calls_in(node):
         return False
-    if any(isinstance(inner, ast.Call) for inner in ast.walk(node)):
-        return False
-    variables = {*parameters_of(closure), *names_bound(closure)} - {"self"}
-    for outer in syntax.ancestors(node):
-        for generator in getattr(outer, "generators", ()):
-            variables.update(names_bound(generator.target))
-    return variables.isdisjoint(names_read(node))
+    index = index_of(syntax.file)
+    mentions = [mention for name in names_read(node) if name != "self" for mention in index.visible(name, node)]
+    return not any(binds(mention) and syntax.is_within(mention, closure) for mention in mentions)
 
 
 def _parameter_names(syntax: Syntax, captured: list[ast.expr]) -> dict[str, str]:
@@ -65,12 +62,8 @@ def _take_weights(syntax: Syntax, function: ast.expr, closure: Closure, names: l
         return
 
     # Other callers pass no weights. A default can stand in only for a global that is set once.
-    arguments = closure.args
-    if any(syntax.assignments(name) != 1 for name in names) or not arguments.args or arguments.vararg:
+    is_set_once = all(len(index_of(syntax.file).stores(name)) == 1 for name in names)
+    if not is_set_once or not closure.args.args or closure.args.vararg:
         raise NotApplicable("the function has other callers")
-    last = (arguments.defaults or arguments.args)[-1]
-    keywords = ", ".join(f"{name}={name}" for name in names)
-    inputs = syntax.unused_name("inputs")
-    yield replace(syntax, last, f"{syntax.text(last)}, {keywords}")
-    call = f"{syntax.text(function)}(*{inputs}, {keywords})"
-    yield replace(syntax, function, f"lambda {', '.join(names)}, *{inputs}: {call}")
+    yield append_parameters(syntax, closure, [f"{name}={name}" for name in names])
+    yield from pass_by_keyword(syntax, function, names)

@@ -4,7 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, dotted, keyword, names_bound, parameters_of, statements_in
+from ...analysis.index import Index, index_of
+from ...analysis.syntax import Syntax, argument, calls_in, dotted, parameters_of
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
 from ..editing.statements import NotApplicable
@@ -26,10 +27,10 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _callee(syntax: Syntax, call: ast.Call) -> ast.expr:
-    """A function of torch's, such as `autograd.functional.jvp`, calls what it is given first."""
+    """What the call runs: `f` in `f(x)`, and also in a call of torch's such as `autograd.functional.jvp(f, x)`."""
     if not syntax.qualified(call.func).startswith("torch."):
         return call.func
-    given = call.args[0] if call.args else keyword(call, "func")
+    given = argument(call, 0, "func")
     if given is None:
         raise NotApplicable("the compiled code has no name here")
     return given
@@ -48,36 +49,31 @@ def _plain_name(syntax: Syntax, callee: ast.expr, compiler: ast.AST) -> str | No
         return None
 
     # A name that is set in another place too may then stand for another model.
-    if syntax.assignments(compiled) > 1 or syntax.assignments(plain) > 1:
+    index = index_of(syntax.file)
+    if len(index.stores(compiled)) > 1 or len(index.stores(plain)) > 1:
         return None
-    if all(_means_the_same(syntax, name, assignment, callee) for name in (plain, compiled)):
+    if all(_means_the_same(index, name, assignment, callee) for name in (plain, compiled)):
         return plain
     return None
 
 
-def _means_the_same(syntax: Syntax, name: str, assignment: ast.stmt, use: ast.expr) -> bool:
-    home = syntax.scope(assignment)
-    scope = syntax.scope(use)
+def _means_the_same(index: Index, name: str, assignment: ast.stmt, use: ast.expr) -> bool:
+    """Whether a dotted name starts from the same variable in both places, or from `self` in two methods of a class."""
+    syntax = index.syntax
+    home, scope = syntax.scope(assignment), syntax.scope(use)
     root = name.partition(".")[0]
     owner = syntax.scope(home)
-    if isinstance(owner, ast.ClassDef) and syntax.scope(scope) is owner:
-        receivers = {*parameters_of(home)[:1]} & {*parameters_of(scope)[:1]}
-        if root in receivers:
-            return True
-
-    while scope is not home:
-        variables = [*parameters_of(scope), *names_bound(*statements_in(scope))]
-        if scope is syntax.tree or root in variables:
-            return False
-        scope = syntax.scope(scope)
-    return True
+    are_methods = isinstance(owner, ast.ClassDef) and syntax.scope(scope) is owner
+    if are_methods and parameters_of(home)[:1] == parameters_of(scope)[:1] == [root]:
+        return True
+    return syntax.is_within(use, home) and index.visible(root, use) == index.visible(root, assignment)
 
 
 def _unwrapped(syntax: Syntax, callee: ast.expr, form: str) -> str:
     text = atom(syntax.text(callee))
     if form == "in-place":
         return f"{text}.forward"
-    if any(isinstance(node, ast.Call) for node in ast.walk(callee)):
+    if calls_in(callee):
         raise NotApplicable("the callee would be evaluated twice")
     # The default serves a run with compilation off, and other callers of this line.
     return f'getattr({text}, "{ORIGINALS[form]}", {text})'

@@ -7,15 +7,15 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, dotted, keyword, parameters_of
+from ...analysis.index import index_of
+from ...analysis.syntax import Syntax, calls_in, dotted, keyword, parameters_of
 from ...source.text import Edit, SourceFile
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, drop_keyword, replace
-from ..editing.functional import module_calls, module_of, prepend_parameters
+from ..editing.functional import append_parameters, module_calls, module_of
 from ..editing.statements import (
     NotApplicable,
-    indent_unit,
-    indented,
+    headed,
     insert_before,
     module_name,
     remove,
@@ -90,7 +90,7 @@ def split_decorated(training: CompiledTraining) -> Iterator[Edit]:
 
 
 def split_wrapped(training: CompiledTraining, project: Project) -> Iterator[Edit]:
-    """Works whoever calls the function, compiled or not: its forward pass becomes an argument."""
+    """For `fast = torch.compile(step)`: makes the forward pass an argument of `step`, so any caller still works."""
     syntax, function, compiler = training.syntax, training.function, training.compiler
     wrapped = training.wrapped
     if wrapped is None or not dotted(wrapped).endswith(function.name):
@@ -110,20 +110,12 @@ def split_wrapped(training: CompiledTraining, project: Project) -> Iterator[Edit
     functools, imports = module_name(syntax, "functools")
     yield from imports
     yield from edits
-    yield _append_parameter(syntax, function, declaration)
+    yield append_parameters(syntax, function, [declaration])
 
     whole = dotted(wrapped)
     forward = whole.removesuffix(function.name) + _forward_name(training)
     compiled_forward = syntax.text(compiler).replace(whole, forward, 1)
     yield replace(syntax, compiler, f"{functools}.partial({whole}, {parameter}={compiled_forward})")
-
-
-def _append_parameter(syntax: Syntax, function: ast.FunctionDef, declaration: str) -> Edit:
-    # The signature ends with its last default or, if it has none, with its last parameter.
-    pieces = [*function.args.args, *function.args.defaults]
-    if not pieces:
-        return prepend_parameters(syntax, function, [declaration])
-    return replace(syntax, pieces[-1], f"{syntax.text(pieces[-1])}, {declaration}")
 
 
 def _has_other_callers(training: CompiledTraining, project: Project, wrapped: ast.expr) -> bool:
@@ -136,13 +128,9 @@ def _has_other_callers(training: CompiledTraining, project: Project, wrapped: as
         if path != syntax.file.path and name in file.text:
             return True
 
-    for node in ast.walk(syntax.tree):
-        # `optimizer.step` is no mention of a function `step`,
-        # but `trainer.step` may be one of a method.
-        is_alike = type(node) is type(wrapped) and node is not wrapped
-        if is_alike and dotted(node).rpartition(".")[2] == name:
-            return True
-    return False
+    # `optimizer.step` is no mention of a function `step`, but `trainer.step` may be one of a method.
+    mentions = filter(dotted, index_of(syntax.file).named(name))
+    return any(type(node) is type(wrapped) and node is not wrapped for node in mentions)
 
 
 def _forward_name(training: CompiledTraining) -> str:
@@ -167,8 +155,8 @@ def _extract(training: CompiledTraining, callee: str = "{forward}", decorator: s
     inputs = [variable for variable in read if variable not in receiver]
 
     parameters = ", ".join([*receiver, *training.weight_parameters, *inputs])
-    body = indented(f"{_forward_body(training, loss)}return {results}", indent_unit(syntax))
-    definition = f"{decorator}def {name}({parameters}):\n{body}\n\n"
+    body = f"{_forward_body(training, loss)}return {results}\n\n"
+    definition = headed(syntax, f"{decorator}def {name}({parameters}):", body)
     if isinstance(scope, ast.Module):
         definition += "\n"  # Two blank lines follow a function at the top level.
     edits = [*training.torch_import(), insert_before(syntax, function, definition)]
@@ -190,10 +178,7 @@ def _forward_body(training: CompiledTraining, loss: str) -> str:
     # The copy has nodes of its own, so the modules are found in it by their names.
     copy = Syntax(SourceFile(syntax.file.path, body))
     weights = training.weights
-    calls = []
-    for node in ast.walk(copy.tree):
-        if isinstance(node, ast.Call) and module_of(copy, node) in weights:
-            calls.append(node)
+    calls = [call for call in calls_in(copy.tree) if module_of(copy, call) in weights]
     try:
         return copy.file.edited(training.functional_calls(copy, calls)).text
     except ValueError as error:

@@ -3,9 +3,14 @@
 A layout is that of a `Site`: "tensor", "other", or a container with the layouts of its members.
 """
 
+import ast
 from typing import Any
 
-from .statements import NotApplicable
+from ...analysis.findings import Site
+from ...analysis.syntax import Syntax
+from ...source.text import Edit
+from .expressions import atom, call_on, replace
+from .statements import NotApplicable, module_name
 
 # Loop variables by depth, so that an inner comprehension does not shadow an outer one.
 TENSOR_VARIABLES = ("t", "u", "w")
@@ -17,6 +22,18 @@ COMPREHENSIONS = {
     "deque": "type({container})(({value} for {item} in {container}), {container}.maxlen)",
     "subclass": "type({container})(*({value} for {item} in {container}))",
 }
+
+
+def detach(syntax: Syntax, node: ast.expr, site: Site) -> tuple[Edit, ...]:
+    """The edits that detach an expression where it stands."""
+    if site.layout == "tensor":
+        return (call_on(syntax, node, "detach"),)
+    torch, imports = module_name(syntax, "torch")
+    text = detached(atom(syntax.text(node)), site.layout, torch)
+    edit = replace(syntax, node, text)
+    if f"{torch}." in text:
+        return (*imports, edit)
+    return (edit,)
 
 
 def detached(expression: str, layout: Any, torch: str, depth: int = 0) -> str:

@@ -1,12 +1,12 @@
-"""Code that calls a module with its weights passed in."""
+"""Passes more to a function: new parameters and arguments, and a module's weights by `functional_call`."""
 
 import ast
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax
+from ...analysis.syntax import Closure, Syntax, defaults_of, parameters_of, positional_of
 from ...source.text import Edit
 from ..candidate import Project
-from .expressions import atom, end_of, insert_at, replace, start_of
+from .expressions import atom, end_of, insert_at, start_of
 from .statements import NotApplicable
 
 
@@ -54,25 +54,26 @@ def call_functionally(syntax: Syntax, call: ast.Call, weights: str, torch: str) 
     return [*edits, Edit(file.path, closer, closer + 1, ending)]
 
 
-def prepend_parameters(
-    syntax: Syntax, function: ast.FunctionDef | ast.Lambda, names: list[str], is_method: bool = False
-) -> Edit:
+def prepend_parameters(syntax: Syntax, function: Closure, names: list[str], is_method: bool = False) -> Edit:
     """Adds parameters before all others, but after a method's `self`."""
-    arguments = function.args
-    positional = [*arguments.posonlyargs, *arguments.args]
-    if is_method:
-        receiver = positional[0]
-        return replace(syntax, receiver, ", ".join([syntax.text(receiver), *names]))
-
-    start = start_of(syntax, function)
     added = ", ".join(names)
-    has_others = positional or arguments.vararg or arguments.kwonlyargs or arguments.kwarg
+    if is_method:
+        return insert_at(syntax, end_of(syntax, positional_of(function)[0]), f", {added}")
+    start = start_of(syntax, function)
+    has_others = bool(parameters_of(function))
     if isinstance(function, ast.Lambda):
-        separator = "," if has_others else ""
-        return insert_at(syntax, start + len("lambda"), f" {added}{separator}")
-    if has_others:
-        added += ", "
-    return insert_at(syntax, syntax.file.text.index("(", start) + 1, added)
+        return insert_at(syntax, start + len("lambda"), f" {added}," if has_others else f" {added}")
+    return insert_at(syntax, syntax.file.text.index("(", start) + 1, f"{added}, " if has_others else added)
+
+
+def append_parameters(syntax: Syntax, function: Closure, declarations: list[str]) -> Edit:
+    """Adds parameters such as `layer=layer` after all others, but before `**kwargs`."""
+    arguments = function.args
+    parts = [*positional_of(function), arguments.vararg, *arguments.kwonlyargs, *defaults_of(function).values()]
+    ends = [end_of(syntax, part) for part in parts if part]
+    if not ends:
+        return prepend_parameters(syntax, function, declarations)
+    return insert_at(syntax, max(ends), f", {', '.join(declarations)}")
 
 
 def prepend_arguments(syntax: Syntax, call: ast.Call, values: list[str]) -> Edit:

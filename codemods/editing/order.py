@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Iterator, Sequence
 
-from ...analysis.syntax import Syntax, called_name
+from ...analysis.syntax import Syntax, called_name, nodes_in
 from ...source.text import Edit, Span
 from ..candidate import Project
-from .statements import insert_before, nodes_in, remove, source_of
+from .statements import insert_before, remove, source_of
 
 
 def statements_at(project: Project, stack: Sequence[Span]) -> Iterator[tuple[Syntax, ast.stmt]]:
@@ -26,20 +26,13 @@ def in_one_scope(
 
 
 def enclosing(syntax: Syntax, statement: ast.stmt) -> list[ast.stmt]:
-    """The statement, and the blocks around it in its function."""
-    found = [statement]
-    for ancestor in syntax.ancestors(statement):
-        if ancestor is syntax.scope(statement):
-            break
-        if isinstance(ancestor, ast.stmt):
-            found.append(ancestor)
-    return found
+    return syntax.enclosing(statement)
 
 
 def siblings(syntax: Syntax, first: ast.stmt, second: ast.stmt) -> tuple[ast.stmt, ast.stmt] | None:
     """The two statements of one block that hold them."""
-    for one in enclosing(syntax, first):
-        for other in enclosing(syntax, second):
+    for one in syntax.enclosing(first):
+        for other in syntax.enclosing(second):
             if one is not other and other in syntax.block(one):
                 return one, other
     return None
@@ -47,7 +40,7 @@ def siblings(syntax: Syntax, first: ast.stmt, second: ast.stmt) -> tuple[ast.stm
 
 def with_its_conditions(syntax: Syntax, statement: ast.stmt) -> ast.stmt:
     """The outermost `if` or `with` that holds nothing else."""
-    for outer in enclosing(syntax, statement)[1:]:
+    for outer in syntax.enclosing(statement)[1:]:
         if not isinstance(outer, ast.If | ast.With) or outer.body != [statement] or getattr(outer, "orelse", None):
             break
         statement = outer

@@ -3,9 +3,9 @@
 import ast
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ...analysis.syntax import Syntax, called_name
+from ...analysis.syntax import Syntax, beginning, called_by, nodes_in
 from ...probe.torch_facts import GRADIENT_CALLS
 from ...source.text import Edit
 from .expressions import insert_at, start_of
@@ -20,11 +20,6 @@ class NotApplicable(Exception):
 def newline(syntax: Syntax) -> str:
     found = re.search(r"\r\n|\r|\n", syntax.file.text)
     return found.group() if found else "\n"
-
-
-def first_line(statement: ast.stmt) -> int:
-    """A definition's `lineno` is that of its `def` or `class`, below its decorators."""
-    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
 
 
 def last_line(statement: ast.stmt) -> int:
@@ -80,17 +75,6 @@ def source_of_each(syntax: Syntax, statements: Sequence[ast.stmt]) -> str:
     return "".join(source_of(syntax, [statement]) for statement in statements)
 
 
-def nodes_in(parts: Sequence[ast.AST]) -> Iterator[ast.AST]:
-    for part in parts:
-        yield from ast.walk(part)
-
-
-def preceding(syntax: Syntax, statement: ast.stmt) -> list[ast.stmt]:
-    """The statements above this one in its block."""
-    block = syntax.block(statement)
-    return block[: block.index(statement)]
-
-
 def _is_multiline_string(syntax: Syntax, node: ast.AST) -> bool:
     if not isinstance(node, ast.Constant | ast.JoinedStr):
         return False
@@ -99,7 +83,7 @@ def _is_multiline_string(syntax: Syntax, node: ast.AST) -> bool:
 
 def _comment_start(syntax: Syntax, statement: ast.stmt) -> int:
     """The first line of the comments directly above a statement, or else its own."""
-    line = first_line(statement)
+    line = beginning(statement).lineno
     prefix = indentation(syntax, statement)
     # A shebang and an encoding declaration count only in a file's first two lines, so those stay.
     while line > 3 and syntax.file.lines[line - 2].startswith(prefix + "#"):
@@ -180,9 +164,24 @@ def remove_decorator(syntax: Syntax, decorator: ast.expr) -> Edit:
     return Edit(syntax.file.path, start, end, "")
 
 
-def wrap(syntax: Syntax, statement: ast.stmt, header: str) -> Edit:
-    body = indented(source_of(syntax, [statement]), indent_unit(syntax))
-    return replace_statements(syntax, [statement], f"{header}\n{body}")
+def decorate(syntax: Syntax, function: ast.FunctionDef, decorator: str) -> Edit:
+    """Adds it below the others, where it gets the function itself and no `staticmethod`."""
+    line = f"{indentation(syntax, function)}@{decorator}{newline(syntax)}"
+    return insert_at(syntax, syntax.file.line_starts[function.lineno - 1], line)
+
+
+def headed(syntax: Syntax, header: str, body: str) -> str:
+    """The text of a compound statement, in the file's indentation."""
+    return f"{header}\n{indented(body, indent_unit(syntax))}"
+
+
+def wrap(syntax: Syntax, statements: Sequence[ast.stmt], header: str) -> Edit:
+    return replace_statements(syntax, statements, headed(syntax, header, source_of(syntax, statements)))
+
+
+def unwrap(syntax: Syntax, block: ast.If | ast.With) -> Edit:
+    """Leaves only the block's body."""
+    return replace_statements(syntax, [block], source_of(syntax, block.body))
 
 
 def module_name(syntax: Syntax, module: str) -> tuple[str, tuple[Edit, ...]]:
@@ -202,26 +201,6 @@ def module_name(syntax: Syntax, module: str) -> tuple[str, tuple[Edit, ...]]:
     return module, (insert_before(syntax, first, f"import {module}"),)
 
 
-def _must_come_first(node: ast.stmt, body: list[ast.stmt]) -> bool:
-    """True of the docstring, and of `from __future__` imports."""
-    if isinstance(node, ast.Expr):
-        return node is body[0] and isinstance(node.value, ast.Constant)
-    return isinstance(node, ast.ImportFrom) and node.module == "__future__"
-
-
-def is_training_call(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and called_name(statement.value) in TRAINING_CALLS
-
-
-def end_of_step(syntax: Syntax, statement: ast.stmt) -> ast.stmt:
-    """The last of the training calls that directly follow a backward."""
-    for later in syntax.following(statement):
-        if not is_training_call(later):
-            break
-        statement = later
-    return statement
-
-
 def nn_name(syntax: Syntax) -> tuple[str, tuple[Edit, ...]]:
     """As `module_name`, for `torch.nn`."""
     for name, module in syntax.imports.items():
@@ -232,5 +211,25 @@ def nn_name(syntax: Syntax) -> tuple[str, tuple[Edit, ...]]:
 
 
 def first_statement(function: ast.FunctionDef) -> ast.stmt:
-    """After the docstring."""
+    """The first statement after the docstring."""
     return next(node for node in function.body if not _must_come_first(node, function.body))
+
+
+def _must_come_first(node: ast.stmt, body: list[ast.stmt]) -> bool:
+    """True of the docstring, and of `from __future__` imports."""
+    if isinstance(node, ast.Expr):
+        return node is body[0] and isinstance(node.value, ast.Constant)
+    return isinstance(node, ast.ImportFrom) and node.module == "__future__"
+
+
+def is_training_call(statement: ast.stmt) -> bool:
+    return called_by(statement) in TRAINING_CALLS
+
+
+def end_of_step(syntax: Syntax, statement: ast.stmt) -> ast.stmt:
+    """The last of the training calls that directly follow a backward."""
+    for later in syntax.following(statement):
+        if not is_training_call(later):
+            break
+        statement = later
+    return statement

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, dotted
+from ...analysis.syntax import Syntax, called_by, called_name, dotted
 from ..candidate import Candidate, Project
 from ..editing.order import optimizer_of, steps_after
-from ..editing.statements import end_of_step, indent_unit, indented, replace_statements, source_of
+from ..editing.statements import end_of_step, headed, replace_statements, source_of
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,10 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 def _skip(finding: Finding, project: Project) -> Iterator[Candidate]:
     for step in _steps(finding, project):
         # Gradients are still cleared, in case they are left over from the last step. A scheduler may go on too.
-        ends = [end for end, last in enumerate(step.statements, 1) if not _is_zero_grad(last)]
+        ends = [end for end, last in enumerate(step.statements, 1) if called_by(last) != "zero_grad"]
         for end in reversed(ends[1:] or ends):
             skipped = step.statements[:end]
-            body = indented(step.source_of(skipped), indent_unit(step.syntax))
-            guarded = f"{step.binding}if {step.loss}.requires_grad:\n{body}"
+            guarded = step.binding + headed(step.syntax, f"if {step.loss}.requires_grad:", step.source_of(skipped))
             edit = replace_statements(step.syntax, skipped, guarded)
             yield Candidate("skip the step where the loss is a constant", (edit,), 10, "skip")
 
@@ -61,7 +60,7 @@ def _zero(finding: Finding, project: Project) -> Iterator[Candidate]:
 
         # A term that depends on every parameter gives each a gradient, which the factor zeroes.
         total = f'sum(p.sum() for group in {optimizer}.param_groups for p in group["params"])'
-        guard = f"if not {loss}.requires_grad:\n{indent_unit(syntax)}{loss} = {loss} + 0 * {total}\n"
+        guard = headed(syntax, f"if not {loss}.requires_grad:", f"{loss} = {loss} + 0 * {total}\n")
         text = step.binding + guard + step.source_of([backward])
         edit = replace_statements(syntax, [backward], text)
         yield Candidate("give a constant loss a zero gradient", (edit,), 10, "zero")
@@ -101,7 +100,3 @@ def _next_optimizer(syntax: Syntax, backward: ast.stmt) -> str | None:
         if optimizer := optimizer_of(step):
             return syntax.text(optimizer)
     return None
-
-
-def _is_zero_grad(statement: ast.stmt) -> bool:
-    return called_name(getattr(statement, "value", None)) == "zero_grad"

@@ -10,13 +10,11 @@ from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.statements import (
     NotApplicable,
-    indent_unit,
-    indented,
+    decorate,
     module_name,
-    replace_statements,
-    source_of,
+    wrap,
 )
-from .grad_mode import decorate, is_no_grad
+from .grad_mode import is_no_grad
 
 TITLE = "turn grad mode on for the derivative"
 
@@ -26,7 +24,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         if edits := tuple(_around_closure_calls(finding, project)):
             yield Candidate("call the closure with grad mode on", edits, 10)
 
-    found = list(project.find(site.span for site in finding.expressions("needing")))
+    found = list(project.find(finding.spans("needing")))
     if not found:
         return
     syntax, first = found[0]
@@ -39,9 +37,9 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _around_closure_calls(finding: Finding, project: Project) -> Iterator[Edit]:
-    """As torch's own optimizers do."""
+    """Wraps each `closure()` of a custom optimizer, as torch's own optimizers do."""
     edits: dict[Edit, None] = {}
-    for syntax, call in project.find(site.span for site in finding.expressions("calls")):
+    for syntax, call in project.find(finding.spans("calls")):
         statement = syntax.statement(call)
         if hasattr(statement, "body"):
             raise NotApplicable("the call heads a block, which is to stay without a graph")
@@ -51,11 +49,8 @@ def _around_closure_calls(finding: Finding, project: Project) -> Iterator[Edit]:
 
 def _turns_it_off(syntax: Syntax, function: ast.FunctionDef, node: ast.AST) -> bool:
     """Whether the function has the `no_grad` itself."""
-    contexts = list(function.decorator_list)
-    for block in syntax.ancestors(node):
-        if isinstance(block, ast.With) and syntax.scope(block) is function:
-            contexts += [item.context_expr for item in block.items]
-    return any(is_no_grad(syntax, context) for context in contexts)
+    own = (context for block, context in syntax.contexts(node) if function in (block, syntax.scope(block)))
+    return any(is_no_grad(syntax, context) for context in own)
 
 
 def _statements_around(syntax: Syntax, nodes: list[ast.expr | ast.stmt]) -> list[ast.stmt]:
@@ -74,5 +69,4 @@ def _statements_around(syntax: Syntax, nodes: list[ast.expr | ast.stmt]) -> list
 
 def _enabled(syntax: Syntax, statements: list[ast.stmt]) -> tuple[Edit, ...]:
     torch, imports = module_name(syntax, "torch")
-    body = indented(source_of(syntax, statements), indent_unit(syntax))
-    return (*imports, replace_statements(syntax, statements, f"with {torch}.enable_grad():\n{body}"))
+    return (*imports, wrap(syntax, statements, f"with {torch}.enable_grad():"))

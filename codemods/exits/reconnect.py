@@ -21,7 +21,7 @@ SAME_IN_TORCH = {"sum", "mean", "prod", "exp", "log", "sqrt", "abs", "sin", "cos
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     """Which exits feed the loss is not known, so each set of them is offered, smallest first."""
-    found = project.find(site.span for site in finding.expressions("cuts"))
+    found = project.find(finding.spans("cuts"))
     cuts = [(syntax, node) for syntax, node in found if not _wraps_a_constant(node)]
     cuts = cuts[-MOST_CUTS:]
 

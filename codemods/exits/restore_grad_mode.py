@@ -4,22 +4,19 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, keyword
+from ...analysis.syntax import Syntax, argument, called_by, called_name, nodes_in
 from ...source.text import Span
 from ..candidate import Candidate, Project
 from ..editing.statements import (
-    indent_unit,
-    indented,
+    decorate,
+    headed,
     insert_after,
     insert_before,
     module_name,
-    nodes_in,
-    preceding,
     remove,
     replace_statements,
     source_of,
 )
-from .grad_mode import decorate
 
 TITLE = "turn grad mode on again after the evaluation"
 SWITCH = "set_grad_enabled"
@@ -32,7 +29,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     # A mode that is computed, as from `phase == "train"`, is off on purpose.
     if not any(_is_off(call) for _, call in project.calls(stack[:1], SWITCH)):
         return
-    passes = _statements(project, [site.span for site in finding.expressions("unrecorded")])
+    passes = _statements(project, finding.spans("unrecorded"))
     training = _statements(project, finding.stack("read"))
 
     # The switch may be in a helper that leaves the evaluation to its caller.
@@ -47,25 +44,19 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             return
 
 
-def _statements(project: Project, spans: Iterable[Span]) -> set[ast.AST]:
+def _statements(project: Project, spans: Iterable[Span]) -> set[ast.stmt]:
     """The statements at these places, and the blocks around them in their functions."""
-    statements: set[ast.AST] = set()
-    for syntax, node in project.find(spans):
-        for outer in (node, *syntax.ancestors(node)):
-            if isinstance(outer, ast.FunctionDef):
-                break
-            statements.add(outer)
-    return statements
+    return {statement for syntax, node in project.find(spans) for statement in syntax.enclosing(node)}
 
 
-def _after_block(syntax: Syntax, start: ast.stmt, passes: set[ast.AST]) -> Iterator[Candidate]:
-    """The evaluation is the rest of the switch's block."""
+def _after_block(syntax: Syntax, start: ast.stmt, passes: set[ast.stmt]) -> Iterator[Candidate]:
+    """For an evaluation that is the rest of the switch's block."""
     rest = syntax.following(start)
     if passes.isdisjoint(rest):
         return
     torch, imports = module_name(syntax, "torch")
     function = syntax.parents[start]
-    is_own_switch = _is_switch(start)
+    is_own_switch = called_by(start) == SWITCH
     if is_own_switch and isinstance(function, ast.FunctionDef) and _only_prepares(syntax, start):
         edits = (*imports, decorate(syntax, function, f"{torch}.no_grad()"), remove(syntax, [start]))
         yield Candidate(TITLE, edits, 5)
@@ -75,15 +66,15 @@ def _after_block(syntax: Syntax, start: ast.stmt, passes: set[ast.AST]) -> Itera
     else:
         # Only a block ends on every way out.
         kept = rest if is_own_switch else [start, *rest]
-        body = indented(source_of(syntax, kept), indent_unit(syntax))
-        edit = replace_statements(syntax, [start, *rest], f"with {torch}.no_grad():\n{body}")
+        block = headed(syntax, f"with {torch}.no_grad():", source_of(syntax, kept))
+        edit = replace_statements(syntax, [start, *rest], block)
         yield Candidate(TITLE, (*imports, edit), 5)
 
 
 def _before_training(
-    syntax: Syntax, start: ast.stmt, passes: set[ast.AST], training: set[ast.AST]
+    syntax: Syntax, start: ast.stmt, passes: set[ast.stmt], training: set[ast.stmt]
 ) -> Iterator[Candidate]:
-    """The switch's block goes on to train. Its first forward pass is the evaluation, and a later one begins that."""
+    """For a block that evaluates and then trains: switches on before one of its forward passes, but not the first."""
     forwards = []
     for statement in syntax.following(start):
         if statement in passes:
@@ -98,14 +89,10 @@ def _before_training(
 
 def _only_prepares(syntax: Syntax, switch: ast.stmt) -> bool:
     """Whether what precedes the switch can do without a graph too, as `model.eval()` can."""
-    calls = (node for node in nodes_in(preceding(syntax, switch)) if isinstance(node, ast.Call))
+    calls = (node for node in nodes_in(syntax.preceding(switch)) if isinstance(node, ast.Call))
     return all(called_name(call) == "eval" for call in calls)
 
 
-def _is_switch(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and called_name(statement.value) == SWITCH
-
-
 def _is_off(switch: ast.Call) -> bool:
-    mode = switch.args[0] if switch.args else keyword(switch, "mode")
+    mode = argument(switch, 0, "mode")
     return isinstance(mode, ast.Constant) and mode.value is False

@@ -4,7 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import called_name, dotted, parameters_of, walk_scope
+from ...analysis.index import index_of
+from ...analysis.syntax import called_name, parameters_of, walk_scope
 from ...faults.function.rule import NOT_DIRTY, SAVED_TOO_EARLY, WRITES_GRADIENT
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
@@ -19,9 +20,8 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         names = [parameters[position] for position in finding.facts.get("positions", ()) if position < len(parameters)]
         if finding.kind == WRITES_GRADIENT and names:
             text = "\n".join(f"{name} = {name}.clone()" for name in names)
-            yield Candidate(
-                "work on a copy of the gradient", (insert_before(syntax, first_statement(method), text),), 10
-            )
+            edit = insert_before(syntax, first_statement(method), text)
+            yield Candidate("work on a copy of the gradient", (edit,), 10)
         elif finding.kind == NOT_DIRTY and names:
             edit = insert_before(syntax, first_statement(method), f"{context}.mark_dirty({', '.join(names)})")
             yield Candidate("mark the input as dirty", (edit,), 10)
@@ -29,7 +29,8 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             edits = [call_on(syntax, value, "clone") for value in _saved(method, finding.facts["positions"])]
             yield Candidate("save a copy", tuple(edits), 10)
         for attribute in finding.facts.get("names", ()):
-            edits = [call_on(syntax, value, "clone") for value in _stored(method, f"{context}.{attribute}")]
+            values = index_of(syntax.file).values_of(f"{context}.{attribute}", method)
+            edits = [call_on(syntax, tensor, "clone") for value in values for tensor in getattr(value, "elts", [value])]
             yield Candidate("keep a copy on `ctx`", tuple(edits), 10)
 
 
@@ -37,16 +38,3 @@ def _saved(method: ast.FunctionDef, positions: list[int]) -> Iterator[ast.expr]:
     for call in walk_scope(method):
         if isinstance(call, ast.Call) and called_name(call) == "save_for_backward":
             yield from (value for position, value in enumerate(call.args) if position in positions)
-
-
-def _stored(method: ast.FunctionDef, attribute: str) -> Iterator[ast.expr]:
-    for statement in walk_scope(method):
-        if not isinstance(statement, ast.Assign):
-            continue
-        for target in statement.targets:
-            pairs = [(target, statement.value)]
-            if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
-                pairs = list(zip(target.elts, statement.value.elts, strict=False))
-            for name, value in pairs:
-                if dotted(name) == attribute:
-                    yield from getattr(value, "elts", [value])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import permutations, product
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, parameters_of, walk_scope
+from ...analysis.syntax import Syntax, members, methods_of, parameters_of, walk_scope
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
@@ -24,7 +24,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     inputs, gradients = finding.facts["shapes"]
     for syntax, backward in project.find(finding.stack("defined")):
         returns = [node.value for node in walk_scope(backward) if isinstance(node, ast.Return) and node.value]
-        returns = [value for value in returns if len(_items(value)) == len(gradients)]
+        returns = [value for value in returns if len(members(value)) == len(gradients)]
         if positions := finding.facts["positions"]:
             edits = [_placed(syntax, value, positions, ["{}"] * len(gradients), len(inputs)) for value in returns]
             yield Candidate("return None for the other inputs", tuple(edits), 10)
@@ -35,14 +35,10 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             yield Candidate("return each gradient in the place and the shape of its input", tuple(edits), 20 + rank)
 
 
-def _items(value: ast.expr) -> list[ast.expr]:
-    return list(value.elts) if isinstance(value, ast.Tuple) else [value]
-
-
 def _placed(syntax: Syntax, value: ast.expr, positions: list[int], forms: list[str], count: int) -> Edit:
     context = parameters_of(syntax.scope(value))[0]
     texts = {}
-    for item, position, form in zip(_items(value), positions, forms, strict=True):
+    for item, position, form in zip(members(value), positions, forms, strict=True):
         text = syntax.text(item) if form == "{}" else atom(syntax.text(item))
         texts[position] = form.replace("SHAPE", f"{context}.shape_{position}").replace("{}", text)
     joined = ", ".join(texts.get(position, "None") for position in range(count))
@@ -87,12 +83,12 @@ def _forms(gradient: Shape, wanted: Shape) -> Iterator[str]:
 
 
 def _saving_shapes(syntax: Syntax, backward: ast.AST, positions: list[int], forms: list[str]) -> Iterator[Edit]:
-    methods = getattr(syntax.parents[backward], "body", ())
-    for forward in (method for method in methods if getattr(method, "name", "") == "forward"):
-        context, *names = parameters_of(forward)
-        needed = [position for position, form in zip(positions, forms, strict=True) if "SHAPE" in form]
-        lines = [
-            f"{context}.shape_{position} = {names[position]}.shape" for position in needed if position < len(names)
-        ]
-        if lines:
-            yield insert_before(syntax, first_statement(forward), "\n".join(lines))
+    """Makes `forward` keep the shape of each input whose gradient is to be reshaped."""
+    forward = methods_of(syntax.parents[backward]).get("forward")
+    if forward is None:
+        return
+    context, *names = parameters_of(forward)
+    needed = [position for position, form in zip(positions, forms, strict=True) if "SHAPE" in form]
+    lines = [f"{context}.shape_{position} = {names[position]}.shape" for position in needed if position < len(names)]
+    if lines:
+        yield insert_before(syntax, first_statement(forward), "\n".join(lines))

@@ -11,7 +11,7 @@ from ..editing.statements import move_after, remove
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    earlier = [site.span for site in finding.expressions("repeated")]
+    earlier = finding.spans("repeated")
     later = list(finding.stack("read")[:1])
     yield from _dropping(earlier, later, project, "last-backward")
     if earlier and set(earlier).isdisjoint(later):
@@ -35,7 +35,7 @@ def _dropping(dropped: list[Span], kept: list[Span], project: Project, reading: 
 
 
 def _after_its_loop(syntax: Syntax, backward: ast.stmt) -> list[Edit]:
-    """One call can be both passes, if it stands in the loop that sums its loss."""
+    """Where both passes are one call, as in `for ...: total += loss; total.backward()`, moves it after the loop."""
     loop = syntax.parents[backward]
     if not isinstance(loop, Loop):
         return []

@@ -17,7 +17,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         spans = finding.stack("spent")[:1]
         treatment = "connected"
     else:
-        spans = [site.span for site in finding.expressions("cuts")]
+        spans = finding.spans("cuts")
         treatment = "reconnected"
 
     edits = []

@@ -6,12 +6,13 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from ...analysis.findings import Finding, Holder
+from ...analysis.resets import owners_of, uncompiled
 from ...analysis.syntax import Syntax, dotted, names_bound, walk_scope
 from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Span
 from ..candidate import Candidate, Project
 from ..editing.detaching import detached, detached_unless_none
-from ..editing.statements import end_of_step, indent_unit, insert_after, insert_before, module_name
+from ..editing.statements import end_of_step, headed, insert_after, insert_before, module_name
 
 TITLE = "detach the state between steps"
 MOST_LINES = 3
@@ -40,7 +41,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _after_yields(finding: Finding, project: Project) -> Iterator[Candidate]:
-    """The code around the backward cannot name a generator's variables. Its step ends at a `yield`."""
+    """For state in a generator, which the code around the backward cannot name, detaches it after each `yield`."""
     reads = project.expressions(finding.expressions("reads"))
     variables: dict[tuple[Syntax, ast.AST], dict[str, Any]] = {}
     for syntax, read, site in reads:
@@ -69,38 +70,17 @@ def _copies(scope: ast.AST, variables: Container[str]) -> set[str]:
     return copies
 
 
-def owners_of(read: ast.expr, holders: list[Holder]) -> dict[str, Holder]:
-    """How the code around the backward names the variable or attribute that the next step reads."""
-    if isinstance(read, ast.Name):
-        pattern = rf"{re.escape(read.id)}(?=$|\[)"
-    elif isinstance(read, ast.Attribute) and dotted(read):
-        pattern = rf".+\.{re.escape(read.attr)}(?=$|\[)"
-    else:
-        return {}
-
-    owners = {}
-    for holder in holders:
-        if match := re.match(pattern, holder.expression):
-            owners[_uncompiled(match.group())] = holder
-    return owners
-
-
-def _uncompiled(expression: str) -> str:
-    """A compiled module passes attributes through, and a patch should not need it compiled."""
-    return expression.replace("._orig_mod", "")
-
-
 def _feeders_at(finding: Finding, span: Span) -> list[str]:
     """The state behind the stale value that is computed from its own past."""
     feeders = []
     for (path, line, *_), expression in finding.facts.get("feeders", ()):
         if path == str(span.path) and line == span.line and not expression.endswith("]"):
-            feeders.append(_uncompiled(expression))
+            feeders.append(uncompiled(expression))
     return feeders
 
 
 def _with_feeders(feeders: list[str], ways: Iterator[RankedCode]) -> Iterator[RankedCode]:
-    """No gradient shows that the feeders have to be detached too, but memory would."""
+    """Each way, first with the feeders detached too. Their graphs change no gradient, but would grow for ever."""
     for rank, text in ways:
         lines = [f"{state} = {state}.detach()" for state in feeders if f"{state} = " not in text]
         if 0 < len(lines) <= MOST_LINES and " = " in text:
@@ -151,10 +131,9 @@ def _loops(syntax: Syntax, states: list[str], layout: Any, torch: str) -> Iterat
     layers, suffix = parts
 
     layer = syntax.unused_name("layer")
-    unit = indent_unit(syntax)
     header = f"for {layer} in {layers}:"
     line = f"{layer}{suffix} = {detached(layer + suffix, layout, torch)}"
-    yield f"{header}\n{unit}{line}"
+    yield headed(syntax, header, line)
     if attribute := re.match(r"\.(\w+)", suffix):
         guard = f'if hasattr({layer}, "{attribute[1]}"):'
-        yield f"{header}\n{unit}{guard}\n{unit * 2}{line}"
+        yield headed(syntax, header, headed(syntax, guard, line))

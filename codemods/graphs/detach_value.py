@@ -5,13 +5,11 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding, Site
-from ...analysis.syntax import Syntax, called_name, keyword
+from ...analysis.syntax import Assignment, Syntax, argument, called_name
 from ...faults.left_graph.rule import DEEPCOPY
-from ...source.text import Edit
 from ..candidate import Candidate, Project, Treatment
-from ..editing.detaching import detached
-from ..editing.expressions import atom, call_on, replace
-from ..editing.statements import module_name
+from ..editing.detaching import detach
+from ..editing.expressions import call_on
 
 AS_CONSTANT = "detach the value where it is a constant"
 MOST_SITES = 4
@@ -45,7 +43,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _whole_value(finding: Finding, project: Project, is_carried: bool, gives: Treatment) -> Iterator[Candidate]:
-    """Where the run trained through a shared value, only a reading that cuts can have it detached."""
+    """Detaches all of the value. If weights were trained through it, that `gives` a cut, which changes training."""
     is_the_loss = finding.facts.get("user") == "backward"
     if is_the_loss and gives == "cut":
         return
@@ -91,7 +89,7 @@ def _is_differentiated_by(finding: Finding, project: Project) -> bool:
     for syntax, read, _ in project.expressions(finding.expressions("reads")):
         for call in syntax.ancestors(read):
             if isinstance(call, ast.Call) and called_name(call) == "grad":
-                inputs = call.args[1] if len(call.args) > 1 else keyword(call, "inputs")
+                inputs = argument(call, 1, "inputs")
                 if read in (inputs, *getattr(inputs, "elts", ())):
                     return True
     return False
@@ -106,7 +104,7 @@ def _as_leaf(finding: Finding, project: Project, rank: int) -> Iterator[Candidat
 
 
 def _stores(finding: Finding, project: Project) -> list[tuple[Syntax, ast.expr, Site]]:
-    """The latest comes first."""
+    """The expressions by which the value is assigned, returned or put into a container, latest first."""
     passed_on = project.expressions(finding.expressions("stores"))
     return [(syntax, node, site) for syntax, node, site in passed_on if _is_stored(syntax, node)]
 
@@ -134,15 +132,4 @@ def _is_stored(syntax: Syntax, node: ast.expr) -> bool:
         name = called_name(parent)
         is_constructor = name[:1].isupper()
         return is_constructor or name in STORING_CALLS
-    return isinstance(parent, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return)
-
-
-def detach(syntax: Syntax, node: ast.expr, site: Site) -> tuple[Edit, ...]:
-    if site.layout == "tensor":
-        return (call_on(syntax, node, "detach"),)
-    torch, imports = module_name(syntax, "torch")
-    text = detached(atom(syntax.text(node)), site.layout, torch)
-    edit = replace(syntax, node, text)
-    if f"{torch}." in text:
-        return (*imports, edit)
-    return (edit,)
+    return isinstance(parent, Assignment | ast.Return)

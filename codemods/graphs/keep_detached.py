@@ -4,18 +4,26 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, parameters_of, walk_scope
+from ...analysis.syntax import (
+    Assignment,
+    Syntax,
+    called_name,
+    names_read,
+    nodes_in,
+    parameters_of,
+    targets_of,
+    walk_scope,
+)
 from ..candidate import Candidate, Project
-from .detach_value import STORING_CALLS, detach
+from ..editing.detaching import detach
+from .detach_value import STORING_CALLS
 
 MOST_SITES = 5
 AT_THE_CALL = -1
 
-Assignment = ast.Assign | ast.AugAssign
-
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    """The reads begin with the one that stores the value, and go back from there."""
+    """The finding's reads begin with the one that stores the value, and go back from there."""
     reads = [read for read in project.expressions(finding.expressions("reads")) if _passes_on(*read[:2])]
     for rank, (syntax, node, site) in enumerate(reads[:MOST_SITES]):
         # A meter often keeps its last value too, so its caller is the better place.
@@ -26,27 +34,29 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _same_reads(syntax: Syntax, node: ast.expr) -> list[ast.expr]:
-    """In `x if total is None else total + x`, or in an `if` like it, the first would keep one graph for good."""
+    """The reads of the variable in every assignment to the same target.
+
+    In `total = loss if total is None else total + loss`, the first `loss` would keep one graph for good.
+    """
     statement = syntax.statement(node)
-    if not isinstance(node, ast.Name) or not isinstance(statement, Assignment):
+    if not isinstance(node, ast.Name) or not isinstance(statement, ast.Assign | ast.AugAssign):
         return [node]
     target = _target(statement)
-    assignments = (each for each in walk_scope(syntax.scope(statement)) if isinstance(each, Assignment))
+    assignments = (each for each in walk_scope(syntax.scope(statement)) if isinstance(each, ast.Assign | ast.AugAssign))
     values = [each.value for each in assignments if _target(each) == target]
     # In `x = f(x)`, the other assignments make the value, and do not keep it.
     if target == node.id:
         values = [statement.value]
-    parts = (part for value in values for part in ast.walk(value))
-    names = (part for part in parts if isinstance(part, ast.Name) and part.id == node.id)
+    names = (part for part in nodes_in(values) if isinstance(part, ast.Name) and part.id == node.id)
     return [other for other in names if _passes_on(syntax, other)] or [node]
 
 
 def _target(assignment: Assignment) -> str:
-    return ast.unparse(assignment.targets[0] if isinstance(assignment, ast.Assign) else assignment.target)
+    return ast.unparse(targets_of(assignment)[0])
 
 
 def _passes_on(syntax: Syntax, node: ast.expr) -> bool:
-    """Not `loss` in `loss.backward()`, nor `outputs` in `outputs.append(...)`."""
+    """Whether the value goes somewhere else. False for the `loss` of `loss.backward()`, or of `if loss > 0`."""
     parent = syntax.parents[node]
     return not isinstance(parent, ast.Attribute | ast.Expr | ast.Compare | ast.FormattedValue)
 
@@ -56,5 +66,5 @@ def _is_argument(syntax: Syntax, node: ast.expr) -> bool:
 
 
 def _is_parameter(syntax: Syntax, node: ast.expr) -> bool:
-    names = (inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name))
-    return not set(parameters_of(syntax.scope(node))[1:]).isdisjoint(names)
+    """Whether the expression reads a parameter of its method, other than `self`."""
+    return not set(parameters_of(syntax.scope(node))[1:]).isdisjoint(names_read(node))

@@ -7,7 +7,7 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, is_true, keyword
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
-from ..editing.statements import is_training_call, preceding, remove
+from ..editing.statements import is_training_call, remove
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -38,7 +38,7 @@ def _step_once(syntax: Syntax, first: ast.Call, second: ast.Call) -> Iterator[Ca
 def _retaining_before(syntax: Syntax, statement: ast.stmt) -> list[ast.Call]:
     """No backward has spent a loss that shares only its trunk with the earlier one."""
     calls = []
-    for earlier in preceding(syntax, statement):
+    for earlier in syntax.preceding(statement):
         call = earlier.value if isinstance(earlier, ast.Expr) else None
         if isinstance(call, ast.Call) and is_true(keyword(call, "retain_graph")):
             calls.append(call)

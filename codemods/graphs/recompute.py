@@ -1,14 +1,23 @@
-"""Computes an outdated value again, just before it is used."""
+"""Computes an outdated value again, just before it is used.
+
+    value = critic(state)
+    critic_opt.step()
+    value = critic(state)  # added
+    loss = -value.mean()
+
+If nothing else reads the first value, its statement is moved instead.
+"""
 
 import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Function, Syntax, called_name, dotted, names_bound, names_read, parameters_of
+from ...analysis.slicing import backward_slice, flow_of
+from ...analysis.syntax import Function, Syntax, called_name, dotted, names_bound, names_read, nodes_in, parameters_of
 from ...source.text import Edit, Span
 from ..candidate import Candidate, Project
 from ..editing.expressions import replace
-from ..editing.statements import TRAINING_CALLS, insert_before, nodes_in, preceding, remove, source_of_each
+from ..editing.statements import TRAINING_CALLS, insert_before, remove, source_of_each
 from .share_graph import keeping
 
 TITLE = "recompute the value at the current weights"
@@ -17,7 +26,7 @@ COMPUTING = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.For | ast.If | ast.
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    spans = [site.span for site in finding.expressions("outdated")]
+    spans = finding.spans("outdated")
     if not spans:
         return
     if finding.facts.get("carried"):
@@ -41,7 +50,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _draws(statement: ast.stmt) -> bool:
-    """Run twice, it would give another sample, where the replay keeps the old one."""
+    """Whether it draws random numbers. Such a statement can only move: run twice, it would give another sample."""
     return not DRAWING_CALLS.isdisjoint(map(called_name, ast.walk(statement)))
 
 
@@ -50,7 +59,7 @@ def _keeping_the_rest(finding: Finding, project: Project, syntax: Syntax, repeat
     if not finding.facts.get("needs_freed") or finding.facts.get("carried"):
         return ()
     scope = syntax.scope(repeated[0])
-    outdated = {site.span for site in finding.expressions("outdated")}
+    outdated = finding.spans("outdated")
     for _, node, site in project.expressions(finding.expressions("freed")):
         if node not in syntax.parents or syntax.scope(node) is not scope or site.span in outdated:
             continue
@@ -63,7 +72,7 @@ def _from_other_method(finding: Finding, project: Project, syntax: Syntax, user:
     """Repeats the lines by which another method stored the outdated values on `self`."""
     own = syntax.scope(user)
     instance = parameters_of(own)[:1]
-    spans = [site.span for site in finding.expressions("outdated")]
+    spans = finding.spans("outdated")
     methods = dict.fromkeys((file, file.scope(node)) for file, node in project.find(spans))
     for origin, method in methods:
         if method is own or not isinstance(method, Function) or method.name == "__init__":
@@ -90,7 +99,7 @@ def _from_other_method(finding: Finding, project: Project, syntax: Syntax, user:
 
 def _at_handover(finding: Finding, project: Project) -> Iterator[Candidate]:
     """For `value = next_value`: evaluates the value again once the step is taken."""
-    made = [site.span for site in finding.expressions("outdated")]
+    made = finding.spans("outdated")
     passed_on = (*finding.expressions("reads"), *finding.expressions("stores"))
     for syntax, read, _ in project.expressions(passed_on):
         handover = syntax.statement(read)
@@ -98,7 +107,7 @@ def _at_handover(finding: Finding, project: Project) -> Iterator[Candidate]:
             continue
         if read not in (handover.value, *getattr(handover.value, "elts", ())):
             continue
-        sources = _holding(syntax, preceding(syntax, handover), made)
+        sources = _holding(syntax, syntax.preceding(handover), made)
         for source in sources:
             if not isinstance(source, ast.Assign) or dotted(source.targets[0]) != dotted(read):
                 continue
@@ -112,24 +121,12 @@ def _holding(syntax: Syntax, statements: list[ast.stmt], spans: list[Span]) -> l
 
 
 def _to_repeat(syntax: Syntax, user: ast.stmt, outdated_spans: list[Span]) -> list[ast.stmt]:
-    earlier = _repeatable_before(syntax, user)
+    earlier = list(_repeatable(syntax.leading_to(user)))
     outdated = _holding(syntax, earlier, outdated_spans)
     if needed := _needed(earlier, outdated, user):
         return needed
     # A user that reads none of them by name gets them through a function.
     return [statement for statement in outdated if not isinstance(statement, ast.Expr)]
-
-
-def _repeatable_before(syntax: Syntax, user: ast.stmt) -> list[ast.stmt]:
-    """The statements on the way to the user, in its function. A loop or a branch counts as one."""
-    scope = syntax.scope(user)
-    earlier: list[ast.stmt] = []
-    for node in (user, *syntax.ancestors(user)):
-        if node is scope:
-            break
-        if isinstance(node, ast.stmt):
-            earlier = preceding(syntax, node) + earlier
-    return list(_repeatable(earlier))
 
 
 def _repeatable(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -146,52 +143,14 @@ def _is_repeatable(statement: ast.stmt) -> bool:
     return isinstance(statement, COMPUTING) and TRAINING_CALLS.isdisjoint(called_names)
 
 
-def _mentions(root: ast.AST, context: type[ast.expr_context]) -> set[str]:
-    """The variables and attributes that are loaded, or that are stored."""
-    found = set()
-    for node in ast.walk(root):
-        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, context):
-            found.add(ast.unparse(node))
-    return found
-
-
-def _updated(statement: ast.stmt) -> set[str]:
-    """What a statement adds to, which must therefore be started afresh with it."""
-    found = set()
-    for node in ast.walk(statement):
-        if isinstance(node, ast.AugAssign):
-            found.add(ast.unparse(node.target))
-        elif isinstance(node, ast.Assign):
-            found |= _mentions(node, ast.Store) & _mentions(node.value, ast.Load)
-        elif isinstance(node, ast.Subscript | ast.Attribute) and _adds_to_its_owner(node):
-            found.add(ast.unparse(node.value))
-    return found
-
-
-def _adds_to_its_owner(node: ast.Subscript | ast.Attribute) -> bool:
-    if isinstance(node, ast.Attribute):
-        return node.attr in ("append", "extend")
-    return isinstance(node.ctx, ast.Store)
-
-
 def _needed(earlier: list[ast.stmt], outdated: list[ast.stmt], user: ast.stmt) -> list[ast.stmt]:
     """The outdated statements that the user needs, and the first values of what they add to."""
-    wanted = _mentions(user, ast.Load)
-    restarted: set[str] = set()
-    needed = []
-    for statement in reversed(earlier):
-        stored = _mentions(statement, ast.Store)
-        updated = _updated(statement)
-        sought = wanted if statement in outdated else restarted
-        if sought & (stored | updated):
-            needed.insert(0, statement)
-            wanted = (wanted - stored) | updated | _mentions(statement, ast.Load)
-            restarted = (restarted - stored) | updated
-    return needed
+    flows = {statement: flow_of(statement) for statement in earlier}
+    return backward_slice(flows, flow_of(user).reads, current=set(earlier).difference(outdated))
 
 
 def _movable(syntax: Syntax, needed: list[ast.stmt], user: ast.stmt) -> list[ast.stmt]:
-    """Those whose results are not read before the new place, or where it may not have run."""
+    """The statements that can leave their old place, since nothing but the user and what follows it reads them."""
     other_reads = set()
     for node in ast.walk(syntax.scope(user)):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
@@ -213,7 +172,7 @@ def _movable(syntax: Syntax, needed: list[ast.stmt], user: ast.stmt) -> list[ast
 
 def _results(statement: ast.stmt) -> set[str]:
     """What a statement binds or adds to, but for a loop's own variables."""
-    results = {*names_bound(statement), *_updated(statement)}
+    results = {*names_bound(statement), *flow_of(statement).updates}
     if isinstance(statement, ast.For):
         results.difference_update(names_bound(statement.target))
     return results

@@ -7,13 +7,12 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.resets import first_values, lists_behind, resets_of
+from ...analysis.resets import first_values, lists_behind, owners_of, resets_of
 from ...analysis.syntax import Function, Loop, Syntax, parameters_of
 from ...source.text import Span
 from ..candidate import Candidate, Project
 from ..editing.expressions import renamed
-from ..editing.statements import end_of_step, indent_unit, insert_after, insert_before
-from .detach_state import owners_of
+from ..editing.statements import end_of_step, headed, insert_after, insert_before
 
 MOST_CALLS = 2  # more modules than this are reset in a loop
 
@@ -71,12 +70,8 @@ def _reset_calls(syntax: Syntax, method: ast.AST, states: list[str]) -> str | No
 
     root = _common_root(owners)
     module = syntax.unused_name("module")
-    unit = indent_unit(syntax)
-    return (
-        f"for {module} in {root}.modules():\n"
-        f'{unit}if hasattr({module}, "{method.name}"):\n'
-        f"{unit * 2}{module}.{method.name}()"
-    )
+    call = headed(syntax, f'if hasattr({module}, "{method.name}"):', f"{module}.{method.name}()")
+    return headed(syntax, f"for {module} in {root}.modules():", call)
 
 
 def _common_root(owners: list[str]) -> str:
@@ -103,7 +98,7 @@ def _first_assignment(project: Project, syntax: Syntax, backward: ast.stmt, stat
 
 
 def _placed(title: str, syntax: Syntax, backward: ast.stmt, text: str) -> Iterator[Candidate]:
-    """At the start of the step, the last step's state is still there for what follows the loop."""
+    """Tries the start of the step first, which leaves the last step's state for the code after the loop."""
     if isinstance(syntax.parents[backward], Loop):
         start_of_step = syntax.block(backward)[0]
         yield Candidate(title, (insert_before(syntax, start_of_step, text),), 10, "reset")

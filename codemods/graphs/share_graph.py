@@ -36,7 +36,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def at_old_weights(finding: Finding, title: str, edits: tuple[Edit, ...], rank: int) -> Candidate:
-    """An outdated loss keeps its old value, as under a detach, so the patch cannot follow a replay."""
+    """A patch that keeps an outdated loss at its old value, as a detach does, and so cannot match a recomputation."""
     return Candidate(title, edits, rank, "detached" if finding.expressions("outdated") else "same")
 
 

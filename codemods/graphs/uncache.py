@@ -4,10 +4,17 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Function, Syntax, dotted
+from ...analysis.index import index_of
+from ...analysis.syntax import Function, Syntax, binds, dotted, uncalled
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
-from ..editing.statements import indent_unit, insert_after, remove, remove_decorator, replace_statements, source_of
+from ..editing.statements import (
+    indent_unit,
+    insert_after,
+    remove,
+    remove_decorator,
+    unwrap,
+)
 
 UNCACHE = "do not cache the value"
 DERIVE = "derive the value each time it is used"
@@ -32,7 +39,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 def _unmemoised(syntax: Syntax, function: ast.AST) -> Iterator[Candidate]:
     for decorator in getattr(function, "decorator_list", []):
-        name = syntax.qualified(getattr(decorator, "func", decorator))
+        name = syntax.qualified(uncalled(decorator))
         if name in ("functools.cache", "functools.lru_cache"):
             yield Candidate(UNCACHE, (remove_decorator(syntax, decorator),), 29, "recomputed")
         elif name == "functools.cached_property":
@@ -45,10 +52,9 @@ def _derive_on_use(syntax: Syntax, constructor: Function, store: ast.Assign) -> 
     if not isinstance(target, ast.Attribute) or len(store.targets) > 1:
         return
     owner = syntax.scope(constructor)
-    uses = list(_other_mentions(syntax, target))
-    own_uses = [use for use in uses if owner in syntax.ancestors(use)]
-    is_reassigned = any(not isinstance(use.ctx, ast.Load) for use in own_uses)
-    if is_reassigned:
+    uses = [use for use in index_of(syntax.file).attributes[target.attr] if use is not target]
+    own_uses = [use for use in uses if syntax.is_within(use, owner)]
+    if any(map(binds, own_uses)):
         return
 
     value = syntax.text(store.value)
@@ -62,12 +68,6 @@ def _derive_on_use(syntax: Syntax, constructor: Function, store: ast.Assign) -> 
     yield Candidate(DERIVE, (removal, insert_after(syntax, constructor, getter)), 34, "recomputed")
 
 
-def _other_mentions(syntax: Syntax, target: ast.Attribute) -> Iterator[ast.Attribute]:
-    for node in ast.walk(syntax.tree):
-        if isinstance(node, ast.Attribute) and node.attr == target.attr and node is not target:
-            yield node
-
-
 def _skip_cache(syntax: Syntax, store: ast.Assign) -> Iterator[Candidate]:
     """Drops the store, or else the `if` that lets it run only once.
 
@@ -79,8 +79,7 @@ def _skip_cache(syntax: Syntax, store: ast.Assign) -> Iterator[Candidate]:
         removed = guard if guard and len(guard.body) == 1 else store
         yield Candidate(UNCACHE, (remove(syntax, [removed]),), 35, "recomputed")
     if guard:
-        unguarded = replace_statements(syntax, [guard], source_of(syntax, guard.body))
-        yield Candidate(UNCACHE, (unguarded,), 36, "recomputed")
+        yield Candidate(UNCACHE, (unwrap(syntax, guard),), 36, "recomputed")
 
 
 def _guard_of(syntax: Syntax, store: ast.Assign) -> ast.If | None:

@@ -4,7 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, dotted, statements_in
+from ...analysis.index import index_of
+from ...analysis.syntax import Syntax, called_name, dotted
 from ..candidate import Candidate, Project
 from ..editing.expressions import replace, set_keyword
 from ..editing.statements import module_name
@@ -16,7 +17,7 @@ OTHERWISE = "1e9"
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     dtype = finding.facts.get("dtype", "float32")
-    fills = project.find(site.span for site in finding.expressions("fills"))
+    fills = project.find(finding.spans("fills"))
     infinities = {node: (syntax, sign) for syntax, fill in fills for node, sign in _infinities(syntax, fill)}
     if infinities:
         large = LARGE.get(dtype, OTHERWISE)
@@ -31,13 +32,12 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if finding.facts.get("user") == "attention":
         for syntax, call in project.calls(finding.stack("used")[:1], ""):
             # Without the weights, it takes a kernel that gives zero for a row that is masked whole.
-            yield Candidate(
-                "do not ask for the attention weights", (set_keyword(syntax, call, "need_weights", "False"),), 7
-            )
+            edit = set_keyword(syntax, call, "need_weights", "False")
+            yield Candidate("do not ask for the attention weights", (edit,), 7)
 
 
 def _infinities(syntax: Syntax, fill: ast.AST) -> Iterator[tuple[ast.expr, str]]:
-    """Each with its sign. The fill may be only the target of an assignment."""
+    """Each infinite constant in a fill, with its sign. For `x[mask] = -inf`, the run names only the target."""
     around = syntax.statement(fill) if isinstance(getattr(fill, "ctx", None), ast.Store) else fill
     pending = [around]
     while pending:
@@ -61,7 +61,6 @@ def _sign(syntax: Syntax, node: ast.AST) -> str | None:
         return ""
     if not dotted(node) or not isinstance(getattr(node, "ctx", None), ast.Load):
         return None
-    assignments = (each for each in statements_in(syntax.tree) if isinstance(each, ast.Assign))
-    values = [each.value for each in assignments if dotted(each.targets[0]) == dotted(node) and not dotted(each.value)]
+    values = [value for value in index_of(syntax.file).values_of(dotted(node)) if not dotted(value)]
     is_constant = len(values) == 1 and node not in ast.walk(values[0])
     return _sign(syntax, values[0]) if is_constant else None

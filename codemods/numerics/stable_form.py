@@ -1,16 +1,22 @@
-"""Takes a logarithm or a quotient in log space, through the variables that hold its parts."""
+"""Takes a logarithm or a quotient in log space.
+
+    p = logits.softmax(-1)
+    loss = -p.log()    becomes    loss = -logits.log_softmax(-1)
+
+A variable such as `p` is followed to its assignment, which is removed if nothing else reads it.
+"""
 
 import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, names_bound, names_read
+from ...analysis.index import index_of
+from ...analysis.syntax import Syntax, binds, names_bound, names_read
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
 from ..editing.operands import Application, application
-from ..editing.order import enclosing
-from ..editing.statements import NotApplicable, module_name, nn_name, preceding, remove
+from ..editing.statements import NotApplicable, module_name, nn_name, remove
 
 TITLE = "use the stable form"
 # The logarithm of their result is their result on the logarithm.
@@ -73,7 +79,7 @@ class Logs:
         return whole and f"{atom(whole)}.exp()"
 
     def log_of(self, node: ast.expr) -> str | None:
-        """None if nothing in the expression saturates."""
+        """Code for the expression's logarithm. None if it has no `exp`, `sigmoid`, `softmax` or `prod` to undo."""
         node = self._resolved(node)
         if isinstance(node, ast.Subscript):
             inner = self.log_of(node.value)
@@ -142,7 +148,7 @@ class Logs:
         """A variable's value, where one plain assignment above gives it."""
         if not isinstance(node, ast.Name):
             return node
-        for statement in self._before(self.syntax.statement(node)):
+        for statement in reversed(self.syntax.leading_to(node)):
             if node.id not in names_bound(statement):
                 continue
             if isinstance(statement, ast.Assign) and [ast.unparse(each) for each in statement.targets] == [node.id]:
@@ -151,14 +157,10 @@ class Logs:
             break
         return node
 
-    def _before(self, statement: ast.stmt) -> Iterator[ast.stmt]:
-        for outer in enclosing(self.syntax, statement):
-            yield from reversed(preceding(self.syntax, outer))
-
     def _text(self, node: ast.AST) -> str:
         """Its text, if that still means the same where the result is needed."""
         origin = self.syntax.statement(node)
-        for statement in self._before(self.statement) if origin is not self.statement else ():
+        for statement in reversed(self.syntax.leading_to(self.statement)) if origin is not self.statement else ():
             if not set(names_bound(statement)).isdisjoint(names_read(node)):
                 raise NotApplicable("a variable has changed since")
             if statement is origin:
@@ -177,17 +179,13 @@ class Logs:
         return f"{aliases[0] if aliases else nn + '.functional'}.{function}({argument})"
 
     def removals(self, replaced: ast.expr, text: str) -> Iterator[Edit]:
-        """Of the assignments whose variables nothing reads any more."""
+        """Removes the inlined assignments whose variables nothing reads any more."""
         gone = set(ast.walk(replaced))
         kept = set(names_read(ast.parse(f"({text})")))
         for assignment in sorted(set(self.inlined), key=lambda statement: -statement.lineno):
             name = ast.unparse(assignment.targets[0])
-            nodes = ast.walk(self.syntax.scope(assignment))
-            reads = [
-                node
-                for node in nodes
-                if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load)
-            ]
+            mentions = index_of(self.syntax.file).mentions(assignment.targets[0])
+            reads = [node for node in mentions if isinstance(node, ast.Name) and not binds(node)]
             if name not in kept and all(read in gone or read.lineno <= assignment.lineno for read in reads):
                 gone.update(ast.walk(assignment))
                 yield remove(self.syntax, [assignment])

@@ -13,7 +13,7 @@ from ..editing.operands import application
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     edits: list[Edit] = []
-    for syntax, node in project.find(site.span for site in finding.expressions("sources")):
+    for syntax, node in project.find(finding.spans("sources")):
         if applied := application(syntax, node):
             edits += _converted(syntax, applied.operands[0], "double")
     for syntax, node in project.find(finding.stack("used")[:1]):

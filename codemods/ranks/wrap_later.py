@@ -4,10 +4,9 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, names_read
+from ...analysis.syntax import Syntax, called_name, names_read, nodes_in
 from ..candidate import Candidate, Project
-from ..editing.order import enclosing
-from ..editing.statements import insert_after, move_after, nodes_in
+from ..editing.statements import insert_after, move_after
 
 MOST_PLACES = 3
 
@@ -35,7 +34,7 @@ def _switches(syntax: Syntax, statements: list[ast.stmt]) -> list[ast.stmt]:
         is_set = isinstance(node, ast.Attribute) and node.attr == "requires_grad" and isinstance(node.ctx, ast.Store)
         name = called_name(node)
         if is_set or name == "requires_grad_" or "freeze" in name:
-            around = enclosing(syntax, syntax.statement(node))
+            around = syntax.enclosing(node)
             loops = [each for each in around if isinstance(each, ast.For) and "parameters" in syntax.text(each.iter)]
             found.append(loops[-1] if loops else around[0])
     return list(dict.fromkeys(found))

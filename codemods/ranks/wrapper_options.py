@@ -1,10 +1,9 @@
 """Tells DistributedDataParallel what the graph is like, or makes checkpointing deliver each gradient once."""
 
-import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import called_name, is_true, keyword, syntax_of
+from ...analysis.syntax import calls_in, is_true, keyword, syntax_of
 from ...faults.ddp_use.rule import UNUSED
 from ...source.text import Edit
 from ..candidate import Candidate, Project
@@ -31,9 +30,7 @@ def _without_reentry(project: Project) -> Iterator[Edit]:
         if "checkpoint" not in file.text:
             continue
         syntax = syntax_of(file)
-        for call in ast.walk(syntax.tree):
-            if not isinstance(call, ast.Call) or not called_name(call):
-                continue
+        for call in calls_in(syntax.tree):
             is_checkpoint = syntax.qualified(call.func).startswith("torch.utils.checkpoint.checkpoint")
             setting = keyword(call, "use_reentrant")
             if is_checkpoint and (setting is None or is_true(setting)):

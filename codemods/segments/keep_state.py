@@ -4,13 +4,15 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Function, Syntax, dotted, is_true, keyword, names_read, syntax_of
+from ...analysis.syntax import Function, Syntax, defaults_of, dotted, is_true, keyword, names_read, syntax_of
 from ...faults.checkpoint.rule import CALLEE
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, drop_keyword, replace, set_keyword
+from ..editing.functional import append_parameters
 from ..editing.statements import indent_unit, insert_before, module_name
-from .bind_closure import checkpointed_functions, with_defaults
+from .bind_closure import TITLE as BIND
+from .bind_closure import checkpointed_functions
 
 # In the forward pass the state is the present one, and what the function does to it stays.
 REPLAYING = """\
@@ -40,15 +42,15 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _bound_attributes(finding: Finding, project: Project, attributes: list[str]) -> Iterator[Candidate]:
-    """For a closure that reads them itself."""
+    """For a closure that reads `self.scale` itself, adds the parameter `bound_scale=self.scale`."""
     for syntax, function in checkpointed_functions(finding, project):
         reads = [node for node in ast.walk(function) if isinstance(node, ast.Attribute) and dotted(node) in attributes]
         if not reads or any(isinstance(node.ctx, ast.Store) for node in reads):
             continue
         names = {dotted(node): syntax.unused_name(f"bound_{node.attr}") for node in reads}
         edits = [replace(syntax, node, names[dotted(node)]) for node in reads]
-        defaults = {name: attribute for attribute, name in names.items()}
-        yield Candidate("bind what the closure reads", (with_defaults(syntax, function, defaults), *edits), 14)
+        defaults = [f"{name}={attribute}" for attribute, name in names.items()]
+        yield Candidate(BIND, (append_parameters(syntax, function, defaults), *edits), 14)
 
 
 def _with_old_attributes(syntax: Syntax, call: ast.Call, attributes: list[str]) -> Candidate:
@@ -97,10 +99,7 @@ def _without_cache(finding: Finding, project: Project) -> Iterator[Candidate]:
         function = syntax.scope(node)
         if not isinstance(function, Function) or not isinstance(caller, ast.Call):
             continue
-        arguments = function.args
-        positional = zip(reversed(arguments.args), reversed(arguments.defaults), strict=False)
-        for parameter, default in (*positional, *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)):
-            if "cache" in parameter.arg and (is_true(default) or is_true(keyword(caller, parameter.arg))):
-                yield Candidate(
-                    "train without the cache", (set_keyword(caller_syntax, caller, parameter.arg, "False"),), 15
-                )
+        for parameter, default in defaults_of(function).items():
+            if "cache" in parameter and (is_true(default) or is_true(keyword(caller, parameter))):
+                edit = set_keyword(caller_syntax, caller, parameter, "False")
+                yield Candidate("train without the cache", (edit,), 15)

@@ -24,7 +24,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _with_dependants(syntax: Syntax, building: ast.stmt, last: ast.stmt) -> list[ast.stmt]:
-    """With the statements before `last` that use what it makes, as a scheduler's does."""
+    """The statement that builds the optimizer, and those before `last` that use it, as a scheduler's does."""
     moved = [building]
     following = syntax.following(building)
     for statement in following[: following.index(last)]:

@@ -4,8 +4,9 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.index import feeding
-from ...analysis.syntax import Syntax, called_name, dotted, keyword, statements_in
+from ...analysis.index import index_of
+from ...analysis.slicing import feeding
+from ...analysis.syntax import Syntax, argument, called_name, dotted, keyword, nodes_in, statements_in
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, end_of, insert_at, replace
@@ -19,7 +20,7 @@ ONE_PASS = ("parameters", "named_parameters", "filter", "chain", "map")
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     items: list[str] = finding.facts.get("names", [])
     for syntax, call in project.calls(finding.stack("built")[:1], ""):
-        given = call.args[0] if call.args else keyword(call, "params")
+        given = argument(call, 0, "params")
         if given is None:
             continue
         yield from _listing_generators(syntax, call)
@@ -31,9 +32,9 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _listing_generators(syntax: Syntax, call: ast.Call) -> Iterator[Candidate]:
-    """A generator that the program has gone through once is empty."""
+    """Wraps the `net.parameters()` of `params = net.parameters()` in a list, since a loop may have used it up."""
     earlier = [each for each in statements_in(syntax.scope(call)) if each.lineno < call.lineno]
-    for statement in feeding(earlier, call):
+    for statement in reversed(feeding(earlier, call)):
         if not isinstance(statement, ast.Assign):
             continue
         value = statement.value
@@ -49,16 +50,12 @@ def _extended(syntax: Syntax, given: ast.expr, items: list[str], group: int, gro
     if group < len(members) and (weights := _weights_of_group(members[group])):
         return _extended(syntax, weights, items, 0, 1)
     added = ", ".join(items)
-    if groups > 1 or any(_weights_of_group(node) for node in ast.walk(_definition(syntax, given))):
+    definition = index_of(syntax.file).values_of(dotted(given), syntax.scope(given))[:1] or [given]
+    if groups > 1 or any(map(_weights_of_group, nodes_in(definition))):
         added = f'{{"params": [{added}]}}'
     if isinstance(given, ast.List) and members:
         return insert_at(syntax, end_of(syntax, members[-1]), f", {added}")
     return replace(syntax, given, f"[*{atom(syntax.text(given))}, {added}]")
-
-
-def _definition(syntax: Syntax, node: ast.expr) -> ast.AST:
-    assignments = (each for each in statements_in(syntax.scope(node)) if isinstance(each, ast.Assign))
-    return next((each for each in assignments if dotted(node) and dotted(each.targets[0]) == dotted(node)), node)
 
 
 def _weights_of_group(node: ast.AST) -> ast.expr | None:
@@ -72,7 +69,7 @@ def _weights_of_group(node: ast.AST) -> ast.expr | None:
 
 
 def _as_group(finding: Finding, project: Project, building: ast.stmt) -> Iterator[Candidate]:
-    """For a layer that comes when training is under way, so that the optimizer keeps its state."""
+    """Calls `add_param_group` for a layer that is added during training, so that the optimizer keeps its state."""
     optimizer = dotted(building.targets[0]) if isinstance(building, ast.Assign) else ""
     for syntax, statement in statements_at(project, finding.stack("assigned")[:1]):
         if not optimizer or not isinstance(statement, ast.Assign):

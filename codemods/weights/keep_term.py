@@ -22,7 +22,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for rank, candidate in enumerate(widest_first[:MOST_WAYS], 2):
         yield replace(candidate, title=TITLE, rank=rank)
 
-    cuts = tuple(site.span for site in finding.expressions("cuts"))
+    cuts = tuple(finding.spans("cuts"))
     found = list(project.find(cuts))
     if any(_wraps_a_list(node) for _, node in found):
         edits = (edit for syntax, node in found for edit in _removal(syntax, node))
@@ -39,7 +39,7 @@ def _wraps_a_list(node: ast.AST) -> bool:
 
 
 def _removal(syntax: Syntax, node: ast.AST) -> tuple[Edit, ...]:
-    """The list's own text is left to the edits for the cuts inside it."""
+    """The edits for one cut. For `torch.tensor([a.item()])` they leave the list alone: `a.item()` is a cut too."""
     if not isinstance(node, ast.Call) or not _wraps_a_list(node):
         return next(reconnect.repairs(syntax, node), ())
     torch, imports = module_name(syntax, "torch")

@@ -4,12 +4,12 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Function, Loop, Syntax, names_bound, names_read, parameters_of
+from ...analysis.syntax import Function, Loop, Syntax, names_bound, names_read, nodes_in, parameters_of
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import replace
-from ..editing.statements import insert_before, nodes_in
-from .targets import written_variable
+from ..editing.operands import written_variable
+from ..editing.statements import insert_before
 
 TITLE = "write to a copy"
 
@@ -29,8 +29,8 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
         rebinding = f"{name} = {name}.clone()"
         # One copy before a loop is cheaper than one in every round, where it is enough.
-        loop = next((node for node in syntax.ancestors(statement) if isinstance(node, Loop)), None)
-        if loop and syntax.scope(loop) is scope and name not in names_bound(loop):
+        loop = next((node for node in syntax.around(statement) if isinstance(node, Loop)), None)
+        if loop and name not in names_bound(loop):
             yield Candidate(TITLE, (insert_before(syntax, loop, rebinding),), 50)
         yield Candidate(TITLE, (insert_before(syntax, statement, rebinding),), 50)
 

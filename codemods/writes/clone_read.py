@@ -7,8 +7,8 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
+from ..editing.operands import is_only_written
 from .harmless_clones import changes_no_value
-from .targets import is_only_written
 
 TITLE = "clone the read"
 MOST_RESULTS = 2
@@ -46,7 +46,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _outermost_operands(syntax: Syntax, saver: ast.AST, wanted: set[ast.expr]) -> list[ast.expr]:
-    """Without columns, a slice and the base inside it are both on the line."""
+    """Those that are inside no other: `x[0]` and not its `x`, which both match where only the line is known."""
     operands = [node for node in _operands(saver) if isinstance(node, ast.expr) and node in wanted]
     return [node for node in operands if set(operands).isdisjoint(syntax.ancestors(node))]
 

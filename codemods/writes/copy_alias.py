@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, dotted, walk_scope
+from ...analysis.index import index_of
+from ...analysis.syntax import Assignment, Syntax
 from ...probe.vocabulary import Role
 from ..candidate import Candidate, Project
 from ..editing.expressions import call_on
+from ..editing.operands import written_variable
 from ..editing.statements import insert_before
 from . import out_of_place
-from .targets import written_variable
 
 TITLE = "copy the tensor where it gets a second name"
 
@@ -39,11 +40,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 def _bound_to(syntax: Syntax, statement: ast.stmt, name: str) -> ast.expr | None:
     """The `a` of the last `name = a` above the statement, if that is another name for a tensor, or a part of one."""
-    assignments = (node for node in walk_scope(syntax.scope(statement)) if isinstance(node, ast.Assign | ast.AnnAssign))
-    above = [node for node in assignments if node.lineno < statement.lineno and name in map(dotted, _targets(node))]
-    value = max(above, key=lambda node: node.lineno).value if above else None
+    values = index_of(syntax.file).values_of(name, syntax.scope(statement))
+    above = [value for value in values if value.lineno < statement.lineno]
+    value = next((value for value in reversed(above) if isinstance(syntax.parents[value], Assignment)), None)
     return value if isinstance(value, ast.Name | ast.Attribute | ast.Subscript) else None
-
-
-def _targets(assignment: ast.Assign | ast.AnnAssign) -> list[ast.expr]:
-    return assignment.targets if isinstance(assignment, ast.Assign) else [assignment.target]

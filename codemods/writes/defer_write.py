@@ -3,7 +3,6 @@
 This helps where the read that was saved lies inside a layer, and cannot be cloned.
 """
 
-import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
@@ -17,7 +16,6 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         for _, writer in project.find(finding.stack("written")):
             if writer not in syntax.parents:  # It is in another file.
                 continue
-            for node in (writer, *syntax.ancestors(writer)):
-                if isinstance(node, ast.stmt) and backward in syntax.following(node):
-                    move = move_after(syntax, node, backward)
-                    yield Candidate("write after the backward", move, 60)
+            for statement in syntax.enclosing(writer):
+                if backward in syntax.following(statement):
+                    yield Candidate("write after the backward", move_after(syntax, statement, backward), 60)

@@ -11,7 +11,8 @@ a clone of that new tensor, which has no alias yet. Whatever is not listed here 
 
 import ast
 
-from ...analysis.syntax import Syntax, dotted, last_name
+from ...analysis.index import index_of
+from ...analysis.syntax import Syntax, binds, dotted, last_name
 
 
 def _names(text: str) -> frozenset[str]:
@@ -111,15 +112,11 @@ def _name(syntax: Syntax, call: ast.Call) -> str:
 
 
 def _assigned(syntax: Syntax, callee: ast.expr) -> list[ast.AST]:
-    """The places in the file that bind this name, or an attribute of this name on any object."""
-    name = last_name(callee)
-    places = []
-    for node in ast.walk(syntax.tree):
-        is_stored = isinstance(getattr(node, "ctx", None), ast.Store) and type(node) is type(callee)
-        is_parameter = isinstance(node, ast.arg) and isinstance(callee, ast.Name)
-        if (is_stored and last_name(node) == name) or (is_parameter and getattr(node, "arg", "") == name):
-            places.append(node)
-    return places
+    """The assignments and parameters in the file that have this name, or an attribute of this name on any object."""
+    index = index_of(syntax.file)
+    mentions = index.attributes if isinstance(callee, ast.Attribute) else index.variables
+    stores = (node for node in mentions.get(last_name(callee), ()) if binds(node))
+    return [node for node in stores if isinstance(node, ast.expr | ast.arg)]
 
 
 def _built_once(syntax: Syntax, callee: ast.expr) -> ast.expr | None:

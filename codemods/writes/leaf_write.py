@@ -7,7 +7,7 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import called_name, keyword
 from ..candidate import Candidate, Project
 from ..editing.expressions import drop_keyword, replace
-from ..editing.statements import indent_unit, indented, module_name, preceding, replace_statements, source_of, wrap
+from ..editing.statements import indent_unit, indented, module_name, replace_statements, source_of, wrap
 
 UPDATE_TITLE = "update under `no_grad`"
 SCRATCH_TITLE = "do not make the scratch tensor a leaf"
@@ -39,10 +39,10 @@ def _under_no_grad(finding: Finding, project: Project) -> Iterator[Candidate]:
         statement = syntax.statement(writer)
 
         # Updates in a row can share one block.
-        above = preceding(syntax, statement)[-1:]
+        above = syntax.preceding(statement)[-1:]
         if above and syntax.text(above[0]).startswith(header):
             text = source_of(syntax, above)
             text += indented(source_of(syntax, [statement]), indent_unit(syntax))
             joined = replace_statements(syntax, [*above, statement], text)
             yield Candidate(UPDATE_TITLE, (joined,), 9)
-        yield Candidate(UPDATE_TITLE, (*imports, wrap(syntax, statement, header)), 10)
+        yield Candidate(UPDATE_TITLE, (*imports, wrap(syntax, [statement], header)), 10)

@@ -65,10 +65,15 @@ def has_twin(name: str) -> bool:
     return name.endswith("_") and name not in WITHOUT_TWIN
 
 
+def to_twin(syntax: Syntax, call: ast.Call) -> Edit:
+    """`x.relu_()` to `x.relu()`."""
+    return replace(syntax, call.func, syntax.text(call.func).removesuffix("_"))
+
+
 def _out_of_place_assignment(
     finding: Finding, project: Project, syntax: Syntax, writer: ast.AugAssign
 ) -> Iterator[Candidate]:
-    if not _indexes_the_tensor(finding, project, syntax, writer.target):
+    if not _indexes_the_tensor(finding, project, writer.target):
         edit = _plain_assignment(syntax, writer)
         yield Candidate(TITLE, (edit,), _rank(finding, syntax, writer, writer.target))
     elif _saves_itself(finding, syntax, writer):
@@ -77,7 +82,7 @@ def _out_of_place_assignment(
         yield Candidate("compute on a copy of the slice", (edit,), AFTER_THE_CLONE)
 
 
-def _indexes_the_tensor(finding: Finding, project: Project, syntax: Syntax, target: ast.expr) -> bool:
+def _indexes_the_tensor(finding: Finding, project: Project, target: ast.expr) -> bool:
     """Whether the run shows that the `x` of `x[i]` is the overwritten tensor, and no list that holds it."""
     if finding.kind != OVERWRITTEN or not isinstance(target, ast.Subscript):
         return False
@@ -92,7 +97,7 @@ def _saves_itself(finding: Finding, syntax: Syntax, writer: ast.AST) -> bool:
 
 
 def _rank(finding: Finding, syntax: Syntax, writer: ast.AST, target: ast.expr) -> int:
-    """Before the clone only where no caller can rely on the write, and a clone is a detour."""
+    """Ranks the edit before `clone_read` only where no caller can rely on the write, and a clone would be a detour."""
     # Out of place this gives a view, and a slice or a result that it reshapes has no other name.
     if called_name(writer) in RESHAPING and not dotted(target):
         return BEFORE_THE_CLONE
@@ -136,7 +141,7 @@ def _out_of_place_call(finding: Finding, syntax: Syntax, call: ast.Call) -> Iter
     if keyword(call, "inplace") is not None:
         edit = drop_keyword(syntax, call, "inplace")
     elif has_twin(name):
-        edit = replace(syntax, call.func, syntax.text(call.func)[:-1])
+        edit = to_twin(syntax, call)
     else:
         return
 

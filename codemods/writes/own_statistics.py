@@ -35,7 +35,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _calls_by_name(call: ast.Call, callee: Span | None, project: Project) -> bool:
-    """A module is called by its own name, and not by that of its `forward`."""
+    """Whether the call names the function that it entered, as `self.encode(x)` does and `net(x)` does not."""
     for syntax, node in project.find([callee] if callee else []):
         function = syntax.scope(node)
         return isinstance(function, Function) and function.name == called_name(call)

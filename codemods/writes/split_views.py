@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, keyword
+from ...analysis.syntax import Syntax, called_name, calls_in, keyword
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
 
@@ -28,7 +28,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         dim = syntax.text(given_dim) if given_dim else "0"
         receiver = atom(syntax.text(tensor))
         # A call that is written out twice would run twice.
-        is_repeatable = not any(isinstance(node, ast.Call) for node in ast.walk(tensor))
+        is_repeatable = not calls_in(tensor)
         length = f"{receiver}.size({dim})" if is_repeatable else None
         for cuts in _cuts(syntax, call, size, length):
             split = f"{receiver}.tensor_split({cuts}, dim={dim})"

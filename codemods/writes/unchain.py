@@ -7,8 +7,8 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, dotted
 from ...source.text import Edit
 from ..candidate import Candidate, Project
-from ..editing.expressions import call_on, end_of, insert_at, replace, start_of
-from .out_of_place import TITLE, has_twin
+from ..editing.expressions import call_on, end_of, insert_at, start_of
+from .out_of_place import TITLE, has_twin, to_twin
 
 COPY_TITLE = "compute out of place, and copy the result back"
 
@@ -53,4 +53,4 @@ def _chain(syntax: Syntax, node: ast.AST) -> tuple[ast.AST, list[ast.Call]]:
 
 
 def _twins(syntax: Syntax, links: list[ast.Call]) -> list[Edit]:
-    return [replace(syntax, link.func, syntax.text(link.func)[:-1]) for link in links]
+    return [to_twin(syntax, link) for link in links]

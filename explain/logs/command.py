@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from ...analysis.entry_points import training_scripts
+from ...analysis.entry_points import is_test, training_scripts
 from ...source.text import Sources
 from .placing import Placed, place_all
 from .reading import Log
@@ -50,11 +50,7 @@ def _parsing(files: Sources, reach: Sources) -> Sources:
 
 def _is_start(placed: Placed) -> bool:
     path = placed.file.path
-    return placed.frame.function == "<module>" or path.suffix == ".ipynb" or _is_test(path)
-
-
-def _is_test(path: Path) -> bool:
-    return path.name.startswith("test_") or path.stem.endswith("_test")
+    return placed.frame.function == "<module>" or path.suffix == ".ipynb" or is_test(path)
 
 
 def _logged(log: Log) -> tuple[str, ...]:
@@ -79,7 +75,7 @@ def _starting(script: Path, log: Log, root: Path, doubt: str) -> Command:
 
     frames = [frame for raised in log.exceptions for frame in raised.frames]
     is_run_as_script = any(frame.function == "<module>" and frame.path.endswith(script.name) for frame in frames)
-    if _is_test(script) and not is_run_as_script:
+    if is_test(script) and not is_run_as_script:
         return Command(("python", "-m", "pytest", name), is_whole=True)
     if any(raised.name.endswith("ChildFailedError") for raised in log.exceptions):
         ranks = max(len(log.ranks), LEAST_RANKS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...analysis.syntax import import_path, imports_in
 from ...source.notebook import Notebook
-from ...source.text import SourceFile, Sources
+from ...source.text import SourceFile, Sources, module_path
 from .tracebacks import Frame
 
 INSTALLED = re.compile(r"(?i).*/(?:site-packages|dist-packages|lib/python[\d.]+|python\d*/lib)/")
@@ -121,7 +121,7 @@ def files_in_reach(named: Sequence[SourceFile], files: Sources) -> Sources:
     """The named files and what they import, nearest first. If none is named, those that use torch."""
     by_module: defaultdict[str, list[SourceFile]] = defaultdict(list)
     for path, file in files.items():
-        by_module[_module_name(path)].append(file)
+        by_module[module_path(path).name].append(file)
 
     pending = list(named)
     if not pending:
@@ -140,10 +140,6 @@ def files_in_reach(named: Sequence[SourceFile], files: Sources) -> Sources:
         for name in _imported_names(file):
             pending += by_module.pop(name, [])
     return reached
-
-
-def _module_name(path: Path) -> str:
-    return path.parent.name if path.stem == "__init__" else path.stem
 
 
 def _imported_names(file: SourceFile) -> Iterator[str]:
