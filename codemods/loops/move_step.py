@@ -9,7 +9,7 @@ from ...faults.loop_order.rule import ACCUMULATE, EARLY_STEP, OTHER_OPTIMIZER, S
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
 from ..editing.order import enclosing, in_one_scope, move_before, optimizer_of, siblings
-from ..editing.statements import move_after
+from ..editing.statements import NotApplicable, insert_after, move_after, remove, source_of_each
 
 AFTER_BACKWARD = "step after the backward"
 AFTER_EACH = "step after each backward"
@@ -44,7 +44,29 @@ def _into_the_loop(finding: Finding, project: Project) -> Iterator[Candidate]:
         clips = [
             later for later in syntax.following(backward) if _clips(later) and later not in enclosing(syntax, step)
         ]
-        yield Candidate(AFTER_EACH, move_after(syntax, step, clips[-1] if clips else backward), 11)
+        moved = _with_its_scaler(syntax, step)
+        insertion = insert_after(syntax, clips[-1] if clips else backward, source_of_each(syntax, moved))
+        yield Candidate(AFTER_EACH, (*(remove(syntax, [statement]) for statement in moved), insertion), 11)
+
+
+def _with_its_scaler(syntax: Syntax, step: ast.stmt) -> list[ast.stmt]:
+    """`scaler.step(opt)` moves with the `unscale_`, the other steps and the `update` of that scaler in its block."""
+    scaler = _scaler_called_by(syntax, step)
+    if scaler is None:
+        return [step]
+    moved = [statement for statement in syntax.block(step) if _scaler_called_by(syntax, statement) == scaler]
+    if len(moved) == len(syntax.block(step)):
+        raise NotApplicable("the block would be empty")
+    return moved
+
+
+def _scaler_called_by(syntax: Syntax, statement: ast.stmt) -> str | None:
+    match getattr(statement, "value", None):
+        case ast.Call(func=ast.Attribute(value=scaler, attr="unscale_" | "step"), args=[_]):
+            return syntax.text(scaler)
+        case ast.Call(func=ast.Attribute(value=scaler, attr="update"), args=[]):
+            return syntax.text(scaler)
+    return None
 
 
 def _clips(statement: ast.stmt) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ...probe import places, torch_api
-from ...probe.log.events import Event, Step
+from ...probe.log.events import Backward, Event, Step
 from ...probe.observer import BackwardCall, Call, Intervener, Trace
 from ...probe.patches import Patches
 from ...probe.recording.state import parameters_of
@@ -50,7 +50,9 @@ class Reordering(Intervener):
 
         # The step moves, or is another optimizer's.
         self.early = {number: int(backwards) for number, backwards in planned(EARLY_STEP)}
-        self.after_each = [(number, lines) for number, lines in planned(STEP_EACH)]
+        self.after_each = planned(STEP_EACH)
+        self.stepped_after: dict[int, Backward] = {}  # the last backward that got a step of its own
+        self.skips_update = False  # whether the scaler's next `update` belongs to a step that is called off
         self.rhythms = {number: (period, remainder) for number, period, remainder in planned(ACCUMULATE)}
         self.redirected = planned(OTHER_OPTIMIZER)
         self.postponed: dict[int, Callable[[], None]] = {}  # the steps that wait for their backward passes
@@ -67,6 +69,8 @@ class Reordering(Intervener):
         around_steps(patches, self._step)
         wrap_clipping(patches, self._clip)
         patches.wrap(torch_api.GRAD_SCALER, "unscale_", self._unscale)
+        patches.wrap(torch_api.GRAD_SCALER, "step", self._step_scaled)
+        patches.wrap(torch_api.GRAD_SCALER, "update", self._update_scale)
 
     def install_awake(self, patches: Patches) -> None:
         if self.too_early:
@@ -127,8 +131,14 @@ class Reordering(Intervener):
         if number in self.rhythms:
             period, remainder = self.rhythms[number]
             return self.calls[number] % period != remainder
-        # Its gradients have had their step already.
-        return any(moved == number for moved, _ in self.after_each) and not self.turns.open[number].held
+        return self._has_had_its_step(number)
+
+    def _has_had_its_step(self, number: int | None) -> bool:
+        """Under `step-each`. A step that GradScaler has skipped counts too."""
+        if number is None or all(moved != number for moved, *_ in self.after_each):
+            return False
+        held = self.turns.open[number].held
+        return not held or held[-1] is self.stepped_after.get(number)
 
     def _take_step(self, optimizer: Any, step: Callable[[], Any]) -> Any:
         self._clip_in_time(optimizer)
@@ -158,10 +168,29 @@ class Reordering(Intervener):
         self._step_if_due()
 
     def _step_if_due(self) -> None:
-        for number, lines in self.after_each:
-            if lines == lines_of(places.here()) and self.turns.open[number].held:
-                optimizer = self.recorder.optimizer(number)
-                self._take_step(optimizer, optimizer.step)
+        scaler = None
+        for number, lines, is_scaled in self.after_each:
+            if lines != lines_of(places.here()) or self._has_had_its_step(number):
+                continue
+            backward = self.turns.open[number].held[-1]
+            optimizer = self.recorder.optimizer(number)
+            if is_scaled:
+                scaler = self.loop.scaler()
+                scaler.step(optimizer)
+            else:
+                optimizer.step()
+            self.stepped_after[number] = backward
+        if scaler is not None:
+            scaler.update()
+
+    def _step_scaled(self, step: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self.skips_update = self._has_had_its_step(self.recorder.optimizers.get(optimizer))
+        return None if self.skips_update else step(scaler, optimizer, *args, **kwargs)
+
+    def _update_scale(self, update: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not self.skips_update:
+            update(scaler, *args, **kwargs)
+        self.skips_update = False
 
     # Clipping
 
@@ -180,6 +209,8 @@ class Reordering(Intervener):
 
     def _unscale(self, unscale: Any, scaler: Any, optimizer: Any) -> None:
         """torch refuses to unscale twice."""
+        if self._has_had_its_step(self.recorder.optimizers.get(optimizer)):
+            return
         if id(optimizer) not in self.unscaled_early or self.loop.are_scaled(optimizer):
             unscale(scaler, optimizer)
 

@@ -32,6 +32,7 @@ class Turn:
     clears: list[Clear] = field(default_factory=list)
     discards: list[Discard] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)  # of the gradients that are held
+    is_scaled: bool = False  # whether a GradScaler has unscaled them
     # The rest is known at its step.
     spent: int = 0  # the weights that still have a gradient that an earlier step consumed
     is_set_by_hand: bool = False  # whether the program has replaced every gradient of the last backward
@@ -79,6 +80,7 @@ class Turns:
         elif isinstance(event, Clip):
             self.idle_clips[optimizer].setdefault(event.place, event)
         elif isinstance(event, Unscale):
+            turn.is_scaled = True
             self.scaled_clips += [(optimizer, clip, event) for clip in turn.clips if clip.is_scaled]
         elif isinstance(event, Step):
             self._close(self.open.pop(optimizer), event)
@@ -254,7 +256,7 @@ def _step_each(losing: list[tuple[Turn, Step]], clear: Any) -> dict[str, tuple[A
     for turn, _ in losing:
         lots = {discard.clear: discard.ready for discard in turn.discards if discard.clear.place == clear}
         if len(lots) + bool(turn.held) > 1:
-            return {STEP_EACH: (next(iter(lots.values())).place,)}
+            return {STEP_EACH: (next(iter(lots.values())).place, turn.is_scaled)}
     return {}
 
 
