@@ -16,9 +16,9 @@ from .log.ledger import Ledger
 from .patches import Patches
 from .protocol import Plan
 from .recording.recorder import Recorder, RunBackward
+from .sampling import Sampler
 from .torch_facts import SELF_UPDATING, is_in_place
 from .tracing.fault_log import FaultLog, ViolationLog
-from .tracing.sleep import Sleep
 from .vocabulary import Intervention, Kind
 
 AnObserver = TypeVar("AnObserver", bound="Observer")
@@ -82,7 +82,7 @@ class Trace:
     faults: FaultLog
     violations: ViolationLog
     ledger: Ledger
-    sleep: Sleep
+    sampler: Sampler
     log: Log = field(default_factory=Log)
     observers: list[Observer] = field(default_factory=list)
 
@@ -90,6 +90,11 @@ class Trace:
     def is_live(self) -> bool:
         """Whether this is the user's real training, which nothing may change."""
         return "live" in self.interventions
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether the program may train on, beyond the steps that this run has seen."""
+        return self.is_live or self.recorder.record["stopped"]
 
     def observer(self, kind: type[AnObserver]) -> AnObserver:
         """Another observer. In a constructor, only those that come earlier exist."""
@@ -122,7 +127,7 @@ class Observer:
         """Every change to torch goes through `patches`, which undoes it when the probe stops."""
 
     def install_awake(self, patches: Patches) -> None:
-        """For the changes that slow every operation down. They are undone while tracing sleeps: see `sleep`."""
+        """For the changes that slow every operation down. They are undone while tracing sleeps: see `sampling`."""
 
     def install_in_thread(self, patches: Patches) -> None:
         """Called on each thread that the program starts, for what torch keeps for each thread apart."""
@@ -203,5 +208,5 @@ class Intervener(Observer):
 
     def keep_awake(self) -> None:
         """A loop in which it acts has to stay traced, unless that lies before a late fault."""
-        if not self.trace.sleep.is_before_window:
-            self.trace.sleep.stir()
+        if not self.trace.sampler.is_before_window:
+            self.trace.sampler.stir()

@@ -96,7 +96,7 @@ class Plan(TypedDict):
     seconds: float
     is_tentative: bool  # whether a doubt is reason enough to stop it early
     # The iteration from which every step is traced and recorded.
-    # Before it, see `tracing.sleep` and `recording.iterations`.
+    # Before it, see `sampling` and `recording.iterations`.
     window: int
     may_sleep: bool
     copied: list[str]  # the shapes of the saved tensors to copy at once: see `overwritten.copies`

@@ -14,6 +14,7 @@ from .observer import Observer
 from .patches import Patches
 from .protocol import Failure, Plan, Record, blank_record
 from .recording.recorder import Recorder
+from .sampling import Sampler, Sleep
 from .tracing.tracker import Tracker
 
 # Imported here, so that a fork server does it once.
@@ -21,12 +22,15 @@ FAMILY_OBSERVERS: list[type[Observer]] = [kind for module in registry.modules("d
 
 
 class Session:
+    recorder_class = Recorder
+    tracker_class = Tracker
+
     def __init__(
         self,
         plan: Plan,
         at_horizon: Callable[[], None],
         observers: Sequence[type[Observer]] = FAMILY_OBSERVERS,
-        tracker: type[Tracker] = Tracker,
+        sampler: Sampler | None = None,
         patches: Patches | None = None,
     ) -> None:
         """`at_horizon` is called once the run has had the steps that the plan asks for. The host may end it there."""
@@ -34,8 +38,10 @@ class Session:
         self.record = blank_record()
         self.record["torch"] = str(torch.__version__)
         self.patches = patches or Patches()
-        self.recorder = Recorder(plan, self.record, at_horizon)
-        self.tracker = tracker(plan, self.recorder, observers) if plan["interventions"] else None
+        self.recorder = self.recorder_class(plan, self.record, at_horizon)
+        self.tracker: Tracker | None = None
+        if plan["interventions"]:
+            self.tracker = self.tracker_class(plan, self.recorder, sampler or Sleep(plan, self.recorder), observers)
 
     def start(self) -> None:
         places.project_files.update(self.plan["files"])

@@ -82,7 +82,7 @@ class Segments(Observer):
         self.faults.record["segments"] += self.trace.recorder.nested_leaves is None
         if places.name_of_line(frames) in self.switched_off:
             return function(*args, **{name: value for name, value in kwargs.items() if name not in OPTIONS})
-        if not torch.is_grad_enabled() or self.trace.sleep.is_asleep or not self._is_due(frames):
+        if not torch.is_grad_enabled() or self.trace.sampler.is_asleep or not self._is_due(frames):
             return checkpoint(function, *args, **kwargs)
 
         segment = Segment(frames, Surroundings(function, self.trace.recorder.hold))

@@ -18,8 +18,7 @@ from ...probe.protocol import Fault, RecordedSite
 from ...probe.recording.recorder import RunBackward
 from ...probe.tracing.fault_log import extend
 from ...probe.vocabulary import Fact, Role
-from .passes import Passes
-from .regions import Entry, Region, definition_of, form_of
+from .passes import Entry, Passes, Region, definition_of, form_of
 from .rule import COMPILED_JVP, COMPILED_STEP
 
 

@@ -1,10 +1,10 @@
-"""Notes the backward passes that compiled code refuses: those that keep its graph, or differentiate it twice."""
+"""The program's compiled regions, and the backward passes that they refuse: a retained one, and a second derivative."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,12 +16,54 @@ from ...probe.places import Frames
 from ...probe.protocol import Fault, Place, RecordedSite
 from ...probe.tracing.fault_log import FaultLog, extend
 from ...probe.vocabulary import Role
-from .regions import Entry, Region
 from .rule import COMPILED_RETAINED, COMPILED_TWICE
 
 # Keys of a node's metadata.
 ENTRY = "safegrad_entry"  # the call of compiled code that made the node
 DERIVATIVE = "safegrad_derivative"  # the backward whose result the node is
+
+
+@dataclass(eq=False)
+class Region:
+    """A function or module that the program asked to have compiled."""
+
+    compiler: str  # "compile", "fullgraph", "aot_function" or "aot_module"
+    made: Frames
+    definition: Place | None
+    backend: str
+    form: str  # see `form_of`
+    modules: list[RecordedSite] = field(default_factory=list)  # the calls in it of modules that have weights
+
+
+class Entry(NamedTuple):
+    """One call of a region."""
+
+    region: Region
+    called: Frames
+
+
+def form_of(target: Callable[..., Any]) -> str:
+    """One of "module", "function", and "in-place" for a module that has compiled itself."""
+    if isinstance(target, torch.nn.Module):
+        return "module"
+    owner = getattr(target, "__self__", None)
+    # `Module.compile` compiles the bound method `_call_impl`.
+    if isinstance(owner, torch.nn.Module) and target.__name__.startswith("_call"):
+        return "in-place"
+    return "function"
+
+
+def definition_of(target: Callable[..., Any]) -> Place | None:
+    """The line at which the compiled function, or the compiled module's `forward`, begins."""
+    function = target
+    if form_of(target) != "function":
+        module: Any = getattr(target, "__self__", target)
+        function = module.forward
+    function = getattr(function, "__wrapped__", function)
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return None
+    return places.innermost(((code, -1, code.co_firstlineno),))
 
 
 @dataclass(frozen=True, eq=False)

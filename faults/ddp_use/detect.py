@@ -157,9 +157,9 @@ class Wrappers(Observer):
                 self._report(UNUSED, wrapper, {}, wrapper.unused)
 
     def _report_consumed(self, wrapper: Wrapper) -> None:
-        goes_on = self.faults.record["stopped"] or self.trace.is_live
+        suspicion = MAY_AVERAGE_LATER if self.trace.may_go_on else PROVEN
         for kind, stacks, names, when in wrapper.consumed.values():
-            self._report(kind, wrapper, stacks, names, when, MAY_AVERAGE_LATER if goes_on else PROVEN)
+            self._report(kind, wrapper, stacks, names, when, suspicion)
 
     def _report(
         self,

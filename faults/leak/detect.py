@@ -107,8 +107,7 @@ class Leaks(Observer):
             return PROVEN
         if is_released and watched.outlives_backward:
             return IS_A_ROLLOUT
-        goes_on = self.faults.record["stopped"] or self.trace.is_live
-        return MAY_BE_USED if goes_on and not is_released else PROVEN
+        return MAY_BE_USED if self.trace.may_go_on and not is_released else PROVEN
 
 
 def _stores_first(pile: Pile) -> list[Read]:

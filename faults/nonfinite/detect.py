@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
-from ...probe.observer import Call, Observer, Trace
+from ...probe.observer import Call, Intervener, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Tensor
 from ...probe.tracing.fault_log import When
@@ -71,20 +71,16 @@ class NotFinite(Observer):
         self.violations.add(kind, (kind,), {"read": backward.frames if backward else ()}, facts=facts, when=when)
 
 
-class Mending(Observer):
-    """Finds the operations to blame. Unless the training is real, it runs as if they had given finite numbers."""
+class Blaming(Observer):
+    """Finds the operations to blame. In real training that is all, and it looks at every traced step."""
+
+    needs = "live"
+    mends = False
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.origins = Origins(self.violations, MEND_GRADIENTS, trace.is_live)
-        has_other_filler = bool(self.violations.planned(OTHER_FILLER))
-        self.values = Values(self.origins, has_other_filler) if self.violations.planned(MEND_VALUES) else None
-        self.widening = Widening(self.violations) if self.violations.planned(WIDEN) else None
+        self.origins = Origins(self.violations, self.mends)
         self.suspect: Suspect | None = None
-
-    @classmethod
-    def takes_part(cls, trace: Trace) -> bool:
-        return bool(trace.violations.planned(MEND_GRADIENTS)) or trace.is_live
 
     def install(self, patches: Patches) -> None:
         self.patches = patches
@@ -94,17 +90,13 @@ class Mending(Observer):
         if call.is_in_step or not call.inputs or torch_api.in_transform():
             return run(call)
         suspect = self.origins.suspect(call)
-        if self.trace.is_live:
-            # An operation that raises, as the last one of a recomputation does, must not leave its operand here.
-            result = run(call)
-            self.suspect = suspect
-            return result
+        # An operation that raises, as the last one of a recomputation does, must not leave its operand here.
+        result = self._run(call, suspect, run)
         self.suspect = suspect
-        if call.is_tracked:
-            run = functools.partial(gradients.with_whole_operands, run=run)
-        if self.widening:
-            run = functools.partial(self.widening.run, run=run)
-        return self.values.run(call, self.suspect, run) if self.values else run(call)
+        return result
+
+    def _run(self, call: Call, suspect: Suspect, run: Callable[[Call], Any]) -> Any:
+        return run(call)
 
     def on_operation(self, call: Call) -> None:
         suspect, self.suspect = self.suspect, None
@@ -113,6 +105,26 @@ class Mending(Observer):
         self.origins.note(call, suspect)
         if call.is_tracked and suspect:
             gradients.hook_nodes(call, suspect, self.origins, self.patches)
+
+
+class Mending(Intervener, Blaming):
+    """Runs the program as if the operations to blame had given finite numbers."""
+
+    names = (MEND_GRADIENTS,)
+    mends = True
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        has_other_filler = bool(self.planned(OTHER_FILLER))
+        self.values = Values(self.origins, has_other_filler) if self.planned(MEND_VALUES) else None
+        self.widening = Widening(self.violations) if self.planned(WIDEN) else None
+
+    def _run(self, call: Call, suspect: Suspect, run: Callable[[Call], Any]) -> Any:
+        if call.is_tracked:
+            run = functools.partial(gradients.with_whole_operands, run=run)
+        if self.widening:
+            run = functools.partial(self.widening.run, run=run)
+        return self.values.run(call, suspect, run) if self.values else run(call)
 
 
 def _first_broken(tensors: list[Tensor]) -> str:
@@ -124,4 +136,4 @@ def _size(tensors: list[Tensor]) -> float:
     return math.hypot(*(tensor["value"][0] for tensor in tensors if tensor["value"]))
 
 
-OBSERVERS = (NotFinite, Mending)
+OBSERVERS = (NotFinite, Blaming, Mending)

@@ -38,7 +38,7 @@ def with_whole_operands(call: Call, run: Callable[[Call], Any]) -> Any:
 
 
 def hook_nodes(call: Call, suspect: Suspect, origins: Origins, patches: Patches) -> None:
-    if origins.is_live:
+    if not origins.mends:
         # Each hook costs time in the backward, so only the likely operations get one.
         if not suspect.positions and canonical(call.operation.name) not in WITH_POLES - {"mul"} | DOMAINS.keys():
             return
@@ -89,7 +89,7 @@ def _is_stopped(gradient: torch.Tensor, child: Node, origins: Origins) -> bool:
     """Whether the next node lets none of it through, so that it does no harm."""
     if not torch_api.kind_of_node(child).startswith(GATES):
         return False
-    if origins.is_live and torch_api.has_hooked_tensors(child):
+    if not origins.mends and torch_api.has_hooked_tensors(child):
         return True
     passed = child(gradient)
     return all(map(is_finite, passed if isinstance(passed, tuple) else (passed,)))

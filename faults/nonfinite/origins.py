@@ -15,7 +15,7 @@ from ...probe.protocol import RecordedSite
 from ...probe.torch_facts import canonical
 from ...probe.tracing.fault_log import ViolationLog
 from ...probe.vocabulary import Fact, Kind, Role
-from .rule import UNDEFINED
+from .rule import MEND_GRADIENTS, UNDEFINED
 
 MOST_ORIGINS = 8
 
@@ -45,10 +45,9 @@ class Suspect:
 
 
 class Origins:
-    def __init__(self, violations: ViolationLog, cure: str, is_live: bool) -> None:
+    def __init__(self, violations: ViolationLog, mends: bool) -> None:
         self.violations = violations
-        self.is_live = is_live  # A run that cures puts numbers in the place of undefined values, and blames them then.
-        self.cure = cure
+        self.mends = mends  # A run that does puts numbers in the place of undefined values, and blames them then.
         # For each tensor that is not finite.
         self.known: torch_api.ByIdentity[tuple[Origin, ...]] = torch_api.ByIdentity()
 
@@ -79,7 +78,7 @@ class Origins:
                 origins = (*origins, Origin("fill", call.operation, {}))
             elif suspect and not suspect.positions:
                 origins = (Origin("made", call.operation, _facts(suspect, ~result.detach().isfinite())),)
-            elif suspect and self.is_live and _are_fills(origins) and (nan := result.detach().isnan()).any():
+            elif suspect and not self.mends and _are_fills(origins) and (nan := result.detach().isnan()).any():
                 origins = (*origins, Origin("undefined", call.operation, _facts(suspect, nan)))
             self.known[result] = origins
 
@@ -93,11 +92,11 @@ class Origins:
         fills = [origin.operation.frames for origin in suspect.origins if origin.kind == "fill"]
         stacks: dict[Role, places.Frames] = {"made": fills[0] if fills else (), "used": frames}
         sites = [RecordedSite(place=place, layout="other") for each in fills for place in places.resolve(each[:1])]
-        self.violations.add(kind, (self.cure,), stacks, {"fills": sites}, facts, place=frames[:1])
+        self.violations.add(kind, (MEND_GRADIENTS,), stacks, {"fills": sites}, facts, place=frames[:1])
 
     def is_blamed(self, kind: Kind, suspect: Suspect) -> bool:
         first = next((origin for origin in suspect.origins if origin.kind != "fill"), None)
-        return self.violations.has(kind, (self.cure,), (first or suspect).operation.frames[:1])
+        return self.violations.has(kind, (MEND_GRADIENTS,), (first or suspect).operation.frames[:1])
 
 
 def is_checked(tensor: Any) -> bool:

@@ -55,19 +55,19 @@ class Inputs(NamedTuple):
 
 
 class LiveOverwrites(Overwrites):
+    needs = "live"
+
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
+        self.hooks = torch_api.OpenHooks()
         self.before: tuple[Inputs, set[Node]] | None = None  # for the operation that has just run
         self.suspects: list[Noted] = []  # what torch may refuse, of the node that the backward has reached
         # Silent writes that the program may yet take back, each with the tensor and its old digest.
         self.unsettled: list[tuple[Fault, torch.Tensor, int | None]] = []
 
-    @classmethod
-    def takes_part(cls, trace: Trace) -> bool:
-        return trace.is_live
-
     def install(self, patches: Patches) -> None:
         self.patches = patches
+        self.hooks.install(patches)
         patches.wrap(torch.autograd.Function, "apply", self._apply)
         observe_recomputation(patches, lambda: self.backward and self.trace.recorder.listener)
 
@@ -111,7 +111,7 @@ class LiveOverwrites(Overwrites):
             raise
 
     def _note(self, node: Node, saver: Operation, inputs: Inputs, results: list[torch.Tensor]) -> None:
-        if self.trace.sleep.hooks.count > 0:
+        if self.hooks.count > 0:
             # The program's own hooks, and those of checkpointing, are left alone.
             return
         if torch_api.hides_saved_tensors(node):

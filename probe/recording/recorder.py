@@ -22,7 +22,7 @@ from .backwards import BackwardLog
 from .captures import Captures
 from .iterations import IterationCounter, is_recorded
 from .perturbation import Perturbation
-from .sketch import Norms, Sketches
+from .sketch import Sketches
 from .state import State, gradient_of, parameters_of, settings_of
 
 RunBackward = Callable[[Any, bool], Any]
@@ -40,13 +40,15 @@ class Listener(Protocol):
 
 
 class Recorder:
+    # How to refer to the program's objects. A run of safegrad's own keeps them, so that no id is used twice.
+    hold = staticmethod(torch_api.strongly)
+    sketches_class = Sketches
+    backwards_class = BackwardLog
+
     def __init__(self, plan: Plan, record: Record, at_horizon: Callable[[], None]) -> None:
         self.record = record
         self.at_horizon = at_horizon
         self.creates_graphs = "create-graph" in plan["interventions"]
-        self.is_live = "live" in plan["interventions"]
-        # How to refer to the program's objects. A run of safegrad's own keeps them, so that no id is used twice.
-        self.hold = torch_api.weakly if self.is_live else torch_api.strongly
         self.intended = plan["intended"]
         self.window = plan["window"]
         self.expected = plan["expected"]
@@ -55,7 +57,7 @@ class Recorder:
         self.threads = Threads(record)
         self.counter = IterationCounter(plan, record, at_horizon)
         self.perturbation = Perturbation(plan, record)
-        self.sketches = Norms() if self.is_live else Sketches()
+        self.sketches = self.sketches_class()
         self.captures = Captures(self._replay_steps)
 
         # Optimizers go by number, in the order in which they were built. Tensors go by id.
@@ -64,9 +66,9 @@ class Recorder:
         self.settings: dict[int, dict[str, float]] = {}  # each optimizer's, at its last step
         self.owners: dict[int, int] = {}  # each parameter's optimizer
         self.state = State(self.owners, self.sketches, self.hold)
-        self.names: dict[int, str] = {}
+        self.names: torch_api.ByIdentity[str] = torch_api.ByIdentity()
 
-        self.backwards = BackwardLog(record, self.sketches, self.name)
+        self.backwards = self.backwards_class(record, self.sketches, self.name)
         self.consumed: list[Tensor] = []  # by the step under way
         self.is_skipping = False
         self.is_stepping = False  # but for a step with a closure, which runs the program's own code
@@ -75,15 +77,7 @@ class Recorder:
         self.nested_leaves: list[torch.Tensor] | None = None
 
     def install(self, patches: Patches) -> None:
-        # In real training the host passes these on, since it goes on watching when the session is over.
-        if not self.is_live:
-            torch_api.load_compiler()
-            torch_api.allow_swaps(patches)
-            self.threads.install(patches)
-            torch_api.intercept_backward(patches, self.backward_in_turn, self.creates_graphs)
-            torch_api.watch_steps(patches, self.before_step, self.after_step)
-            self.captures.install(patches)
-            torch_api.watch_schedulers(patches, self.state.schedulers.append)
+        self._follow_training(patches)
         torch_api.watch_gathering(patches)
         self.state.install(patches)
 
@@ -92,6 +86,15 @@ class Recorder:
             self._note_group(optimizer, optimizer.param_groups[-1])
 
         patches.wrap(torch.optim.Optimizer, "add_param_group", watched)
+
+    def _follow_training(self, patches: Patches) -> None:
+        torch_api.load_compiler()
+        torch_api.allow_swaps(patches)
+        self.threads.install(patches)
+        torch_api.intercept_backward(patches, self.backward_in_turn, self.creates_graphs)
+        torch_api.watch_steps(patches, self.before_step, self.after_step)
+        self.captures.install(patches)
+        torch_api.watch_schedulers(patches, self.state.schedulers.append)
 
     def _note_group(self, optimizer: Any, group: Any) -> None:
         number = self._number(optimizer)
@@ -125,12 +128,13 @@ class Recorder:
 
     def name(self, tensor: torch.Tensor) -> str:
         """The shortest expression for a tensor. One search names every tensor that it meets."""
-        if id(tensor) not in self.names:
+        if tensor not in self.names:
             for frame in list(places.user_frames())[: places.DEPTH]:
                 for route in holders.routes(frame):
                     expression, held = route[-1]
-                    self.names.setdefault(id(held), expression)
-        return self.names.setdefault(id(tensor), f"a tensor of shape {list(tensor.shape)}")
+                    self.names[held] = self.names.get(held) or expression
+            self.names[tensor] = self.names.get(tensor) or f"a tensor of shape {list(tensor.shape)}"
+        return self.names[tensor]
 
     def optimizer(self, number: int) -> Any:
         """None once it is gone."""
@@ -139,13 +143,6 @@ class Recorder:
     def owners_of(self, weights: Iterable[torch.Tensor]) -> frozenset[int]:
         numbers = map(self.owners.get, map(id, weights))
         return frozenset(number for number in numbers if number is not None)
-
-    def _forget_dead_optimizers(self) -> None:
-        """Their weights may be gone too, and other tensors have the ids."""
-        alive = set(self.optimizers.values())
-        if not alive.issuperset(self.owners.values()):
-            for weight in [weight for weight, number in self.owners.items() if number not in alive]:
-                del self.owners[weight]
 
     def _number(self, optimizer: Any) -> int:
         if optimizer not in self.optimizers:
@@ -172,8 +169,6 @@ class Recorder:
             return run(roots, retain)
 
         self.on_backward()
-        if self.is_live:
-            self._forget_dead_optimizers()
         leaves = graph.leaves
         if torch_api.is_capturing():
             with self._outermost(leaves):
@@ -183,8 +178,7 @@ class Recorder:
         records = self._records(self.counter.iterations + bool(self.step_counts))
         with torch_api.unobserved():
             self.backwards.sketch_unconsumed()
-            may_continue = records and accumulates and is_by_hand and not self.is_live
-            continues = may_continue and self.backwards.continues(leaves)
+            continues = records and accumulates and is_by_hand and self.backwards.continues(leaves)
 
         with self._outermost(leaves):
             iteration = self.iteration
@@ -252,9 +246,6 @@ class Recorder:
         self.state.keep_alive()
         if event["accumulates"]:
             expects_step = all(self._has_been_stepped(leaf) for leaf, _ in pairs)
-            if expects_step and self.is_live:
-                # They would be kept until a step, even if the program clears them.
-                pairs = []
             self.backwards.add_accumulating(event, pairs, expects_step, is_by_hand)
         else:
             self.backwards.add_returning(event, pairs)
@@ -340,7 +331,7 @@ class Recorder:
         for weight, before in zip(step["parameters"], self.consumed):
             weight["grad"] = before["grad"]
         step["settings"] = self._changed_settings(step["optimizer"], optimizer)
-        step["state"] = [] if self.is_live else self.state.at_step(step["iteration"])
+        step["state"] = self._state_at(step["iteration"])
         self.record["steps"].append(step)
         self._note_devices(parameters)
         self.sketches.settle()
@@ -349,6 +340,9 @@ class Recorder:
         if expected is not None and not math.isclose(gradient_size(step), expected, rel_tol=FAR):
             self.record["parted"] = True
             self.at_horizon()
+
+    def _state_at(self, iteration: int) -> list[Tensor]:
+        return self.state.at_step(iteration)
 
     def _changed_settings(self, number: int, optimizer: Any) -> dict[str, float]:
         earlier = self.settings.get(number, {})

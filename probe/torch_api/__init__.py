@@ -66,7 +66,7 @@ from .modes import (
     unobserved,
     watch_jvp,
 )
-from .references import ByIdentity, Reference, allow_swaps, strongly, weakly
+from .references import ByIdentity, Reference, allow_swaps, let_go_of_tensors, strongly, weakly
 from .tensors import (
     ByStorage,
     address,

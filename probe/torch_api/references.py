@@ -80,6 +80,7 @@ class ByIdentity(Generic[Value]):
 
 
 _of_tensors: ByIdentity[_TensorReference] = ByIdentity()
+_allowing_swaps: list[Patches] = []
 
 
 def weakly(thing: Any) -> Reference:
@@ -97,7 +98,9 @@ def strongly(thing: Any) -> Reference:
 
 def allow_swaps(patches: Patches) -> None:
     """When the patches are undone, every reference to a tensor is let go for good."""
-    patches.on_undo(_let_go_of_all)
+    _allowing_swaps.append(patches)
+    patches.on_undo(let_go_of_tensors)
+    patches.on_undo(_allowing_swaps.remove, patches)
     if hasattr(torch.utils, "swap_tensors"):
         patches.wrap(torch.utils, "swap_tensors", _swap)
 
@@ -113,7 +116,10 @@ def _swap(swap: Callable[..., None], t1: torch.Tensor, t2: torch.Tensor) -> None
             shared.reference = weakref.ref(tensor)
 
 
-def _let_go_of_all() -> None:
+def let_go_of_tensors() -> None:
+    """Unless `allow_swaps` holds. Work that was under way when it ended may have made new references since."""
+    if _allowing_swaps:
+        return
     for shared in _of_tensors.values():
         shared.reference = None
     _of_tensors.entries.clear()

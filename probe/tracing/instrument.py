@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from ..protocol import conditional_parts
 
-# Builtins, which `taps` and `sleep` provide.
+# Builtins, which `taps` and `sampling` provide.
 TAP = "__safegrad_tap__"
 RAN = "__safegrad_ran__"
 REACH = "__safegrad_reach__"

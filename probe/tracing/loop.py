@@ -60,11 +60,11 @@ class LoopEvents(Observer):
 
     def install_asleep(self, patches: Patches) -> None:
         # Only before the window does a loop that trains fall asleep.
-        if self.trace.sleep.is_before_window:
+        if self.trace.sampler.is_before_window:
             self.log.interrupt()
 
     def _add(self, event: Event) -> None:
-        if not self.trace.sleep.is_asleep:
+        if not self.trace.sampler.is_asleep:
             self.log.add(event)
 
     def _weights_of(self, number: int) -> list[torch.Tensor]:

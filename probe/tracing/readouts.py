@@ -88,7 +88,7 @@ class Readouts(Observer):
         recorder = self.trace.recorder
         if recorder.is_stepping or recorder.nested_leaves is not None:
             return False
-        return torch_api.is_observed() and threading.get_ident() == self.trace.sleep.thread
+        return torch_api.is_observed() and threading.get_ident() == self.trace.sampler.thread
 
     def on_call(self, call: Call) -> None:
         if call.operation.name not in READOUTS or not call.inputs:

@@ -32,7 +32,7 @@ class Taps(Observer):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.sleep = trace.sleep
+        self.sampler = trace.sampler
         self.aliases = trace.observer(Aliases) if Aliases.needs in self.interventions else None
         self.outside_constructors: set[Place] = set()
         self.in_constructors: set[Place] = set()
@@ -46,7 +46,7 @@ class Taps(Observer):
             watch_readers()
 
     def reach(self, statement: str, place: Place) -> None:
-        self.sleep.reach(statement)
+        self.sampler.reach(statement)
         self.note_ran(place)
         for listener in self.statement_listeners:
             with torch_api.unobserved():
@@ -67,7 +67,7 @@ class Taps(Observer):
 
     def tap(self, value: Any, place: Place) -> Any:
         """Runs for every expression. `isinstance` would read `__class__`, which can run the program's code."""
-        if self.sleep.is_asleep:
+        if self.sampler.is_asleep:
             return value
         kind = type(value)
         if issubclass(kind, torch.Tensor):

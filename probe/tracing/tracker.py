@@ -21,6 +21,7 @@ from ..patches import Patches
 from ..protocol import Plan, Step
 from ..recording.recorder import Recorder, RunBackward
 from ..recording.state import parameters_of
+from ..sampling import Sampler
 from ..torch_facts import COMPUTED, QUERIES, SELF_UPDATING, UNINITIALISED
 from .aliases import Aliases
 from .builders import Builders
@@ -31,7 +32,6 @@ from .loop import LoopEvents
 from .precision import Precision, Widening
 from .printing import Measurements, Printing
 from .readouts import Lineage, Readouts
-from .sleep import Sleep
 from .stops import Stops
 from .taps import Taps
 
@@ -41,22 +41,22 @@ LAST_OBSERVERS = (Aliases, Taps, Lineage, Readouts, Printing, Measurements, Stop
 
 
 class Tracker(TorchFunctionMode):
-    def __init__(self, plan: Plan, recorder: Recorder, families: Sequence[type[Observer]]) -> None:
+    is_repeatable = True  # whether the run is to give the same numbers each time
+
+    def __init__(self, plan: Plan, recorder: Recorder, sampler: Sampler, families: Sequence[type[Observer]]) -> None:
         super().__init__()
         self.recorder = recorder
         self.threads = recorder.threads
         self.history = History()
-        self.sleep = Sleep(plan, recorder)
-        faults = FaultLog(recorder, self.sleep.stir)
+        self.sampler = sampler
+        faults = FaultLog(recorder, self.sampler.stir)
         self.ledger = Ledger(faults, recorder.name)
         self.is_stepping = False
 
         violations = ViolationLog(plan, recorder)
-        trace = Trace(
-            plan, frozenset(plan["interventions"]), recorder, self.history, faults, violations, self.ledger, self.sleep
-        )
+        interventions = frozenset(plan["interventions"])
+        trace = Trace(plan, interventions, recorder, self.history, faults, violations, self.ledger, sampler)
         self.observers = trace.observers
-        self.is_repeatable = not trace.is_live
         for kind in (*FIRST_OBSERVERS, *families, *LAST_OBSERVERS):
             if kind.takes_part(trace):
                 self.observers.append(kind(trace))
@@ -84,7 +84,7 @@ class Tracker(TorchFunctionMode):
             observer.install(patches)
         self.recorder.listener = self
         self.threads.installers.append(self._install_in_thread)
-        self.sleep.install(patches, self._install_awake, self._install_asleep)
+        self.sampler.install(patches, self._install_awake, self._install_asleep)
 
     def _install_awake(self, patches: Patches) -> None:
         # `zero_grad` touches nothing where a cut left no gradient, so it cannot be seen among the operations.
@@ -105,7 +105,7 @@ class Tracker(TorchFunctionMode):
 
     def _watch_zero_grad(self, patches: Patches, kind: Any, held_by: Callable[[Any], Iterable[torch.Tensor]]) -> None:
         def watched(zero_grad: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
-            self.sleep.note_training()
+            self.sampler.note_training()
             parameters = list(held_by(owner))
             with self.threads:
                 for observer in self.observers:
@@ -137,7 +137,7 @@ class Tracker(TorchFunctionMode):
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
             return True
         self.threads.idle.remove(thread)
-        self.sleep.forbid()
+        self.sampler.note_other_thread()
         return False
 
     def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -168,12 +168,12 @@ class Tracker(TorchFunctionMode):
         return self._follow(call)
 
     def _follow(self, call: Call) -> Any:
-        self.sleep.clock += 1
+        self.sampler.clock += 1
         for hook in self.on_call:
             hook(call)
         for hook in self.intercepts:
             if substitute := hook(call):
-                self.sleep.stir()
+                self.sampler.stir()
                 return substitute(call)
         name = call.operation.name
         if name in ("backward", "grad"):
@@ -228,7 +228,7 @@ class Tracker(TorchFunctionMode):
         if leaf is not None and not any(answers):
             operation = Operation("step", operation.frames, operation.clock)
             self.ledger.step([leaf], operation, by_optimizer=False)
-            self.sleep.note_training()
+            self.sampler.note_training()
         else:
             self.loop.on_write(tensor, operation)
         append(self.history.storage(tensor).writes, operation)
@@ -251,14 +251,14 @@ class Tracker(TorchFunctionMode):
             return
         if attribute == "grad":
             self.loop.on_gradient_assigned(tensor)
-            self.sleep.note_training()
+            self.sampler.note_training()
         elif attribute == "data" and self.ledger.has_had_gradient(tensor):
             self.ledger.step([tensor], Operation("step", places.here()), by_optimizer=False)
-            self.sleep.note_training()
+            self.sampler.note_training()
 
     def backward(self, run: RunBackward, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any:
         self.threads.note_training()
-        if not self.sleep.has_traced(graph):
+        if not self.sampler.has_traced(graph):
             return run(roots, retain)
         backward = BackwardCall(roots, retain, graph, accumulates)
         for observer in self.observers:
@@ -272,7 +272,7 @@ class Tracker(TorchFunctionMode):
         return result
 
     def before_step(self, parameters: list[torch.Tensor]) -> None:
-        if self.sleep.is_asleep:
+        if self.sampler.is_asleep:
             return
         for observer in self.observers:
             observer.before_step(parameters)
@@ -280,8 +280,8 @@ class Tracker(TorchFunctionMode):
 
     def after_step(self, parameters: list[torch.Tensor], step: Step | None) -> None:
         self.is_stepping = False
-        self.sleep.note_training()
-        if self.sleep.is_asleep:
+        self.sampler.note_training()
+        if self.sampler.is_asleep:
             return
         for observer in self.observers:
             observer.after_step(parameters)

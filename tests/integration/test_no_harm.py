@@ -5,6 +5,7 @@ import sys
 import textwrap
 import tokenize
 import types
+import weakref
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from watching import in_a_fork
 
 import safegrad
 from safegrad.probe import source_files
-from safegrad.probe.hosts.live import budget, callers
+from safegrad.probe.hosts.live import callers, schedule
 from safegrad.probe.hosts.live.watch import LiveWatch
 from safegrad.probe.interruptions import is_interruption
 from safegrad.probe.patches import Patches
@@ -269,7 +270,7 @@ def test_tracing_ends_whatever_the_shape_of_the_loop(turn, limit, monkeypatch):
     """Each operation is charged a least amount, so a quick machine spends the budget too."""
     # Unless its own limit is set, neither may be what ends the stint.
     for name, value in {"SECONDS": 1e9, "SHARE_OF_TIME": 0, "SHARE_OF_MEMORY": 1e9, **limit}.items():
-        monkeypatch.setattr(budget, name, value)
+        monkeypatch.setattr(schedule, name, value)
     weight = torch.ones(2, requires_grad=True)
     with safegrad.watch():
         assert is_tracing()
@@ -279,8 +280,18 @@ def test_tracing_ends_whatever_the_shape_of_the_loop(turn, limit, monkeypatch):
         assert sys.gettrace() is None
 
 
+def test_a_stint_that_ends_inside_a_backward_leaves_no_weak_reference():
+    """`swap_tensors` refuses a tensor that has one."""
+    weight, other = torch.ones(2, requires_grad=True), torch.ones(2)
+    with safegrad.watch():
+        loss = weight.exp().sum()
+        loss.register_hook(lambda _: LiveWatch.current.schedule.cut_short())
+        loss.backward()
+        assert [weakref.getweakrefcount(tensor) for tensor in (weight, weight.grad, other)] == [0, 0, 0]
+
+
 def test_trace_has_no_budget(monkeypatch):
-    monkeypatch.setattr(budget, "SECONDS", 1e-9)
+    monkeypatch.setattr(schedule, "SECONDS", 1e-9)
     weight = torch.ones(2, requires_grad=True)
     with safegrad.watch(trace=True):
         for _ in range(40):

@@ -166,6 +166,21 @@ def test_a_target_that_is_indexed_under_no_grad_counts_as_a_stop():
     assert record["stops"] == 1
 
 
+@on_a_fresh_stack
+def test_a_tensor_does_not_inherit_the_name_of_a_dead_one():
+    """Python gives it the same id."""
+    name = Session(plan(), pytest.fail).recorder.name
+
+    def names():
+        first = torch.ones(1)
+        earlier = name(first)
+        del first
+        second = torch.ones(1)
+        return earlier, name(second)
+
+    assert {names() for _ in range(20)} == {("first", "second")}
+
+
 def test_undoing_keeps_an_inherited_method_inherited_and_a_classmethod_one():
     class Base:
         @classmethod

@@ -1,18 +1,22 @@
-"""Gathers what is known of a crash in real training."""
+"""Gathers what is known of a crash in real training, and takes the probe's frames out of its traceback."""
 
 from __future__ import annotations
 
+import os
+import traceback
+from types import TracebackType
 from typing import Any, NamedTuple
 
 from ... import places, torch_api
-from ...failures import describe_failure
-from ...protocol import Incident
+from ...failures import COMPILER_FILES, describe_failure
+from ...protocol import Incident, Stack
+from ...torch_api import DISPATCH
 from ...vocabulary import OTHER
 from . import incidents
+from .callers import is_relay
 from .post_mortem import Backward, post_mortem
 from .schedule import Schedule
 from .steps import Steps
-from .tracebacks import compiled_stack, without_probe
 
 
 class FailedBackward(NamedTuple):
@@ -44,7 +48,7 @@ class Crashes:
         earlier = self._failed_in_backward(error)
         self.last_backward = None
         incident = self._described(error, step)
-        without_probe(error)
+        _without_probe(error)
         if incident and earlier:
             incident["post_mortem"] = earlier["post_mortem"]
         return incident and self._with_causes(incident)
@@ -63,7 +67,7 @@ class Crashes:
         is_compilers = failure["in_compiler"] and is_compiled
         if (failure["kind"] == OTHER and not is_compilers) or failure["origin"] in ("launcher", "peer"):
             return None
-        inside = compiled_stack(error)
+        inside = _compiled_stack(error)
         return Incident(faults=[], failure=failure, is_compiled=is_compiled, compiled_stack=inside, post_mortem=None)
 
     def _with_causes(self, incident: Incident) -> Incident:
@@ -77,3 +81,35 @@ class Crashes:
 
 def _identity(error: BaseException) -> tuple[int, str]:
     return id(error), str(error)
+
+
+def _compiled_stack(error: BaseException) -> Stack:
+    """Innermost first. Dynamo does not run the frames that it traces, and notes them on its error instead."""
+    frames = list(traceback.extract_tb(error.__traceback__))
+    entry = next((index for index, frame in enumerate(frames) if _is_compilers(frame.filename)), len(frames))
+    inside = [*frames[entry:], *(getattr(error, "real_stack", None) or ())]
+    users = (frame for frame in reversed(inside) if places.is_users(frame.filename))
+    return [(os.path.realpath(frame.filename), frame.lineno or 1, -1, frame.lineno or 1, -1) for frame in users]
+
+
+def _is_compilers(filename: str) -> bool:
+    return any(part.startswith(COMPILER_FILES) for part in filename.split(os.sep))
+
+
+def _without_probe(error: BaseException) -> None:
+    """Takes out the frames that the traceback would not have without safegrad."""
+    kept: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        if entry.tb_frame.f_code.co_filename.startswith(places.OURS):
+            while kept and is_relay(kept[-1].tb_frame.f_code):
+                # The function that handed the call to the mode is about to be called again.
+                is_dispatch = kept.pop().tb_frame.f_code.co_name == DISPATCH
+                del kept[len(kept) - is_dispatch :]
+        else:
+            kept.append(entry)
+        entry = entry.tb_next
+
+    for earlier, later in zip(kept, [*kept[1:], None]):
+        earlier.tb_next = later
+    error.__traceback__ = kept[0] if kept else None

@@ -1,17 +1,30 @@
-"""Decides which steps are traced: the first ones, and those of a new path, as far as the budget allows."""
+"""Decides when a stint begins and ends: for the first steps, and those of a new path, as far as the budget allows.
+
+Whatever the shape of the loop, the promise is 10 seconds or 3% of the run, whichever is more, and 1.15 times the peak
+memory. The limits here are lower: the clock misses the way through torch to the probe, and an operation or a backward
+has to end first.
+"""
 
 from __future__ import annotations
 
+import sys
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from ... import torch_api
+from ...log.history import nodes_alive
 from ...protocol import Fault
 from . import incidents
-from .budget import Budget
 from .shield import Shield
-from .stint import Stint
-from .tracker import remove_spent_trackers
+from .stint import Stint, remove_spent_trackers
+
+SECONDS = 6.5
+SHARE_OF_TIME = 0.02
+SHARE_OF_MEMORY = 0.06
+# Measured: what the probe keeps for a graph node at the height of a backward, and for an operation once it is over.
+BYTES_FOR_A_NODE = 2500
+BYTES_FOR_AN_OPERATION = 250
 
 FIRST_STEPS = 10
 LATER_STEPS = 4
@@ -29,6 +42,42 @@ OPERATIONS_BETWEEN_CHECKS = 16
 
 # The iterations so far, and each optimizer with its steps.
 Progress = Callable[[], "tuple[int, list[tuple[Any, int]]]"]
+
+
+class Budget:
+    def __init__(self, shield: Shield, is_endless: bool) -> None:
+        self.shield = shield
+        self.is_endless = is_endless
+        self.renew()
+
+    def renew(self) -> None:
+        self.started = time.monotonic()
+        self.shield.seconds = 0.0
+        self.nodes = nodes_alive()
+
+    def time_used(self) -> float:
+        """As a share of the time that tracing may have taken by now."""
+        if self.is_endless:
+            return 0.0
+        return self.shield.seconds / max(SECONDS, SHARE_OF_TIME * (time.monotonic() - self.started))
+
+    def share_of_run(self) -> float:
+        return 0.0 if self.is_endless else self.shield.seconds / (time.monotonic() - self.started)
+
+    def memory_used(self, operations: int) -> float:
+        """As a share of what it may take. `operations` is the number that the present stint has traced."""
+        if self.is_endless:
+            return 0.0
+        estimate = (nodes_alive() - self.nodes) * BYTES_FOR_A_NODE + operations * BYTES_FOR_AN_OPERATION
+        return estimate / (SHARE_OF_MEMORY * _peak_memory())
+
+
+def _peak_memory() -> int:
+    """In bytes."""
+    import resource  # Windows has none, and there this is one more failure that training outlives.
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 class Schedule:
@@ -138,7 +187,7 @@ class Schedule:
         return torch_api.is_eager() and not torch_api.has_open_contexts()
 
     def _used(self, stint: Stint) -> float:
-        return max(self.budget.time_used(), self.budget.memory_used(stint.operations))
+        return max(self.budget.time_used(), self.budget.memory_used(stint.clock))
 
     def _check_budget(self) -> None:
         self.calls += 1

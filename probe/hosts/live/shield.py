@@ -67,6 +67,8 @@ class Shield:
         finally:
             # The exception holds this frame. In a cycle, it would keep a graph that has run out of memory.
             attempt.error = None
+            # The stint may have ended inside the call.
+            torch_api.let_go_of_tensors()
             self.seconds += perf_counter() - started - attempt.seconds + WAY_IN
         return attempt.results[0] if attempt.results else call_as_program(function, args, kwargs)
 

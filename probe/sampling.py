@@ -1,8 +1,7 @@
-"""Lets a routine loop run at plain speed: tracing sleeps until the program leaves the statements that the loop repeats.
+"""Says which part of a run is traced. The tracker and the observers ask its one `Sampler`, whoever the host is.
 
-A loop is routine if its turns leave no graph behind, as in acting, evaluation and data preparation. So is a loop that
-trains, but only before the plan's window. If a backward then needs what was done asleep, the run has *overslept*: it
-ends, and safegrad repeats it awake.
+Real training has a `hosts.live.stint.Stint`, which traces a few steps and may miss a fault. safegrad's own runs may
+miss none, so `Sleep` leaves out only what cannot matter, and has the run repeated if that turns out to be wrong.
 """
 
 from __future__ import annotations
@@ -13,14 +12,14 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .. import torch_api
-from ..log.graph import Graph, is_leaf
-from ..log.history import nodes_alive
-from ..patches import Patches
-from ..protocol import Plan
-from ..recording.recorder import Recorder
-from ..vocabulary import Intervention
-from .instrument import ROUTINE, TURN
+from . import torch_api
+from .log.graph import Graph, is_leaf
+from .log.history import nodes_alive
+from .patches import Patches
+from .protocol import Plan
+from .recording.recorder import Recorder
+from .tracing.instrument import ROUTINE, TURN
+from .vocabulary import Intervention
 
 # A loop is traced for both this many turns and this many statements and operations, before it counts as routine.
 FEWEST_TURNS = 4
@@ -44,6 +43,36 @@ WAKEFUL: frozenset[Intervention] = frozenset(
 Install = Callable[[Patches], None]
 
 
+class Sampler:
+    """This one traces everything."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.clock = 0  # counts the statements and operations that were traced
+        self.is_asleep = False
+        self.is_before_window = False  # whether steps may still go untraced, on the way to a late fault
+
+    def install(self, patches: Patches, awake: Install, asleep: Install) -> None:
+        """`awake` and `asleep` make the changes that hold in that state alone."""
+        awake(patches)
+
+    def has_traced(self, graph: Graph) -> bool:
+        """Whether a backward through it can be observed."""
+        return True
+
+    def reach(self, statement: str) -> None:
+        """Called by instrumented code, before each statement that is not routine."""
+
+    def note_training(self) -> None:
+        """A backward, or a step by an optimizer or by hand."""
+
+    def note_other_thread(self) -> None:
+        """One that has begun to train."""
+
+    def stir(self) -> None:
+        """Something has happened that has to be traced each time."""
+
+
 @dataclass
 class Stretch:
     """Turns of one loop, one after another, that were all routine. Times are counts of statements and operations."""
@@ -54,18 +83,23 @@ class Stretch:
     turns: int = 0
 
 
-class Sleep:
+class Sleep(Sampler):
+    """Lets a routine loop run at plain speed, until the program leaves the statements that the loop repeats.
+
+    A loop is routine if its turns leave no graph behind, as in acting, evaluation and data preparation. So is a loop
+    that trains, but only before the plan's window. If a backward then needs what was done asleep, the run has
+    *overslept*: it ends, and safegrad repeats it awake.
+    """
+
     def __init__(self, plan: Plan, recorder: Recorder) -> None:
+        super().__init__()
         self.recorder = recorder
         self.window = plan["window"]
         is_wakeful = not WAKEFUL.isdisjoint(plan["interventions"])
         self.is_allowed = plan["may_sleep"] and not is_wakeful and torch_api.numbers_nodes()
-        self.thread = threading.get_ident()
-        self.is_asleep = False
         self.is_before_window = self.window > 0
 
         # Statements and loops go by the keys that `instrument` gives them.
-        self.clock = 0
         self.last_reached: dict[str, int] = {}
         self.last_training = -1
         self.stretches: dict[str, Stretch] = {}
@@ -78,7 +112,6 @@ class Sleep:
         self.modes = 0  # how many of the program's own were on when the sleep began
 
     def install(self, patches: Patches, awake: Install, asleep: Install) -> None:
-        """`awake` and `asleep` make the changes that hold in that state alone."""
         self.install_awake = awake
         self.install_asleep = asleep
         patches.replace(builtins, ROUTINE, self.routine)
@@ -88,7 +121,6 @@ class Sleep:
         patches.on_undo(self.patches.undo)
 
     def reach(self, statement: str) -> None:
-        """Runs before each statement that is not routine."""
         self.clock += 1
         self.last_reached[statement] = self.clock
         if self.is_asleep and self._can_wake():
@@ -118,8 +150,8 @@ class Sleep:
             return self.is_before_window
         return alive <= stretch.alive
 
-    def forbid(self) -> None:
-        """Another thread trains. Each numbers its own nodes, so nothing tells any more which were made asleep."""
+    def note_other_thread(self) -> None:
+        """Each thread numbers its own nodes, so nothing tells any more which were made asleep."""
         self.is_allowed = False
         if self.recorder.record["slept"]:
             self._end_overslept()
@@ -129,11 +161,9 @@ class Sleep:
         self.recorder.at_horizon()
 
     def stir(self) -> None:
-        """Something has happened that has to be traced each time."""
         self.stretches.clear()
 
     def note_training(self) -> None:
-        """A backward, or a step by an optimizer or by hand."""
         self.last_training = self.clock
         if self.is_before_window and self.recorder.iteration >= self.window:
             self.is_before_window = False
@@ -142,7 +172,7 @@ class Sleep:
             self.routine.clear()
 
     def has_traced(self, graph: Graph) -> bool:
-        """Whether a backward can be observed. One that has to be, and cannot, ends the run."""
+        """A backward that has to be observed, and cannot be, ends the run."""
         self.note_training()
         if not self.is_asleep and not self._has_untraced_node(graph):
             return True
