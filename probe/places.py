@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dis
+import linecache
 import os
 import re
 import sys
+import tokenize
 from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from itertools import islice
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
 
 from .peeking import attributes_of
 from .protocol import Place, Stack
-from .source_files import line_of, real_path
 
 # Innermost first. Each is the code, the offset of its running instruction (-1 if unknown), and the line.
 Frames = tuple[tuple[CodeType, int, int], ...]
@@ -211,3 +213,37 @@ def _instrumented_place(path: str, code: CodeType, instruction: int) -> Place | 
             is_place = isinstance(loaded, tuple) and loaded[:1] == (path,)
             return loaded if is_place else None
     return None
+
+
+def real_path(filename: str) -> str:
+    """`os.path.realpath` drops every `OSError`, and so does `linecache`.
+
+    That includes the `TimeoutError` of a handler for SIGALRM, if the signal happens to arrive in there. An error of the
+    system's has a number, and a handler's has none.
+    """
+    try:
+        return str(Path(filename).resolve(strict=True))
+    except OSError as error:
+        if error.errno is None:
+            raise
+        return os.path.realpath(filename)
+
+
+def line_of(filename: str, line: int) -> str:
+    """As `real_path`, it lets a signal handler's exception through."""
+    if filename not in linecache.cache:
+        _load(filename)
+    return linecache.getline(filename, line)
+
+
+def _load(filename: str) -> None:
+    """As `linecache` would. What is no readable file is left to that."""
+    try:
+        status = os.stat(filename)
+        with tokenize.open(filename) as stream:
+            linecache.cache[filename] = (status.st_size, status.st_mtime, stream.readlines(), filename)
+    except OSError as error:
+        if error.errno is None:
+            raise
+    except (SyntaxError, UnicodeDecodeError):
+        pass

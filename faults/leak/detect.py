@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ...probe import places, torch_api
 from ...probe.log.history import Read, nodes_alive, sites, tick
 from ...probe.observer import BackwardCall, Call, Observer, Trace
-from ...probe.source_files import line_of
+from ...probe.places import line_of
 from ...probe.tracing.fault_log import PROVEN, Suspicion, When
 from ...probe.vocabulary import Fact, is_aimed
 from .interventions import Releasing

@@ -12,9 +12,9 @@ from ...probe.log.history import Mark, Operation, before, between, mark_behind, 
 from ...probe.log.ledger import Contribution
 from ...probe.log.staleness import Staleness, union
 from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.places import line_of
 from ...probe.protocol import Fault, RecordedSite
 from ...probe.recording.recorder import RunBackward
-from ...probe.source_files import line_of
 from ...probe.torch_api import Node
 from ...probe.torch_facts import is_in_place
 from ...probe.tracing.fault_log import Suspicion, extend

@@ -16,9 +16,9 @@ from ...probe import places, torch_api
 from ...probe.log.history import mark_behind, tick
 from ...probe.observer import BackwardCall, Call, Intervener, Trace
 from ...probe.patches import Patches
+from ...probe.places import line_of
 from ...probe.protocol import Place
 from ...probe.recording.state import parameters_of
-from ...probe.source_files import line_of
 from ...probe.tracing.calling_off import around_steps
 from ...probe.tracing.slots import Slot, slots_in, statement_at
 from ...probe.tracing.taps import Taps

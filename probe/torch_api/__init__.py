@@ -46,11 +46,12 @@ from .devices import (
     may_round_products,
     pin_cudnn,
 )
-from .dispatching import DISPATCH, dispatcher
 from .distributed import replace_reducer, trained_as, watch_gathering
 from .files import map_archive_paths
 from .modes import (
+    DISPATCH,
     aside,
+    dispatcher,
     has_dispatch_mode,
     has_open_contexts,
     in_transform,

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from ..imports import after_import
-from ..patches import Patches
+from ..patches import Patches, after_import
 
 DYNAMO = "torch._dynamo"
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from ..imports import after_import
-from ..patches import Patches
+from ..patches import Patches, after_import
 from .references import weakly
 from .training import call_after
 

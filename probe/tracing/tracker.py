@@ -23,7 +23,6 @@ from ..recording.recorder import Recorder, RunBackward
 from ..recording.state import parameters_of
 from ..sampling import Sampler
 from ..torch_facts import COMPUTED, QUERIES, SELF_UPDATING, UNINITIALISED
-from .aliases import Aliases
 from .builders import Builders
 from .copying import Copying
 from .dormant import Dormant
@@ -33,7 +32,7 @@ from .precision import Precision, Widening
 from .printing import Measurements, Printing
 from .readouts import Lineage, Readouts
 from .stops import Stops
-from .taps import Taps
+from .taps import Aliases, Taps
 
 # The observers that belong to no family. The first may change a call's arguments, so they run before the families'.
 FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, LoopEvents)

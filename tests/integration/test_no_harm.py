@@ -15,7 +15,7 @@ from harness import CRASHING, FIXED, PRELUDE, judge_of, write
 from watching import in_a_fork
 
 import safegrad
-from safegrad.probe import source_files
+from safegrad.probe import places
 from safegrad.probe.hosts.live import callers, schedule
 from safegrad.probe.hosts.live.watch import LiveWatch
 from safegrad.probe.interruptions import is_interruption
@@ -216,7 +216,7 @@ def test_what_a_signal_handler_raises_inside_the_probe_reaches_the_program(metho
 
 @pytest.mark.parametrize(
     ("look_up", "module", "call"),
-    [(lambda name: source_files.line_of(name, 1), tokenize, "open"), (source_files.real_path, os, "lstat")],
+    [(lambda name: places.line_of(name, 1), tokenize, "open"), (places.real_path, os, "lstat")],
     ids=["a line", "a path"],
 )
 def test_a_handlers_timeout_is_not_taken_for_a_missing_file(look_up, module, call, tmp_path, monkeypatch):

@@ -22,7 +22,6 @@ DECLARATIONS = {
     "faults.*.rule",
 }
 WATCHING = {
-    "probe.source_files",
     "probe.recording",
     "probe.log",
     "probe.tracing",

@@ -16,9 +16,8 @@ import tempfile
 from typing import TYPE_CHECKING, Any
 
 from ... import places
-from ...imports import after_import
 from ...interruptions import is_interruption
-from ...patches import Patches
+from ...patches import Patches, after_import
 from ...protocol import IS_CERTAIN, LIVE_VARIABLE, Incident, LiveSettings
 from ..exits import Exits
 

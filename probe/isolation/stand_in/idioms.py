@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from ... import torch_api
-from ...imports import after_import
-from ...patches import Patches
+from ...patches import Patches, after_import
 from ...threads import Threads
 from .placement import CURRENT, HOST, Placement, gpu_named, on_cpu
 
