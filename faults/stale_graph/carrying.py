@@ -4,6 +4,7 @@
     previous = features                 # replaced at each step, or dropped from a bank in its turn: shown
     average = 0.9 * average + 0.1 * x   # shown, but this step's gradient may not be meant to pass either
     losses.append(loss)                 # never dropped: a reset may be missing
+    head(torch.stack(buffer[-32:]))     # trains a layer on old features: the buffer may be meant to hold inputs
     value = next_value                  # takes the place of an evaluation that trained: may be meant to be redone
 
 Whatever is not shown to be one of the first three is a doubt.
@@ -40,6 +41,7 @@ class Series:
     is_a_term: bool = False  # of the loss
     feeds_this_step: bool = False  # whether the loss uses a value to which its own step has added
     replaces_an_evaluation: bool = False
+    is_an_input: bool = False  # whether a layer's weights lie between it and the loss
     moment: int = -1  # at which the backward last met them
     last_met: set[int] = field(default_factory=set)  # the clocks of the values
     keeps: bool = False  # whether a value was met at several steps
@@ -93,6 +95,8 @@ class Carrying:
     def _begin(self, nodes: list[Node], found: Staleness, rest: Staleness, backward: Operation, roots: Any) -> Series:
         series = Series(found.marks[nodes[0]].operation, backward)
         series.is_a_term = bool(linearity.terms(found.graph, roots, set(nodes)))
+        users = linearity.leading_to(found.graph, nodes[0]) - {nodes[0]}
+        series.is_an_input = any(map(found.weights_used_by, users))
         current = {mark.operation.frames for mark in found.marks.values()}
         first = self.first_evaluations.get(backward.frames, ())
         gone = {leaves for place, leaves in first if place not in current}
@@ -115,6 +119,8 @@ class Carrying:
             self.faults.doubt(f"the loss pools {value} with later ones, so a reset may be missing", "reset")
         elif series.keeps and not series.slides:
             self.faults.doubt(f"{value} depends on `{series.weight}` and is used at several steps", "reset")
+        elif series.keeps and series.is_an_input:
+            self.faults.doubt(f"{value} is the input of a layer at several steps, and may be meant to be new", "replay")
         elif series.link is None and series.replaces_an_evaluation:
             self.faults.doubt(f"{value} takes the place of one that the step before trained", "replay")
         elif series.link is None and not series.is_renewed:

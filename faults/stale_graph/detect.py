@@ -242,6 +242,8 @@ class Backwards(Observer):
             if is_carried:
                 fault["facts"]["feeders"] = feeders(found, child)
                 self._suggest_for_state(fault, mark.operation, backward)
+            else:
+                self.accounting.shared.append((mark, found.reach[child], contribution))
 
     def _suggest_for_state(self, fault: Fault, made: Operation, backward: Operation) -> None:
         for path, line, *_ in (*(site["place"] for site in fault["sites"]["reads"]), *fault["stacks"].get("used", ())):

@@ -11,7 +11,6 @@ from itertools import islice
 from typing import NamedTuple
 
 from ...probe import places, torch_api
-from ...probe.log.graph import is_leaf
 from ...probe.log.history import Operation, Read, before, sites
 from ...probe.log.ledger import Contribution, Ledger
 from ...probe.log.staleness import Staleness, union
@@ -64,7 +63,7 @@ class Needs:
         # These concern the whole backward, as `retain_graph` and `inputs` do.
         saving = list(filter(torch_api.holds_saved_tensors, rest.marks))
         freed = [node for node in saving if rest.marks[node].freed]
-        overwritten = [node for node in saving if rest.old[node] and _uses_stepped_weights(rest, node)]
+        overwritten = [node for node in saving if rest.old[node] and rest.old[node] & rest.weights_used_by(node)]
         self.needs.append(Need(fault, "needs_freed", contribution, union(rest.reach, freed)))
         self.needs.append(Need(fault, "needs_weights", contribution, union(rest.reach, overwritten)))
 
@@ -93,22 +92,6 @@ class Needs:
                     reads = [read for read in branch.reads if not branch.operands[read.place] & consumed]
                     extend(fault, "discarded", sites(reads[:4]))
                     extend(fault, "entries", sites(_entry(reads, branch.user, contribution.backward)))
-
-
-def _uses_stepped_weights(graph: Staleness, node: Node) -> bool:
-    """Whether a weight that has changed since, or a view of one, is an operand of the node."""
-    pending = list(graph.graph.children[node])
-    while pending:
-        child = pending.pop()
-        if is_leaf(child):
-            if graph.reach[child] & graph.old[node]:
-                return True
-            continue
-        # A layer transposes its weight within its own operation.
-        operation = graph.marks[child].operation
-        if operation.is_view or operation is graph.marks[node].operation:
-            pending += graph.graph.children[child]
-    return False
 
 
 def _branches(found: Staleness, rest: Staleness) -> Iterator[Branch]:

@@ -27,7 +27,7 @@ from ...verification.readings.references import Doubt, Reference, reference_from
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
 from ..diagnosis import findings
-from .rule import CONSTANT, LATER_STEP, OLD_GRAPHS, SPENT
+from .rule import CONSTANT, LATER_STEP, OLD_GRAPHS, OWN_OPTIMIZER, SPENT
 
 MOST_CONSTANTS = 3  # whose combinations are tried, at a run or two each
 
@@ -115,6 +115,8 @@ def _by_defaults(base: Experiment, known: list[Reference], stale: list[Fault]) -
 
     cut = _cut(base)
     if not _can_replay(shared):
+        if constants := base.run.suggested(OWN_OPTIMIZER):
+            return [*known, cut, _constant(base, constants)]
         are_both_training = any(fault["facts"].get("trains") and fault["facts"].get("has_trained") for fault in shared)
         return [each.assuming(BOTH_TRAIN) if are_both_training else each for each in (*known, cut)]
     if cut.is_sound and not any(fault["facts"].get("trains") for fault in shared):
@@ -128,7 +130,7 @@ def _by_defaults(base: Experiment, known: list[Reference], stale: list[Fault]) -
 def _for_state(base: Experiment, known: list[Reference], stale: list[Fault]) -> list[Reference]:
     cut = _cut(base)
     others = []
-    if constants := cut.run.suggested(CONSTANT):
+    if constants := cut.run.suggested(CONSTANT) | cut.run.suggested(OWN_OPTIMIZER):
         others.append(_constant(base, constants))
     # The default for state says nothing of a second fault, such as a step between a forward and its backward.
     outdated = [fault for fault in _shared(stale) if _can_replay([fault]) and fault["facts"].get("trains")]

@@ -104,6 +104,21 @@ class Staleness:
                 behind.update(self.graph.children[node])
         return behind
 
+    def weights_used_by(self, node: Node) -> int:
+        """The leaves that are its operands, themselves or through a view."""
+        weights = 0
+        pending = list(self.graph.children[node])
+        while pending:
+            child = pending.pop()
+            if is_leaf(child):
+                weights |= self.reach[child]
+                continue
+            # A layer transposes its weight within its own operation.
+            operation = self.marks[child].operation
+            if operation.is_view or operation is self.marks[node].operation:
+                pending += self.graph.children[child]
+        return weights
+
     def reused_weights(self) -> int:
         """Leaves that the loss uses both as they were before their last step, and as they are now."""
         old_uses = fresh_uses = 0
