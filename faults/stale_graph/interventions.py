@@ -55,8 +55,11 @@ class Resetting(Intervener):
             return
         last_line = statement.lineno if hasattr(statement, "body") else place[3]
         reads_state = any(line_of(filename, line).strip() in self.lines for line in range(place[1], last_line + 1))
-        for slot in slots_in(frame, statement):
-            if reads_state and (place, slot.identity) not in self.visited:
+        slots = list(slots_in(frame, statement))
+        # In `totals["loss"] += loss` the state is that entry. The others may be no state at all.
+        namespaces = {id(slot.owner) for slot in slots if type(slot.owner) is dict}
+        for slot in slots:
+            if reads_state and id(slot.value) not in namespaces and (place, slot.identity) not in self.visited:
                 self.visited.add((place, slot.identity))
                 self._visit((place, slot.identity), slot)
             if type(slot.value) is list:
