@@ -13,7 +13,9 @@ from ..source.text import Edit, Sources, Span
 # that it cannot equal. A value is "cut" if it is detached though the snapshot trains through it.
 GraphTreatment = Literal["same", "detached", "cut", "recomputed", "reconnected", "connected"]
 # Or the one reading that it follows, by changing what the program does.
-OwnReading = Literal["copy", "reset", "restrict", "first-backward", "last-backward", "sum", "skip", "zero", "constant"]
+OwnReading = Literal[
+    "copy", "reset", "restrict", "first-backward", "last-backward", "sum", "skip", "zero", "constant", "consume"
+]
 Treatment = GraphTreatment | OwnReading
 
 

@@ -38,6 +38,7 @@ SPENT = Kind("spent")
 EXPANDED = Kind("expanded")
 FUNCTION_VIEW = Kind("function-view")
 NO_GRAPH = Kind("no-graph")
+EARLY_STEP = Kind("early-step")
 # What the glance at every step of real training reports, with no observer.
 NOT_FINITE = Kind("not-finite")
 

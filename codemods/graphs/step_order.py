@@ -33,6 +33,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             continue
 
         for move in _delays(finding, project, syntax, syntax.statement(backward)):
+            yield Candidate("step after the backward", move, 41, "consume")
             # Unless the backward is restricted, the delayed step would consume its gradient too.
             if called_name(backward) != "backward" or keyword(backward, "inputs"):
                 yield at_old_weights(finding, WAIT, (*kept, *move), 42)

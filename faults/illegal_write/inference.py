@@ -57,7 +57,7 @@ class Inference:
     def finish(self, untrained: Collection[int]) -> None:
         """`untrained` has the ids of the parameters that an optimizer holds and has never had a gradient for."""
         for made, (weights, steps) in self.derived.items():
-            if len(steps) > 1 and not weights.isdisjoint(untrained):
+            if steps and not weights.isdisjoint(untrained):
                 at = places.describe(made.frames)
-                reason = f"keeping the value made at {at} leaves an optimizer's weight untrained"
+                reason = f"without a graph for the value made at {at}, an optimizer's weight stays untrained"
                 self.faults.doubt(reason, "replay")

@@ -10,8 +10,8 @@ from ...probe import places, torch_api
 from ...probe.log.graph import Graph
 from ...probe.log.history import Operation
 from ...probe.log.ledger import Ledger
-from ...probe.recording import holders
 from ...probe.tracing.fault_log import FaultLog
+from ...probe.tracing.slots import names_in_this_statement
 
 # These keep weights within bounds, which is an update wherever it stands in the loop.
 PROJECTIONS = ("clamp_", "clamp_min_", "clamp_max_", "clip_")
@@ -54,7 +54,7 @@ class LeafWrites:
         return "update"
 
     def _doubt_two_names(self, leaf: torch.Tensor, write: Operation) -> None:
-        names = holders.names_on_this_line(leaf)
+        names = names_in_this_statement(leaf)
         if len(names) > 1:
             same = f"`{names[0]}` and `{names[1]}` are one tensor"
             self.faults.doubt(f"in {_described(write)}, {same}, so a copy may be missing", "copy")

@@ -1,11 +1,10 @@
 """The rules for the order of `zero_grad`, backward, clipping and the step."""
 
-from ...probe.vocabulary import Kind
+from ...probe.vocabulary import EARLY_STEP, Kind
 from ..rule import Family, Rule, Symptom
 
 UNCLEARED = Kind("uncleared")
 DISCARDED = Kind("discarded")
-EARLY_STEP = Kind("early-step")
 IDLE_CLIP = Kind("idle-clip")
 SCALED_CLIP = Kind("scaled-clip")
 

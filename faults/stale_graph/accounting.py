@@ -18,9 +18,9 @@ from ...probe.log.ledger import Contribution, indices_in
 from ...probe.observer import Trace
 from ...probe.protocol import RecordedSite
 from ...probe.tracing.fault_log import extend
-from ...probe.vocabulary import SiteRole
+from ...probe.vocabulary import EARLY_STEP, SiteRole
 from .carrying import as_constant
-from .rule import DEFER, DROP, LATER_STEP, OLD_GRAPHS, ONE_STEP, OWN_OPTIMIZER, RESTRICT
+from .rule import DEFER, DROP, OLD_GRAPHS, ONE_STEP, OWN_OPTIMIZER, RESTRICT
 
 
 class Accounting:
@@ -45,7 +45,7 @@ class Accounting:
             self._check_for_two_steps(summed, step, last)
         elif any(each.is_first_pass and last in each.outdated_by for each in summed):
             # One call of `step` comes between a forward and its backward, and consumes that on its next turn.
-            self.faults.suggest(LATER_STEP, LATER_STEP)
+            self.faults.suggest("consume", EARLY_STEP, self.recorder.owners[id(leaf)], len(summed))
 
     def _check_for_repeat(self, summed: list[Contribution]) -> None:
         for later in summed:

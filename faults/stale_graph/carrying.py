@@ -1,6 +1,6 @@
 """Decides whether a run shows the default for carried state: that it is detached between steps.
 
-    h = cell(x, h)                      # recurrent: shown
+    h = cell(x, h)                      # recurrent: shown, unless the batches are shuffled
     previous = features                 # replaced at each step, or dropped from a bank in its turn: shown
     average = 0.9 * average + 0.1 * x   # shown, but this step's gradient may not be meant to pass either
     losses.append(loss)                 # never dropped: a reset may be missing
@@ -69,6 +69,7 @@ class Carrying:
         # By the call of backward, until it meets state: the leaves behind what each place computed for it.
         self.first_evaluations: dict[Frames, set[tuple[Frames, int]]] = {}
         self.have_met_state: set[Frames] = set()
+        self.is_shuffled = False  # whether the program draws a random order, as a DataLoader does for its batches
 
     def note(
         self, state: list[Node], found: Staleness, rest: Staleness, contribution: Contribution, roots: Any
@@ -123,6 +124,8 @@ class Carrying:
             self.faults.doubt(f"{value} is the input of a layer at several steps, and may be meant to be new", "replay")
         elif series.link is None and series.replaces_an_evaluation:
             self.faults.doubt(f"{value} takes the place of one that the step before trained", "replay")
+        elif series.link == "recurrent" and self.is_shuffled:
+            self.faults.doubt(f"the batches are shuffled, so {value} may not be meant to carry over", "reset")
         elif series.link is None and not series.is_renewed:
             self.faults.doubt(f"the run does not show that {value} is ever dropped", "reset")
         if series.link == "linear" and series.feeds_this_step:

@@ -69,6 +69,7 @@ class Backwards(Observer):
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
+        self.cuts.carrying.is_shuffled |= operation.name == "randperm"
         if self.cuts.cuts_state and call.is_tracked:
             note_forms(call.results)
         if operation.recipe is not None:

@@ -7,6 +7,7 @@
 | constant | no gradient through the value at all |
 | replay | the value computed again |
 | reset | the value started afresh at each step |
+| consume | the step taken after the backward, and not between it and its forward |
 
 Where the run shows a gradient that reaches the wrong step, those of `accounting` are listed too.
 """
@@ -27,7 +28,7 @@ from ...verification.readings.references import Doubt, Reference, reference_from
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
 from ..diagnosis import findings
-from .rule import CONSTANT, LATER_STEP, OLD_GRAPHS, OWN_OPTIMIZER, SPENT
+from .rule import CONSTANT, OLD_GRAPHS, OWN_OPTIMIZER, SPENT
 
 MOST_CONSTANTS = 3  # whose combinations are tried, at a run or two each
 
@@ -55,7 +56,7 @@ class StaleGraphReadings(Readings):
         if stale := _stale_faults(base.run):
             references = _every_reading(base, known, stale) if everything else _by_defaults(base, known, stale)
             references = [reference.doubted(*_unused_resets(base, references)) for reference in references]
-            if base.run.suggested(LATER_STEP) and len(_shared(stale)) == len(stale):
+            if _step_may_move(base.run):
                 doubt = Doubt(STEP_MAY_MOVE, is_about_the_program=True)
                 references = [reference.doubted(doubt) for reference in references]
         if base.run.succeeded and _may_lack_create_graph(base.run):
@@ -73,6 +74,8 @@ class StaleGraphReadings(Readings):
         yield Alternative("restrict", frozenset(sorted(suggested("restrict"))[:1]), (Doubt(MAY_BE_FOR_THEM),))
         yield Alternative("last-backward", suggested("last-backward"), (Doubt(EITHER_BACKWARD, "first-backward"),))
         yield Alternative("first-backward", suggested("first-backward"), (Doubt(EITHER_BACKWARD, "last-backward"),))
+        if _step_may_move(base.run):
+            yield Alternative("consume", suggested("consume"))
         one_step = Alternative("sum", suggested("sum"))
         if one_step.interventions and not _can_replay(_stale_faults(one_step.applied_to(base).run)):
             yield one_step
@@ -168,6 +171,11 @@ def _choices_of_constants(shared: list[Fault], has_state: bool) -> Iterator[froz
     largest = len(values) if has_state else len(values) - 1
     for size in range(1, largest + 1):
         yield from map(frozenset, combinations(values, size))
+
+
+def _step_may_move(run: Run) -> bool:
+    stale = _stale_faults(run)
+    return bool(run.suggested("consume")) and len(_shared(stale)) == len(stale)
 
 
 def _can_replay(stale: list[Fault]) -> bool:

@@ -15,7 +15,6 @@ DROP = "drop-backward"
 DEFER = "defer-backward"
 ONE_STEP = "one-step"
 OWN_OPTIMIZER = "own-optimizer"  # the constants by which a loss would train its own optimizer's weights alone
-LATER_STEP = "later-step"  # no run follows it yet, so it leaves the question open
 OLD_GRAPH_CODEMODS = (
     "graphs.detach_state",
     "graphs.detach_value",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,8 +18,6 @@ from ..protocol import Place
 
 MOST_OBJECTS = 20_000  # searched from one frame
 MOST_ITEMS = 256  # in a container that is searched
-# A name that is no attribute.
-VARIABLE = re.compile(r"(?<![.\w])\w+")
 INDEXED_MODULES = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList)
 KEYED_MODULES = (torch.nn.ModuleDict, torch.nn.ParameterDict)
 
@@ -77,17 +74,6 @@ def trainables(frames: Iterable[FrameType]) -> list[Any]:
             found.append(value)
         queue += [member for _, member in _members(value, any_key=True)]
     return found
-
-
-def names_on_this_line(tensor: torch.Tensor) -> list[str]:
-    """The variables that hold this very tensor, of those that the user's running line mentions."""
-    frame = next(user_frames(), None)
-    if frame is None:
-        return []
-    code = line_of(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
-    variables = {**frame.f_globals, **variables_of(frame)}
-    mentioned = dict.fromkeys(VARIABLE.findall(code))
-    return [name for name in mentioned if variables.get(name) is tensor]
 
 
 def _members(value: Any, any_key: bool) -> list[tuple[str, Any]]:

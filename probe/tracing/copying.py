@@ -42,11 +42,13 @@ class Copying(Intervener):
 
     def on_call(self, call: Call) -> None:
         targets = call.targets()
-        if not targets or not _can_copy(targets[0]) or _is_bookkeeping(call):
+        if not targets or _is_bookkeeping(call):
             return
         frames = call.operation.frames
         place = places.exact_key(places.in_project(frames) or frames[:1])
-        if place in self.places:
+        if place in self.places and torch_api.in_transform():
+            self._write_to_a_clone(call, targets[0], place)
+        elif place in self.places and _can_copy(targets[0]):
             self._write_to_a_copy(call, targets[0], place)
 
     def on_operation(self, call: Call) -> None:
@@ -73,7 +75,7 @@ class Copying(Intervener):
 
     def _write_to_a_copy(self, call: Call, target: torch.Tensor, place: str) -> None:
         self.keep_awake()
-        names = _names_of_the_write(call, torch_api.address(target))
+        names = _names_of_the_write(call, lambda tensor: torch_api.address(tensor) == torch_api.address(target))
         root = torch_api.base_of(names[-1].value) if names else target
         self.copies[place] += 1
         is_too_much = self.copies[place] > max(FEWEST_COPIES, MOST_ELEMENTS / max(root.numel(), 1))
@@ -91,9 +93,17 @@ class Copying(Intervener):
             at = places.describe(call.operation.frames)
             self.faults.give_up(f"safegrad cannot give the write at {at} a copy: {error}")
             return
-        arguments = map_tensors(lambda tensor: new_target if tensor is target else tensor, (call.args, call.kwargs))
-        call.set_arguments(*arguments)
+        _substitute(call, target, new_target)
         self._await_read(target, copy, place)
+
+    def _write_to_a_clone(self, call: Call, target: torch.Tensor, place: str) -> None:
+        """Inside `vmap` or `jvp` a tensor shows no memory, so only the names of this very tensor can be found."""
+        self.keep_awake()
+        clone = target.clone()
+        for name in _names_of_the_write(call, lambda tensor: tensor is target):
+            name.assign(clone)
+        _substitute(call, target, clone)
+        self.faults.note_effect(COPY, place)
 
     def _await_read(self, target: torch.Tensor, copy: torch.Tensor, place: str) -> None:
         self.history.renew(torch_api.address(copy))
@@ -103,7 +113,11 @@ class Copying(Intervener):
             del self.unread[next(iter(self.unread))]
 
 
-def _names_of_the_write(call: Call, address: int) -> list[Slot]:
+def _substitute(call: Call, old: torch.Tensor, new: torch.Tensor) -> None:
+    call.set_arguments(*map_tensors(lambda tensor: new if tensor is old else tensor, (call.args, call.kwargs)))
+
+
+def _names_of_the_write(call: Call, is_written: Callable[[torch.Tensor], bool]) -> list[Slot]:
     """In each running statement that is there only for its effect, the first name for this memory."""
     names = []
     for depth, (frame, place) in enumerate(zip(places.user_frames(), places.resolve(call.operation.frames))):
@@ -114,7 +128,7 @@ def _names_of_the_write(call: Call, address: int) -> list[Slot]:
                 break
             continue
         tensors = (slot for slot in slots_in(frame, statement) if issubclass(type(slot.value), torch.Tensor))
-        names += [slot for slot in tensors if torch_api.address(slot.value) == address][:1]
+        names += [slot for slot in tensors if is_written(slot.value)][:1]
     return names
 
 
@@ -128,7 +142,7 @@ def _drops_the_result(statement: ast.stmt, running: Place) -> bool:
 
 
 def _can_copy(target: torch.Tensor) -> bool:
-    return bool(torch_api.address(target)) and torch_api.is_plain(target) and not torch_api.in_transform()
+    return bool(torch_api.address(target)) and torch_api.is_plain(target)
 
 
 def _is_bookkeeping(call: Call) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import torch_api
+from .. import places, torch_api
 from ..peeking import attributes_of
 from ..protocol import Place
 
@@ -87,6 +87,15 @@ def slots_in(frame: FrameType, statement: ast.stmt) -> Iterator[Slot]:
         slot = _slot(frame, variables, path)
         if slot is not None and slot.value is not ABSENT:
             yield slot
+
+
+def names_in_this_statement(tensor: torch.Tensor) -> list[str]:
+    """The expressions, in the user's running statement, that hold this very tensor."""
+    for frame, place in zip(places.user_frames(), places.resolve(places.here()[:1])):
+        if statement := statement_at(frame.f_code.co_filename, place):
+            slots = {ast.unparse(path): _slot(frame, frame.f_locals, path) for path in _paths(statement)}
+            return [name for name, slot in slots.items() if slot and slot.value is tensor]
+    return []
 
 
 @cache

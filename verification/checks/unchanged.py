@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Literal
 
 from ...probe.protocol import Compilation, Record, Sample
 from ..comparing.aliases import SAME_SAMPLE
@@ -121,14 +122,7 @@ def growing_graph(before: Run, after: Run, is_retained: bool) -> Iterator[str]:
 
 
 def _kept_growth(record: Record) -> str | None:
-    by_line: dict[int, dict[int, int]] = {}
-    for size in record["graphs"]:
-        if size["place"]:
-            line = size["place"][1]
-            by_line.setdefault(line, {})[size["iteration"]] = size["kept"]
-
-    for line, by_iteration in by_line.items():
-        counts = list(by_iteration.values())
+    for line, counts in _by_line(record, "kept").items():
         for start in range(len(counts) - STEADY + 1):
             if _is_rising(counts[start : start + STEADY]):
                 graph = f"the graph retained at line {line}"
@@ -137,19 +131,27 @@ def _kept_growth(record: Record) -> str | None:
 
 
 def _may_leak(record: Record) -> bool:
-    counts = _alive_counts(record)
-    return len(counts) < STEADY or counts[-1] > counts[0]
+    series = _alive_counts(record)
+    return not series or any(counts[-1] > counts[0] for counts in series)
 
 
 def _surely_leaks(record: Record) -> bool:
-    counts = _alive_counts(record)
-    return len(counts) >= STEADY and _is_rising(counts)
+    return any(map(_is_rising, _alive_counts(record)))
 
 
-def _alive_counts(record: Record) -> list[int]:
-    """At the last backward of each iteration but the first, before which nothing can be left over."""
-    by_iteration = {size["iteration"]: size["alive"] for size in record["graphs"]}
-    return list(by_iteration.values())[1:]
+def _alive_counts(record: Record) -> list[list[int]]:
+    """Without each line's first iteration, before which it has left nothing over."""
+    series = (counts[1:] for counts in _by_line(record, "alive").values())
+    return [counts for counts in series if len(counts) >= STEADY]
+
+
+def _by_line(record: Record, count: Literal["kept", "alive"]) -> dict[int, list[int]]:
+    """For each line that calls backward, the count at its last call in each iteration."""
+    by_line: dict[int, dict[int, int]] = {}
+    for size in record["graphs"]:
+        if size["place"]:
+            by_line.setdefault(size["place"][1], {})[size["iteration"]] = size[count]
+    return {line: list(by_iteration.values()) for line, by_iteration in by_line.items()}
 
 
 def _is_rising(counts: list[int]) -> bool:
