@@ -44,6 +44,8 @@ NOT_FINITE = Kind("not-finite")
 
 # The reading that every write in place has, and its intervention: see `tracing.copying`.
 COPY = "copy"
+# The reading in which other statements move than those that an intervention can move. No run follows it.
+MOVED = "moved"
 
 # What happened at a stack.
 Role = Literal[

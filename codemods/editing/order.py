@@ -25,10 +25,6 @@ def in_one_scope(
                 yield syntax, one, other
 
 
-def enclosing(syntax: Syntax, statement: ast.stmt) -> list[ast.stmt]:
-    return syntax.enclosing(statement)
-
-
 def siblings(syntax: Syntax, first: ast.stmt, second: ast.stmt) -> tuple[ast.stmt, ast.stmt] | None:
     """The two statements of one block that hold them."""
     for one in syntax.enclosing(first):

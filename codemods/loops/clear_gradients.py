@@ -8,7 +8,7 @@ from ...analysis.syntax import Loop, Syntax, called_name, walk_scope
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom
-from ..editing.order import enclosing, in_one_scope, move_before, optimizer_of, siblings, statements_at
+from ..editing.order import in_one_scope, move_before, optimizer_of, siblings, statements_at
 from ..editing.statements import end_of_step, insert_after, insert_before, remove, source_of
 
 BEFORE = "clear the gradients before the backward"
@@ -19,6 +19,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     steps = finding.stack("step")
     if finding.span in steps:
         yield from _added(finding, project)
+        yield from _by_hand(finding, project)
         return
 
     for syntax, clearing, backward in in_one_scope(project, finding.stack("cleared"), finding.stack("backward")):
@@ -41,8 +42,8 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 def _loops_without(syntax: Syntax, backward: ast.stmt, finding: Finding, project: Project) -> list[Loop]:
     """The outermost loop that repeats the backward and not the step, if the two share a function."""
     steps = [step for _, _, step in in_one_scope(project, [syntax.span(backward)], finding.stack("step"))]
-    loops = [outer for outer in enclosing(syntax, backward) if isinstance(outer, Loop)]
-    return [loop for loop in loops if steps and loop not in enclosing(syntax, steps[0])][-1:]
+    loops = [outer for outer in syntax.enclosing(backward) if isinstance(outer, Loop)]
+    return [loop for loop in loops if steps and loop not in syntax.enclosing(steps[0])][-1:]
 
 
 def _added(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -61,6 +62,24 @@ def _added(finding: Finding, project: Project) -> Iterator[Candidate]:
             yield Candidate(AFTER, edits, 12)
 
 
+def _by_hand(finding: Finding, project: Project) -> Iterator[Candidate]:
+    """`w.grad = None`, for each gradient that the block of `w -= 0.1 * w.grad` reads."""
+    for syntax, update in statements_at(project, finding.stack("step")[:1]):
+        block = [*syntax.preceding(update), update, *syntax.following(update)]
+        readers = [statement for statement in block if _gradients_in(syntax, statement)]
+        gradients = dict.fromkeys(name for statement in readers for name in _gradients_in(syntax, statement))
+        if gradients:
+            text = "\n".join(f"{gradient} = None" for gradient in gradients)
+            last = max(readers[-1], update, key=lambda statement: statement.lineno)
+            yield Candidate(AFTER, (insert_after(syntax, last, text),), 15)
+
+
+def _gradients_in(syntax: Syntax, statement: ast.stmt) -> list[str]:
+    return [
+        syntax.text(node) for node in ast.walk(statement) if isinstance(node, ast.Attribute) and node.attr == "grad"
+    ]
+
+
 def _after_step(
     syntax: Syntax, step: ast.stmt, text: str, finding: Finding, project: Project
 ) -> Iterator[tuple[Edit, ...]]:
@@ -74,8 +93,8 @@ def _after_step(
     """
     pairs = in_one_scope(project, finding.stack("backward"), [syntax.span(step)])
     backward = next((backward for _, backward, _ in pairs), None)
-    shared = enclosing(syntax, backward) if backward else []
-    guards = [outer for outer in enclosing(syntax, step) if isinstance(outer, ast.If) and outer not in shared]
+    shared = syntax.enclosing(backward) if backward else []
+    guards = [outer for outer in syntax.enclosing(step) if isinstance(outer, ast.If) and outer not in shared]
     anchors = [end_of_step(syntax, anchor) for anchor in (step, *guards) if not _is_elif(syntax, anchor)]
     on_the_way_out = [insert_before(syntax, jump, text) for jump in _exits_before(syntax, step, backward)]
     if on_the_way_out:
@@ -95,9 +114,9 @@ def _exits_before(syntax: Syntax, step: ast.stmt, backward: ast.stmt | None) -> 
     exits: list[ast.stmt] = []
     for node in walk_scope(syntax.scope(step)):
         if isinstance(node, ast.Continue | ast.Break | ast.Return) and first_line < node.lineno < step.lineno:
-            loop = next((outer for outer in enclosing(syntax, node) if isinstance(outer, Loop)), None)
+            loop = next((outer for outer in syntax.enclosing(node) if isinstance(outer, Loop)), None)
             guard = syntax.parents[node]
             waits = isinstance(guard, ast.If) and "%" in syntax.text(guard.test)
-            if not waits and (isinstance(node, ast.Return) or loop in enclosing(syntax, step)):
+            if not waits and (isinstance(node, ast.Return) or loop in syntax.enclosing(step)):
                 exits.append(node)
     return exits

@@ -8,7 +8,7 @@ from ...analysis.syntax import Syntax, called_name
 from ...faults.loop_order.rule import ACCUMULATE, EARLY_STEP, OTHER_OPTIMIZER, STEP_EACH
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
-from ..editing.order import enclosing, in_one_scope, move_before, optimizer_of, siblings
+from ..editing.order import in_one_scope, move_before, optimizer_of, siblings
 from ..editing.statements import NotApplicable, insert_after, move_after, remove, source_of_each
 
 AFTER_BACKWARD = "step after the backward"
@@ -41,9 +41,7 @@ def _after_its_backward(finding: Finding, project: Project) -> Iterator[Candidat
 def _into_the_loop(finding: Finding, project: Project) -> Iterator[Candidate]:
     """The step stands after the loop of its backward, or in it under a condition."""
     for syntax, step, backward in in_one_scope(project, finding.stack("step"), finding.stack("backward")):
-        clips = [
-            later for later in syntax.following(backward) if _clips(later) and later not in enclosing(syntax, step)
-        ]
+        clips = [later for later in syntax.following(backward) if _clips(later) and later not in syntax.enclosing(step)]
         moved = _with_its_scaler(syntax, step)
         insertion = insert_after(syntax, clips[-1] if clips else backward, source_of_each(syntax, moved))
         yield Candidate(AFTER_EACH, (*(remove(syntax, [statement]) for statement in moved), insertion), 11)

@@ -10,7 +10,7 @@ from ...probe.observer import Observer, Trace
 from ...probe.tracing.fault_log import PROVEN, Suspicion
 from ...probe.vocabulary import Aimed, Fact, aimed
 from .interventions import Reordering, lines_of
-from .rule import ACCUMULATE, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, UNCLEARED
+from .rule import ACCUMULATE, CLEAR_LATE, CLIP_FIRST, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, UNCLEARED
 from .turns import Disorder, disorders, scaled_clips, turns_of, uncleared
 
 GROWTH = 1.25  # of the log, from one look at it to the next
@@ -80,7 +80,11 @@ def _other_intervention(disorder: Disorder, reading: str) -> Aimed | None:
         return None
     if reading == ACCUMULATE:
         return aimed(reading, disorder.optimizer, *arguments)
+    if reading == CLIP_FIRST:
+        return aimed(reading, *arguments, *_intervention(disorder)[1:])
     place, *rest = arguments
+    if reading == CLEAR_LATE and disorder.kind == DISCARDED:
+        rest = [places.name_of_line(disorder.places["cleared"])]
     return aimed(reading, disorder.optimizer, lines_of(place), *rest)
 
 

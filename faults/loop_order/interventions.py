@@ -13,18 +13,36 @@ from typing import Any
 import torch
 
 from ...probe import places, torch_api
-from ...probe.log.events import Backward, Event, Step
+from ...probe.log.events import Backward, Clear, Event, Step, Update, Write
 from ...probe.observer import BackwardCall, Call, Intervener, Trace
 from ...probe.patches import Patches
 from ...probe.recording.state import parameters_of
 from ...probe.torch_facts import CLIPPERS
 from ...probe.tracing.calling_off import around_steps
 from ...probe.tracing.loop import LoopEvents, listed, wrap_clipping
-from .rule import ACCUMULATE, DISCARDED, EARLY_STEP, IDLE_CLIP, OTHER_OPTIMIZER, SCALED_CLIP, STEP_EACH, UNCLEARED
+from ...probe.vocabulary import MOVED
+from .rule import (
+    ACCUMULATE,
+    CLEAR_LATE,
+    CLIP_FIRST,
+    DISCARDED,
+    EARLY_STEP,
+    IDLE_CLIP,
+    NO_OPTIMIZER,
+    OTHER_OPTIMIZER,
+    SCALED_CLIP,
+    STEP_EACH,
+    UNCLEARED,
+)
 from .turns import Turns
 
 # As torch has them.
 ORIGINALS: dict[str, Callable[..., Any]] = {name: getattr(torch.nn.utils, name) for name in CLIPPERS}
+
+
+CLEARINGS = (UNCLEARED, DISCARDED, CLEAR_LATE)
+STEPS = (EARLY_STEP, STEP_EACH, ACCUMULATE, OTHER_OPTIMIZER)
+CLIPPINGS = (IDLE_CLIP, SCALED_CLIP, CLIP_FIRST)
 
 
 def lines_of(frames: places.Frames) -> list[int]:
@@ -33,7 +51,7 @@ def lines_of(frames: places.Frames) -> list[int]:
 
 
 class Reordering(Intervener):
-    names = (UNCLEARED, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, STEP_EACH, ACCUMULATE, OTHER_OPTIMIZER)
+    names = (*CLEARINGS, *STEPS, *CLIPPINGS)
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
@@ -46,7 +64,10 @@ class Reordering(Intervener):
         # The clearing moves.
         self.too_early = {(number, line) for number, line in planned(DISCARDED)}
         self.cleared_here = {number for number, *_ in (*planned(UNCLEARED), *self.too_early)}
-        self.own_backwards: dict[int, places.Frames] = {}  # of those optimizers, once they have stepped
+        self.own_backwards: dict[int, places.Frames | None] = {}  # of those optimizers, once they have stepped
+        self.updated = 0  # the leaves that the program has stepped by hand since their last backward
+        self.cleared_late = [(number, lines) for number, lines, *_ in planned(CLEAR_LATE)]
+        self.too_early |= {(number, line) for number, _, *cleared in planned(CLEAR_LATE) for line in cleared}
 
         # The step moves, or is another optimizer's.
         self.early = {number: int(backwards) for number, backwards in planned(EARLY_STEP)}
@@ -56,11 +77,13 @@ class Reordering(Intervener):
         self.rhythms = {number: (period, remainder) for number, period, remainder in planned(ACCUMULATE)}
         self.redirected = planned(OTHER_OPTIMIZER)
         self.postponed: dict[int, Callable[[], None]] = {}  # the steps that wait for their backward passes
+        self.stepped_late = 0  # the weights that have had such a step since their last backward or clearing
         self.calls: Counter[int] = Counter()  # of `step`, by the program
         self.is_in_step = False
 
         # The clipping moves.
         self.idle_clips = planned(IDLE_CLIP)
+        self.first_clips = planned(CLIP_FIRST)
         self.scaled_clips = {(number, line) for number, line in planned(SCALED_CLIP)}
         self.norms: dict[str, Any] = {}  # what a clipping that came too early has returned, by its line
         self.unscaled_early: set[int] = set()  # the ids of optimizers
@@ -79,8 +102,16 @@ class Reordering(Intervener):
 
     def _follow(self, event: Event) -> None:
         if isinstance(event, Step) and event.optimizer in self.cleared_here:
-            for backward in self.turns.open[event.optimizer].held[-1:]:
-                self.own_backwards[event.optimizer] = backward.place
+            turn = self.turns.open[event.optimizer]
+            # Only a first step that takes nobody else's gradients shows which backward is its own.
+            for backward in turn.held[-1:]:
+                self.own_backwards.setdefault(event.optimizer, None if turn.served else backward.place)
+        elif isinstance(event, Update) and NO_OPTIMIZER in self.cleared_here:
+            self.updated |= event.weights
+        elif isinstance(event, Write) and event.effect == "changes" and event.weights & self.stepped_late:
+            self.faults.doubt("the program changes the gradients after the backward, which a step there misses", MOVED)
+        elif isinstance(event, (Backward, Clear)):
+            self.stepped_late &= ~event.weights
         self.turns.add(event)
 
     # Clearing
@@ -96,17 +127,30 @@ class Reordering(Intervener):
         zero_grad(owner, *args, **kwargs)
 
     def before_backward(self, backward: BackwardCall) -> None:
-        """Clears before a turn's first backward. What another optimizer's backward has left since the step goes too."""
         if not backward.accumulates:
             return
-        for number in self.recorder.owners_of(backward.graph.leaves) & self.own_backwards.keys():
-            held = self.turns.open[number].held
-            if all(each in self.turns.consumed and each.place != self.own_backwards[number] for each in held):
-                weights = parameters_of(self.recorder.optimizer(number))
-                self.loop.on_zero_grad(weights)
-                with torch_api.unobserved():
-                    for weight in weights:
-                        weight.grad = None
+        for number in self.recorder.owners_of(backward.graph.leaves):
+            if self._begins_a_turn(number):
+                self._clear(parameters_of(self.recorder.optimizer(number)))
+        if updated := [leaf for leaf in backward.graph.leaves if self.ledger.mask([leaf]) & self.updated]:
+            self.updated &= ~self.ledger.mask(updated)
+            self._clear(updated)
+
+    def _begins_a_turn(self, number: int) -> bool:
+        """What another optimizer's backward has left since the step does not count, if its own backward is known."""
+        held = self.turns.open[number].held
+        if (number, lines_of(places.here())) in self.cleared_late:
+            return not held or held[-1].place != places.here()
+        if number not in self.own_backwards:
+            return False
+        own = self.own_backwards[number]
+        return all(own is not None and each.place != own and each in self.turns.consumed for each in held)
+
+    def _clear(self, weights: list[torch.Tensor]) -> None:
+        self.loop.on_zero_grad(weights)
+        with torch_api.unobserved():
+            for weight in weights:
+                weight.grad = None
 
     # Steps
 
@@ -154,9 +198,19 @@ class Reordering(Intervener):
         _set_rates(optimizer, rates)
         self._take_step(optimizer, step)
         _set_rates(optimizer, present)
+        self.stepped_late |= self.ledger.mask(parameters_of(optimizer))
+
+    def on_operation(self, call: Call) -> None:
+        """An average or a projection that follows the step as it is written would have to move with it."""
+        if not self.postponed or call.is_tracked:
+            return
+        weights = [weight for number in self.postponed for weight in parameters_of(self.recorder.optimizer(number))]
+        if not set(map(torch_api.address, weights)).isdisjoint(map(torch_api.address, call.inputs)):
+            at = places.describe(call.operation.frames)
+            self.faults.doubt(f"{at} uses the weights, and may be meant to follow the step", MOVED)
 
     def intercept(self, call: Call) -> Callable[[Call], Any] | None:
-        if call.operation.name == "backward" and (self.postponed or self.after_each):
+        if call.operation.name == "backward" and (self.postponed or self.after_each or self.first_clips):
             return self._backward_and_step
         return None
 
@@ -165,6 +219,10 @@ class Reordering(Intervener):
         for number in list(self.postponed):
             if len(self.turns.open[number].held) >= self.early[number]:
                 self.postponed.pop(number)()
+                self.note_effect(EARLY_STEP)
+        for count, number, *clipping in self.first_clips:
+            if len(self.turns.open[number].held) == count:
+                self._clip_as_planned(number, *clipping)
         self._step_if_due()
 
     def _step_if_due(self) -> None:
@@ -215,14 +273,17 @@ class Reordering(Intervener):
             unscale(scaler, optimizer)
 
     def _clip_in_time(self, optimizer: Any) -> None:
-        weights = parameters_of(optimizer)
-        for number, line, function, positions, arguments, keywords in self.idle_clips:
-            if number != self.recorder.optimizers[optimizer]:
-                continue
-            with self.loop.torch_writing():
-                norm = ORIGINALS[function]([weights[position] for position in positions], *arguments, **keywords)
-            if isinstance(returned := self.norms.pop(line, None), torch.Tensor):
-                returned.copy_(norm)
+        for number, *clipping in self.idle_clips:
+            if number == self.recorder.optimizers[optimizer]:
+                self._clip_as_planned(number, *clipping)
+
+    def _clip_as_planned(self, number: int, *clipping: Any) -> None:
+        line, function, positions, arguments, keywords = clipping
+        weights = parameters_of(self.recorder.optimizer(number))
+        with self.loop.torch_writing():
+            norm = ORIGINALS[function]([weights[position] for position in positions], *arguments, **keywords)
+        if isinstance(returned := self.norms.pop(line, None), torch.Tensor):
+            returned.copy_(norm)
 
 
 def _set_rates(optimizer: Any, rates: list[Any]) -> None:

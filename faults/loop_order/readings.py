@@ -3,16 +3,24 @@
 from dataclasses import replace
 
 from ...probe.protocol import Violation
-from ...probe.vocabulary import Aimed
+from ...probe.vocabulary import MOVED, Aimed
 from ...verification.comparing.compare import compare
 from ...verification.readings.family import Readings
 from ...verification.readings.parts import Part, part_by_interventions
 from ...verification.readings.references import Doubt, Flaw
 from ...verification.running.experiments import Experiment
-from .rule import ACCUMULATE, OTHER_OPTIMIZER, STEP_EACH
+from .rule import ACCUMULATE, CLEAR_LATE, CLIP_FIRST, OTHER_OPTIMIZER, STEP_EACH
 
 # What speaks for each of the other readings, and what against it.
 DOUBTS = {
+    CLEAR_LATE: (
+        "an earlier backward of each turn has another use, so its gradients may not be meant for this step",
+        "the step may be meant to take the gradients of every backward",
+    ),
+    CLIP_FIRST: (
+        "the program changes the gradients by hand, and the clipping may be meant to come before that",
+        "the clipping may be meant to cover the program's own change to the gradients too",
+    ),
     STEP_EACH: (
         "each backward has a `zero_grad` of its own, so it may be meant to have a step of its own too",
         "those backward passes may be meant to add up to one step",
@@ -31,7 +39,8 @@ DOUBTS = {
 class LoopOrderReadings(Readings):
     def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
         usual = part_by_interventions(before, suspects)
-        doubts = list(usual.doubts)
+        crossings = [each["reason"] for each in usual.experiment.run.doubts if each["other_reading"] == MOVED]
+        doubts = [*usual.doubts, *map(Doubt, crossings)]
         others = []
         for name, (for_it, against_it) in DOUBTS.items():
             if not any(name in suspect["facts"]["readings"] for suspect in suspects):

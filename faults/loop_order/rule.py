@@ -12,6 +12,11 @@ SCALED_CLIP = Kind("scaled-clip")
 STEP_EACH = "step-each"
 ACCUMULATE = "accumulate"
 OTHER_OPTIMIZER = "other-optimizer"
+# Those in which the clearing or the clipping moves to another place than the usual one.
+CLEAR_LATE = "clear-late"
+CLIP_FIRST = "clip-first"
+
+NO_OPTIMIZER = -1  # in place of an optimizer's number, for steps by hand
 
 _ZERO = "opt.zero_grad()"
 _BACKWARD = "net(x).square().sum().backward()"
@@ -27,9 +32,9 @@ SG751 = Rule(
     code="SG751",
     name="gradient consumed by several steps",
     explanation=(
-        "Nothing clears the gradients between two steps, so each step takes the sum of all before it. The fix calls "
-        "`zero_grad`. If the loop does clear on some turns, the step may be meant to wait for those, and safegrad "
-        "asks. Gradients that the program clears, scales or replaces by hand are left alone."
+        "Nothing clears the gradients between two steps, an optimizer's or by hand, so each step takes the sum of all "
+        "before it. The fix clears them. If the loop does clear on some turns, the step may be meant to wait for "
+        "those, and safegrad asks. Gradients that the program clears, scales or replaces by hand are left alone."
     ),
     before=_loop(_BACKWARD, _STEP),
     after=_loop(_ZERO, _BACKWARD, _STEP),
@@ -113,6 +118,8 @@ FAMILY = Family(
         "clear": "clear the gradients after each step",
         "consume": "let the step consume each backward's gradients",
         "clip": "clip the true gradients, just before the step",
+        CLEAR_LATE: "clear the gradients just before the last backward, so that the earlier ones train nothing",
+        CLIP_FIRST: "clip the gradients right after the backward, before the program changes them",
         STEP_EACH: "take a step after each backward",
         ACCUMULATE: "step only when the gradients are about to be cleared",
         OTHER_OPTIMIZER: "give that step to the optimizer that never steps",

@@ -6,13 +6,25 @@ In a right loop, each backward's gradients are unscaled, then clipped, then cons
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...probe.log.events import Backward, Clear, Clip, Event, Read, Step, Unscale, When, Write
+from ...probe.log.events import Backward, Clear, Clip, Event, Read, Step, Unscale, Update, When, Write
 from ...probe.vocabulary import Kind, Role
-from .rule import ACCUMULATE, DISCARDED, EARLY_STEP, IDLE_CLIP, OTHER_OPTIMIZER, SCALED_CLIP, STEP_EACH, UNCLEARED
+from .rule import (
+    ACCUMULATE,
+    CLEAR_LATE,
+    CLIP_FIRST,
+    DISCARDED,
+    EARLY_STEP,
+    IDLE_CLIP,
+    NO_OPTIMIZER,
+    OTHER_OPTIMIZER,
+    SCALED_CLIP,
+    STEP_EACH,
+    UNCLEARED,
+)
 
 
 class Discard(NamedTuple):
@@ -33,6 +45,8 @@ class Turn:
     discards: list[Discard] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)  # of the gradients that are held
     is_scaled: bool = False  # whether a GradScaler has unscaled them
+    is_changed_by_hand: bool = False  # whether the program has written to those
+    served: set[Backward] = field(default_factory=set)  # those that were put to another use before the next one
     # The rest is known at its step.
     spent: int = 0  # the weights that still have a gradient that an earlier step consumed
     is_set_by_hand: bool = False  # whether the program has replaced every gradient of the last backward
@@ -61,12 +75,16 @@ class Turns:
                 self.replaced |= event.weights
         elif isinstance(event, Backward):
             self.replaced &= ~event.weights
+        if isinstance(event, Write) and not event.is_inferred:
+            for turn in self.open.values():
+                turn.is_changed_by_hand |= any(backward.weights & event.weights for backward in turn.held)
         for optimizer in event.optimizers:
             self._add_to_turn(optimizer, event)
 
     def _add_to_turn(self, optimizer: int, event: Event) -> None:
         turn = self.open[optimizer]
         if isinstance(event, Backward):
+            turn.served.update(each for each in turn.backwards[-1:] if self._has_served(each))
             turn.backwards.append(event)
             turn.held.append(event)
         elif isinstance(event, Clear):
@@ -84,6 +102,9 @@ class Turns:
             self.scaled_clips += [(optimizer, clip, event) for clip in turn.clips if clip.is_scaled]
         elif isinstance(event, Step):
             self._close(self.open.pop(optimizer), event)
+
+    def _has_served(self, backward: Backward) -> bool:
+        return backward in self.consumed or backward.clock < self.last_read
 
     def _discard(self, turn: Turn, clear: Clear) -> None:
         if not turn.held:
@@ -126,9 +147,10 @@ IRREGULAR = "the number of backward passes differs from turn to turn, so it is n
 LIMIT_IS_SCALED = "the limit is so large that it may be meant for scaled gradients"
 
 
-def disorders(events: Iterable[Event], is_whole_run: bool = True) -> list[Disorder]:
+def disorders(events: Sequence[Event], is_whole_run: bool = True) -> list[Disorder]:
     turns = turns_of(events)
-    return [*uncleared(turns, is_whole_run), *discarded(turns), *idle_clips(turns), *scaled_clips(turns)]
+    by_optimizers = [*uncleared(turns, is_whole_run), *discarded(turns), *idle_clips(turns), *scaled_clips(turns)]
+    return [*by_optimizers, *uncleared_by_hand(events)]
 
 
 def turns_of(events: Iterable[Event]) -> Turns:
@@ -161,7 +183,7 @@ def uncleared(turns: Turns, is_whole_run: bool) -> Iterator[Disorder]:
         if clears := next((each.clears for each, _ in nearest if each.clears), None):
             places["cleared"] = clears[-1].place
 
-        others = _other_optimizer(turns, turn, step)
+        others = {**_other_optimizer(turns, turn, step), **_clear_late(turn, places)}
         before, step_before = trained[max(first - 1, 0)]
         afresh = [later.when.step for each, later in trained[first:] if not each.spent & turn.spent]
         if afresh:
@@ -170,6 +192,41 @@ def uncleared(turns: Turns, is_whole_run: bool) -> Iterator[Disorder]:
             # The next clearing may lie beyond the end of this run.
             others[ACCUMULATE] = None
         yield Disorder(UNCLEARED, optimizer, places, step.when, turn.spent, others=others)
+
+
+def uncleared_by_hand(events: Iterable[Event]) -> Iterator[Disorder]:
+    """`w.data -= 0.1 * w.grad` takes a gradient that it has taken before, and to which a backward has added."""
+    read = spent = piled = 0
+    backward = None
+    for event in events:
+        if isinstance(event, (Clear, Write)):
+            spent &= ~event.weights
+            piled &= ~event.weights
+        elif isinstance(event, Backward):
+            backward = event.place
+            read &= ~event.weights
+            piled |= spent & event.weights
+        elif isinstance(event, Read):
+            read |= event.weights
+        elif isinstance(event, Update):
+            if again := event.weights & read & piled:
+                places: dict[Role, Any] = {"step": event.place, "backward": backward}
+                yield Disorder(UNCLEARED, NO_OPTIMIZER, places, event.when, again)
+                return
+            spent |= event.weights & read
+
+
+def _clear_late(turn: Turn, places: dict[Role, Any]) -> dict[str, tuple[Any, ...] | None]:
+    """A backward that has served another optimizer, or an attack, may not be meant for this step too.
+
+    The finding then points to the backward after it, before which the clearing would stand.
+    """
+    pairs = zip(turn.backwards, turn.backwards[1:])
+    following = [later.place for earlier, later in pairs if earlier in turn.served and earlier.place != later.place]
+    if not following:
+        return {}
+    places["backward"] = following[-1]
+    return {CLEAR_LATE: (following[-1],)}
 
 
 def _rhythm(afresh: list[int]) -> tuple[int, int] | None:
@@ -221,7 +278,11 @@ def discarded(turns: Turns) -> Iterator[Disorder]:
             elif not is_meant_to_count:
                 yield Disorder(DISCARDED, optimizer, places, step.when, doubt=FOR_ANOTHER_USE)
             else:
-                others = {**_step_each(losing, clear), **_other_optimizer(turns, turn, step)}
+                others = {
+                    **_step_each(losing, clear),
+                    **_other_optimizer(turns, turn, step),
+                    **_clear_late(turn, places),
+                }
                 yield Disorder(DISCARDED, optimizer, places, step.when, others=others)
 
 
@@ -272,7 +333,11 @@ def idle_clips(turns: Turns) -> Iterator[Disorder]:
         for clip in idle if trained else ():
             turn, step = trained[-1]
             places: dict[Role, Any] = {"clipped": clip.place, "backward": turn.held[0].place, "step": step.place}
-            yield Disorder(IDLE_CLIP, optimizer, places, clip.when, clip=clip)
+            others: dict[str, tuple[Any, ...] | None] = {}
+            # Noise or a mask may be meant to come before the clipping, or after it.
+            if turn.is_changed_by_hand:
+                others[CLIP_FIRST] = None if turn.is_scaled else (len(turn.held),)
+            yield Disorder(IDLE_CLIP, optimizer, places, clip.when, clip=clip, others=others)
 
 
 def scaled_clips(turns: Turns) -> Iterator[Disorder]:

@@ -13,7 +13,7 @@ from ...probe.log.history import Operation, Storage, before, between, extent, si
 from ...probe.observer import Call, Observer, Trace
 from ...probe.protocol import RecordedSite
 from ...probe.torch_facts import SELF_UPDATING, is_in_place
-from ...probe.vocabulary import Fact, Role, SiteRole
+from ...probe.vocabulary import MOVED, Fact, Role, SiteRole
 from ..illegal_write.rule import INFERENCE
 from .rule import OVERWRITTEN
 
@@ -121,7 +121,7 @@ class Overwrites(Observer):
         if is_in_place(write.name) and self._is_a_weight(victim):
             # It is an update out of order. No run can move it, for it may be computed from the weights of that moment.
             where = "so it may be meant to come after the step, or before the forward"
-            self.faults.doubt(f"the write at {places.describe(write.frames)} changes a weight, {where}", "moved")
+            self.faults.doubt(f"the write at {places.describe(write.frames)} changes a weight, {where}", MOVED)
 
     def _is_a_weight(self, victim: Victim) -> bool:
         index = self.ledger.by_address.get(victim.address)

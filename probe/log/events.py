@@ -7,6 +7,7 @@
     print(net.weight.grad)                  Read
     net.weight.grad.mul_(0.5)               Write
     scaler.step(opt)                        Step
+    w.data -= 0.1 * w.grad                  Update
 
 Optimizers go by number. A set of weights is a bit mask, with one bit for each weight.
 """
@@ -61,7 +62,7 @@ class Clip(Event):
     # Whether the gradients carry GradScaler's scale, and the program has not asked what that is.
     is_scaled: bool = False
     scale: float | None = None  # if so, and if it is known
-    # Whether it was given an iterator that is used up. It then stands for a clipping of every optimizer's weights.
+    # Whether it was given an iterator that is used up. It then stands for a clipping of the weights in training.
     is_spent: bool = False
     when: When = When(1, 1)
 
@@ -86,6 +87,13 @@ class Step(Event):
 
 
 @dataclass(eq=False)
+class Update(Event):
+    """The program writes to a leaf that has a gradient and no optimizer."""
+
+    when: When = When(1, 1)
+
+
+@dataclass(eq=False)
 class Read(Event):
     """The program looks at a `.grad`."""
 
@@ -96,6 +104,9 @@ class Write(Event):
 
     effect: Literal["replaces", "zeroes", "changes"] = "changes"
     is_inferred: bool = False  # whether it was not seen, and only shows in the gradient being another tensor
+
+
+BY_HAND = (Read, Write, Update)
 
 
 class Log:
@@ -127,12 +138,12 @@ class Log:
 
     def _merges(self, event: Event) -> bool:
         """`for p in weights: p.grad.mul_(2)` makes one Read and one Write, however many weights there are."""
-        if not isinstance(event, (Read, Write)):
+        if not isinstance(event, BY_HAND):
             return False
         for earlier in reversed(self.events):
-            if not isinstance(earlier, (Read, Write)):
+            if not isinstance(earlier, BY_HAND):
                 return False
-            if getattr(earlier, "effect", None) == getattr(event, "effect", None):
+            if type(earlier) is type(event) and getattr(earlier, "effect", None) == getattr(event, "effect", None):
                 earlier.weights |= event.weights
                 return True
         return False

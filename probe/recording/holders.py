@@ -13,7 +13,7 @@ import torch
 
 from .. import torch_api
 from ..peeking import attributes_of, variables_of
-from ..places import DEPTH, file_of, here, is_users, line_of, resolve, user_frames
+from ..places import DEPTH, file_of, here, is_users, resolve, user_frames
 from ..protocol import Place
 
 MOST_OBJECTS = 20_000  # searched from one frame

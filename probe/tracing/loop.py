@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import places, torch_api
-from ..log.events import Backward, Clear, Clip, Event, Read, Step, Unscale, When, Write
+from ..log.events import Backward, Clear, Clip, Event, Read, Step, Unscale, Update, When, Write
 from ..log.history import Operation, extent, tensors_in
 from ..log.ledger import indices_in
 from ..observer import BackwardCall, Observer, Trace
@@ -150,6 +150,10 @@ class LoopEvents(Observer):
         if self.ledger.filled and (bit := self.ledger.mask([leaf])):
             self._add(Write((), bit, effect="replaces"))
 
+    def on_update(self, leaf: torch.Tensor) -> None:
+        if id(leaf) not in self.recorder.owners:
+            self._add(Update(places.here(), self.ledger.mask([leaf]), when=self.violations.now()))
+
     def on_write(self, tensor: torch.Tensor, operation: Operation) -> None:
         address = torch_api.address(tensor)
         weights = self.sharing.get(address, 0) & self.ledger.filled
@@ -208,9 +212,14 @@ class LoopEvents(Observer):
             if weights or not self._is_spent(given):
                 self._note_clip(name, weights, args, kwargs)
             else:
-                every = [weight for number in self.recorder.optimizers.values() for weight in self._weights_of(number)]
-                self._note_clip(name, every, args, kwargs, is_spent=True)
+                self._note_clip(name, self._weights_in_training(), args, kwargs, is_spent=True)
         return result
+
+    def _weights_in_training(self) -> list[torch.Tensor]:
+        """Those of the optimizers that the last backward has reached."""
+        last = next((event for event in reversed(self.log.events) if isinstance(event, Backward)), None)
+        numbers = last.optimizers if last else self.recorder.optimizers.values()
+        return [weight for number in numbers for weight in self._weights_of(number)]
 
     def _is_spent(self, empty: Any) -> bool:
         """`filter(...)` or `net.parameters()`, made once and given again. A new one may be empty by right."""

@@ -226,11 +226,10 @@ class Tracker(TorchFunctionMode):
         leaf = self.ledger.awaiting_update(tensor)
         if leaf is not None and not any(answers):
             operation = Operation("step", operation.frames, operation.clock)
-            self.ledger.step([leaf], operation, by_optimizer=False)
-            self.sampler.note_training()
+            self._note_step_by_hand(leaf, operation)
         else:
             self.loop.on_write(tensor, operation)
-        append(self.history.storage(tensor).writes, operation)
+        append(self.history.storage(torch_api.unwrapped(tensor)).writes, operation)
 
     def _mark_results(self, call: Call) -> None:
         operation = call.operation
@@ -252,8 +251,12 @@ class Tracker(TorchFunctionMode):
             self.loop.on_gradient_assigned(tensor)
             self.sampler.note_training()
         elif attribute == "data" and self.ledger.has_had_gradient(tensor):
-            self.ledger.step([tensor], Operation("step", places.here()), by_optimizer=False)
-            self.sampler.note_training()
+            self._note_step_by_hand(tensor, Operation("step", places.here()))
+
+    def _note_step_by_hand(self, leaf: torch.Tensor, step: Operation) -> None:
+        self.loop.on_update(leaf)
+        self.ledger.step([leaf], step, by_optimizer=False)
+        self.sampler.note_training()
 
     def backward(self, run: RunBackward, roots: Any, retain: bool, graph: Graph, accumulates: bool) -> Any:
         self.threads.note_training()
