@@ -74,6 +74,7 @@ class Session:
         self.note_failure(failure)
 
     def note_failure(self, failure: Failure) -> None:
+        self.recorder.state.keep_alive()
         if failure not in self.record["failures"]:
             self.record["failures"].append(failure)
         self.record["failure"] = self.record["failures"][0]

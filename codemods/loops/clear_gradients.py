@@ -75,9 +75,8 @@ def _by_hand(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _gradients_in(syntax: Syntax, statement: ast.stmt) -> list[str]:
-    return [
-        syntax.text(node) for node in ast.walk(statement) if isinstance(node, ast.Attribute) and node.attr == "grad"
-    ]
+    attributes = (node for node in ast.walk(statement) if isinstance(node, ast.Attribute))
+    return [syntax.text(node) for node in attributes if node.attr == "grad"]
 
 
 def _after_step(

@@ -89,7 +89,8 @@ class Leaks(Observer):
     def finish(self) -> None:
         for watched in self.watched.values():
             pile = watched.pile
-            is_used = any(mark.last_visit and mark.last_visit.clock > watched.clock for mark in pile.tops)
+            # The newest value may have been stored just before its own backward.
+            is_used = any(mark.last_visit and mark.last_visit.clock > watched.clock for mark in pile.tops[:-1])
             if is_used or watched.is_window:
                 continue
             made = pile.values[0].operation.frames

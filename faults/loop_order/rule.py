@@ -118,7 +118,7 @@ FAMILY = Family(
         "clear": "clear the gradients after each step",
         "consume": "let the step consume each backward's gradients",
         "clip": "clip the true gradients, just before the step",
-        CLEAR_LATE: "clear the gradients just before the last backward, so that the earlier ones train nothing",
+        CLEAR_LATE: "clear the gradients after the backward that has another use, so that it trains nothing here",
         CLIP_FIRST: "clip the gradients right after the backward, before the program changes them",
         STEP_EACH: "take a step after each backward",
         ACCUMULATE: "step only when the gradients are about to be cleared",

@@ -183,7 +183,7 @@ def uncleared(turns: Turns, is_whole_run: bool) -> Iterator[Disorder]:
         if clears := next((each.clears for each, _ in nearest if each.clears), None):
             places["cleared"] = clears[-1].place
 
-        others = {**_other_optimizer(turns, turn, step), **_clear_late(turn, places)}
+        others = _other_optimizer(turns, turn, step) | _clear_late(turn, places)
         before, step_before = trained[max(first - 1, 0)]
         afresh = [later.when.step for each, later in trained[first:] if not each.spent & turn.spent]
         if afresh:
@@ -278,11 +278,7 @@ def discarded(turns: Turns) -> Iterator[Disorder]:
             elif not is_meant_to_count:
                 yield Disorder(DISCARDED, optimizer, places, step.when, doubt=FOR_ANOTHER_USE)
             else:
-                others = {
-                    **_step_each(losing, clear),
-                    **_other_optimizer(turns, turn, step),
-                    **_clear_late(turn, places),
-                }
+                others = _step_each(losing, clear) | _other_optimizer(turns, turn, step) | _clear_late(turn, places)
                 yield Disorder(DISCARDED, optimizer, places, step.when, others=others)
 
 

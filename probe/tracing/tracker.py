@@ -191,7 +191,7 @@ class Tracker(TorchFunctionMode):
         return result
 
     def _operate(self, call: Call) -> Any:
-        versions = [torch_api.version(tensor) for tensor in call.inputs]
+        versions = list(map(_version, call.inputs))
         call.is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs)
         for hook in self.before_operation:
             hook(call)
@@ -199,7 +199,7 @@ class Tracker(TorchFunctionMode):
         result = self.run_operation(call)
 
         # The version counter shows a write however it is spelled: `add_`, `+=`, `out=` or `inplace=True`.
-        call.written = [tensor for tensor, old in zip(call.inputs, versions) if torch_api.version(tensor) != old]
+        call.written = [tensor for tensor, old in zip(call.inputs, versions) if _version(tensor) != old]
         results = results_of(result, call.args if call.written else ())
         call.results = [tensor for tensor in results if not torch_api.is_lazy(tensor)]
         self._note_storages(call)
@@ -294,6 +294,11 @@ class Tracker(TorchFunctionMode):
         self.ledger.step(parameters, operation, by_optimizer=True)
         for parameter in parameters:
             append(self.history.storage(parameter).writes, operation)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """Inside `vmap`, a write shows only on the tensor that is wrapped."""
+    return torch_api.version(torch_api.unwrapped(tensor))
 
 
 def _through(wrapper: Callable[..., Any], backward: BackwardCall, run: RunBackward, roots: Any, retain: bool) -> Any:
