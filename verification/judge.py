@@ -106,9 +106,10 @@ class Judge:
             return self._without_reference(sources)
 
         _, best = min(tried, key=_rank_with_reference)
-        is_disputed = not any(reference.is_sound for reference, _ in tried)
+        has_open_question = any(each["certainty"] == "open" for each in self.examination.survey.noted)
+        is_disputed = has_open_question or not any(reference.is_sound for reference, _ in tried)
         if best.status == "refuted" and is_disputed and self.patched(sources).run.succeeded:
-            # Each reading is in doubt, so the user may have meant one that nobody thought of.
+            # With each reading in doubt, or a further fault, the user may have meant one that nobody thought of.
             premise = "the program may mean several things, and the patch does none of those that safegrad tried"
             reason = f"{premise}: {best.reason}"
             return Verdict("unverified", best.device, reason, obligation="no rival")

@@ -40,6 +40,7 @@ class Overwrites(Observer):
         self.backward: Operation | None = None
         self.stale_before = 0  # what was saved earlier belongs to a stale graph, which is a fault of its own
         self.step_overwrote: bool | None = None  # True if autograd would have noticed
+        self.stepped: dict[Operation, Operation] = {}  # where it would have: the step, by what saved the weight
         self.savers: set[Operation] = set()  # whose saved tensors were overwritten
         # By address: the last forward that updated running statistics, which leaves their version alone.
         self.updates: dict[int, Operation] = {}
@@ -54,6 +55,7 @@ class Overwrites(Observer):
         self.backward = backward
         self.stale_before = stale_before
         self.step_overwrote = None
+        self.stepped = {}
         self.savers = set()
         try:
             yield
@@ -72,9 +74,11 @@ class Overwrites(Observer):
 
     def report(self, victim: Victim, noticed: bool, backward: Operation) -> None:
         writes = self.writes_to(victim)
-        # A backward that is restricted to other leaves sees no stale graph, though it may read a stepped weight.
-        if (noticed or self.stale_before) and any(write.name == "step" for write in writes):
+        step = next((write for write in writes if write.name == "step"), None)
+        if step and (noticed or self.stale_before):
             self.step_overwrote = self.step_overwrote or noticed
+            if noticed:
+                self.stepped[victim.saver] = step
             return
         if victim.saver.clock < self.stale_before:
             return

@@ -245,6 +245,22 @@ class Backwards(Observer):
                 self._suggest_for_state(fault, mark.operation, backward)
             else:
                 self.accounting.shared.append((mark, found.reach[child], contribution))
+        self._report_stepped_aside(found, backward)
+
+    def _report_stepped_aside(self, found: Staleness, backward: Operation) -> None:
+        """Given `inputs`, a backward reads a stepped weight that is no leaf of its graph, so no node looks stale."""
+        stepped = dict(self.overwrites.stepped)
+        for node, mark in found.marks.items() if stepped else ():
+            if found.old[node]:
+                stepped.pop(mark.operation, None)
+        mark = next((each for each in found.marks.values() if each.operation in stepped), None)
+        if mark is None:
+            return
+        at = places.describe(backward.frames)
+        self.faults.doubt(f"the backward at {at} may be meant to go through the weights after their step", "replay")
+        if not found.cause:
+            fault = self.report_edge(STALE, mark, stepped[mark.operation], backward, backward)
+            fault["facts"] |= {"constant": constant_key(backward, mark.operation), "needs_weights": True}
 
     def _suggest_for_state(self, fault: Fault, made: Operation, backward: Operation) -> None:
         for path, line, *_ in (*(site["place"] for site in fault["sites"]["reads"]), *fault["stacks"].get("used", ())):

@@ -56,7 +56,7 @@ class Repair:
         chosen = self.judge.chosen_references()
         if chosen:
             offers = self._offers(chosen)
-            return self._taken(offers[0]) if offers else self._declined(chosen, [])
+            return self.taken(offers[0]) if offers else self._declined(chosen, [])
 
         alternatives = self.examination.survey.alternatives
         references = [each for each in self.examination.references if each not in alternatives]
@@ -71,7 +71,7 @@ class Repair:
 
         accepted = [offer for offer in offers if offer.result.status in ("verified", "choice")]
         # A patch for a sound reading can still raise a question of its own, as by removing a `detach`.
-        return self._taken(accepted[0]) if accepted else self._asked(references, offers)
+        return self.taken(accepted[0]) if accepted else self._asked(references, offers)
 
     def _asked(self, references: list[Reference], known: list[Offer]) -> Result:
         """No patch can be taken without the user's word on which reading was meant."""
@@ -121,7 +121,7 @@ class Repair:
         self.refusals.insert(0, Refusal(title, harm))
         return True
 
-    def _taken(self, offer: Offer) -> Result:
+    def taken(self, offer: Offer) -> Result:
         """The offer, or what the reviewer makes of it."""
         if offer.result.status in ("verified", "choice"):
             patched = self.judge.patched(offer.result.after)
@@ -139,9 +139,9 @@ class Repair:
 
     def _declined(self, references: list[Reference], questions: list[Offer]) -> Result:
         # `--unsafe-fixes` accepts a lack of evidence. It does not choose a reading.
-        unverified = [offer for offer in self.unverified if self._needs_no_choice(offer.reference)]
+        unverified = self.lacking_only_evidence()
         if unverified and self.settings.unsafe_fixes:
-            return self._taken(unverified[0])
+            return self.taken(unverified[0])
         if unverified and not questions:
             hint = "--unsafe-fixes accepts this patch all the same"
             return replace(unverified[0].result, details=(hint,), before={}, after={})
@@ -159,8 +159,9 @@ class Repair:
         summary = f"not fixed: {reason}"
         return Result("not fixed", summary, tuple(self.found), tuple(details), verdict=verdict)
 
-    def _needs_no_choice(self, reference: Reference) -> bool:
-        return reference.is_sound or self.judge.is_chosen(reference)
+    def lacking_only_evidence(self) -> list[Offer]:
+        """The patches that nothing refutes, for a reading that needs no choice."""
+        return [each for each in self.unverified if each.reference.is_sound or self.judge.is_chosen(each.reference)]
 
     def _why_not(self, references: list[Reference], questions: list[Offer]) -> tuple[str, ObligationName | None]:
         if questions:

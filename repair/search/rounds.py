@@ -2,6 +2,9 @@
 
 Each round examines the program with the patches so far, and its patch is verified against that. Where a later round
 ends without a patch, nothing is written: the patches so far would leave a program that runs, and may train wrongly.
+
+A silent fault may also leave the crash's patch without evidence, as where every gradient is cleared before its step.
+Then the two patches are verified as one, against the program with both faults put right.
 """
 
 from collections.abc import Callable
@@ -17,9 +20,11 @@ from ..report import Result, Rewrite
 from ..review import Reviewer
 from ..selection import selected
 from ..settings import Progress, Settings
-from ..wording.explanation import change_lines, later_notes
+from ..wording.all_clear import cut_short
+from ..wording.explanation import assumption_lines, change_lines, later_notes
 from .choice import Repair
 from .growing import finding_before
+from .offers import Offer
 
 MOST_ROUNDS = 4
 PREFER = "   --prefer "
@@ -41,6 +46,8 @@ class Rounds:
     def repair(self, judge: Judge, start: Sources, rounds: int = MOST_ROUNDS) -> tuple[Result, Judge]:
         """Also gives the judge of the last patch."""
         repair, result = self._round(judge, start)
+        if not result.after and (offer := self._with_the_faults_behind(repair)):
+            return repair.taken(offer), judge
         if repair.observed is None or result.status not in ("verified", "choice"):
             return result, judge
         following = self._judge_of_what_is_left(repair, result.after) if rounds > 1 else None
@@ -62,6 +69,32 @@ class Rounds:
             except TooShort as later:
                 judge.examination = examine_further(judge.examination, later.iteration)
 
+    def _with_the_faults_behind(self, repair: Repair) -> Offer | None:
+        first = next(iter(repair.lacking_only_evidence()), None)
+        wholes = repair.examination.with_violations_cured([first.reference]) if first else []
+        if first is None or not wholes:
+            return None
+        patched = first.result.after
+        without_review = Rounds(self.settings, self.progress, self.harm, None)
+        later, _ = without_review.repair(self._judge_of(repair, patched), patched, rounds=1)
+        if not later.after:
+            return None
+        verdict = repair.judge.against(later.after, wholes[0])
+        if not verdict.is_accepted:
+            return None
+        both = _joined(first.result, _moved_back(later, repair.examination.sources, patched))
+        details = (*assumption_lines(verdict), *cut_short(wholes[0].completed().run))
+        result = replace(both, status=verdict.status, summary=str(verdict), verdict=verdict, details=details)
+        stages = tuple((result.findings.index(each.finding), each.after) for each in result.rewrites)
+        return Offer(result, wholes[0], stages)
+
+    def _judge_of(self, repair: Repair, patched: Sources) -> Judge:
+        first = repair.examination
+        examination = examine(first.original.runner, first.program, patched, settings=self.settings)
+        judge = Judge(examination, self.settings.chosen)
+        judge.others = repair.judge.others
+        return judge
+
     def _judge_of_what_is_left(self, repair: Repair, patched: Sources) -> Judge | None:
         """None if the patched program is clean, or the user wants the rest left as it is."""
         assert repair.observed is not None
@@ -69,15 +102,13 @@ class Rounds:
         has_suspects = any(violation["certainty"] != "noted" for violation in repair.observed.violations)
         if not has_suspects or AS_IT_IS in kinds(chosen or ""):
             return None
-        first = repair.examination
-        examination = examine(first.original.runner, first.program, patched, settings=self.settings)
+        following = self._judge_of(repair, patched)
+        examination = following.examination
         found = selected(findings_of(examination), patched, self.settings) if examination.survey.violations else []
         # A `detach` that the patch has just been verified with is no lost term.
         added = {(hunk.path, line) for hunk in hunks(repair.start, patched) for line in hunk.new if not hunk.old}
         if all((finding.span.path, finding.span.line) in added for finding in found):
             return None
-        following = Judge(examination, chosen)
-        following.others = repair.judge.others
         return following
 
 
