@@ -19,7 +19,12 @@ SUMMABLE = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.BinOp
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    if finding.facts.get("carried") or not finding.facts.get("freed"):
+    if not finding.facts.get("freed"):
+        return
+    if finding.facts.get("carried"):
+        # Until a step changes the weights, each backward may reach back through the state.
+        if not finding.expressions("outdated") and (edits := keeping(finding, project)):
+            yield Candidate(KEEP, edits, 60)
         return
     # With its graph kept, the backward would still find other weights than those that it saved.
     if finding.facts.get("needs_weights"):

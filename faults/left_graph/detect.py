@@ -24,7 +24,7 @@ from .switched_off import SwitchedOff
 SINKS = {"numpy": NUMPY, "__array__": NUMPY, "__deepcopy__": DEEPCOPY}
 # How far, relatively, a value is disturbed on its way into a sink.
 DISTURBANCE = 1e-2
-FLOAT64_DISTURBANCE = 1e-9
+FLOAT64_DISTURBANCE = 1e-6  # the least that outlasts a cast to float32
 
 
 class Exits(Observer):

@@ -84,6 +84,7 @@ class Reordering(Intervener):
         # The clipping moves.
         self.idle_clips = planned(IDLE_CLIP)
         self.first_clips = planned(CLIP_FIRST)
+        self.clipped: set[str] = set()  # the lines of those that have run since the last backward
         self.scaled_clips = {(number, line) for number, line in planned(SCALED_CLIP)}
         self.norms: dict[str, Any] = {}  # what a clipping that came too early has returned, by its line
         self.unscaled_early: set[int] = set()  # the ids of optimizers
@@ -129,6 +130,7 @@ class Reordering(Intervener):
     def before_backward(self, backward: BackwardCall) -> None:
         if not backward.accumulates:
             return
+        self.clipped.clear()
         for number in self.recorder.owners_of(backward.graph.leaves):
             if self._begins_a_turn(number):
                 self._clear(parameters_of(self.recorder.optimizer(number)))
@@ -220,9 +222,9 @@ class Reordering(Intervener):
             if len(self.turns.open[number].held) >= self.early[number]:
                 self.postponed.pop(number)()
                 self.note_effect(EARLY_STEP)
-        for count, number, *clipping in self.first_clips:
+        for count, number, line, *_ in self.first_clips:
             if len(self.turns.open[number].held) == count:
-                self._clip_as_planned(number, *clipping)
+                self._clip_as_planned(line)
         self._step_if_due()
 
     def _step_if_due(self) -> None:
@@ -273,15 +275,23 @@ class Reordering(Intervener):
             unscale(scaler, optimizer)
 
     def _clip_in_time(self, optimizer: Any) -> None:
-        for number, *clipping in self.idle_clips:
+        for number, line, *_ in self.idle_clips:
             if number == self.recorder.optimizers[optimizer]:
-                self._clip_as_planned(number, *clipping)
+                self._clip_as_planned(line)
 
-    def _clip_as_planned(self, number: int, *clipping: Any) -> None:
-        line, function, positions, arguments, keywords = clipping
-        weights = parameters_of(self.recorder.optimizer(number))
+    def _clip_as_planned(self, line: str) -> None:
+        """Once for each backward. One call may take the norm of several optimizers' weights."""
+        if line in self.clipped:
+            return
+        self.clipped.add(line)
+        parts = [part for part in (*self.idle_clips, *(each[1:] for each in self.first_clips)) if part[1] == line]
+        weights = []
+        for number, _, _, positions, _, _ in parts:
+            own = parameters_of(self.recorder.optimizer(number))
+            weights += [own[position] for position in positions]
+        _, _, function, _, arguments, keywords = parts[0]
         with self.loop.torch_writing():
-            norm = ORIGINALS[function]([weights[position] for position in positions], *arguments, **keywords)
+            norm = ORIGINALS[function](list(dict.fromkeys(weights)), *arguments, **keywords)
         if isinstance(returned := self.norms.pop(line, None), torch.Tensor):
             returned.copy_(norm)
 

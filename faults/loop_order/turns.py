@@ -59,8 +59,9 @@ class Turns:
         self.open: dict[int, Turn] = defaultdict(Turn)  # by optimizer
         self.done: dict[int, list[tuple[Turn, Step]]] = defaultdict(list)
         self.consumed: set[Backward] = set()  # by any optimizer
-        self.clipped: set[int] = set()  # the optimizers whose gradients a clipping has ever seen
+        self.clipped: set[int] = set()  # the optimizers that have ever stepped on clipped gradients
         self.idle_clips: dict[int, dict[Any, Clip]] = defaultdict(dict)  # the first at each place that saw none
+        self.misaddressed: set[Any] = set()  # the places of those that stand before another optimizer's step
         self.scaled_clips: list[tuple[int, Clip, Unscale]] = []
         self.spent = 0
         self.replaced = 0  # the weights whose gradients are no longer those that a backward left
@@ -70,16 +71,22 @@ class Turns:
         if isinstance(event, Read):
             self.last_read = event.clock
         elif isinstance(event, (Write, Clear)):
-            self.spent &= ~event.weights
+            self._note_change(event)
             if isinstance(event, Clear) or event.effect == "replaces":
                 self.replaced |= event.weights
         elif isinstance(event, Backward):
             self.replaced &= ~event.weights
-        if isinstance(event, Write) and not event.is_inferred:
-            for turn in self.open.values():
-                turn.is_changed_by_hand |= any(backward.weights & event.weights for backward in turn.held)
         for optimizer in event.optimizers:
             self._add_to_turn(optimizer, event)
+
+    def _note_change(self, event: Write | Clear) -> None:
+        """A decay between a step and the next backward is a kind of clearing. A clamp before the step is none."""
+        waiting = [turn for turn in self.open.values() if any(each.weights & event.weights for each in turn.held)]
+        is_by_hand = isinstance(event, Write) and not event.is_inferred
+        for turn in waiting:
+            turn.is_changed_by_hand |= is_by_hand
+        if not (waiting and isinstance(event, Write) and event.effect == "changes"):
+            self.spent &= ~event.weights
 
     def _add_to_turn(self, optimizer: int, event: Event) -> None:
         turn = self.open[optimizer]
@@ -91,12 +98,11 @@ class Turns:
             turn.clears.append(event)
             # To clear only a part is a way to freeze it.
             if optimizer not in event.in_part:
-                self._discard(turn, event)
+                self._discard(optimizer, event)
         elif isinstance(event, Clip) and turn.held and not event.is_spent:
             turn.clips.append(event)
-            self.clipped.add(optimizer)
         elif isinstance(event, Clip):
-            self.idle_clips[optimizer].setdefault(event.place, event)
+            self._note_idle(optimizer, event)
         elif isinstance(event, Unscale):
             turn.is_scaled = True
             self.scaled_clips += [(optimizer, clip, event) for clip in turn.clips if clip.is_scaled]
@@ -106,12 +112,22 @@ class Turns:
     def _has_served(self, backward: Backward) -> bool:
         return backward in self.consumed or backward.clock < self.last_read
 
-    def _discard(self, turn: Turn, clear: Clear) -> None:
+    def _note_idle(self, optimizer: int, clip: Clip) -> None:
+        self.idle_clips[optimizer].setdefault(clip.place, clip)
+        others = (turn for other, turn in self.open.items() if other not in clip.optimizers and not turn.clips)
+        if any(not self.consumed.issuperset(turn.held) for turn in others):
+            self.misaddressed.add(clip.place)
+
+    def _discard(self, optimizer: int, clear: Clear) -> None:
+        turn = self.open[optimizer]
         if not turn.held:
             return
         ready = max((turn.held[-1], *turn.clips[-1:]), key=lambda event: event.clock)
         # A gradient that the program has read, be it an input's, has had its use.
         turn.discards += [Discard(each, clear, ready) for each in turn.held if each.clock > self.last_read]
+        for clip in turn.clips:
+            if clip.optimizers == {optimizer}:
+                self._note_idle(optimizer, clip)
         turn.held = []
         turn.clips = []
 
@@ -124,6 +140,8 @@ class Turns:
             # The optimizer's own backward comes first, if another optimizer's has left gradients here too.
             turn.held.sort(key=lambda backward: backward in self.consumed)
             self.spent |= step.weights
+        if turn.clips:
+            self.clipped.add(step.optimizer)
         self.consumed.update(turn.held)
         self.done[step.optimizer].append((turn, step))
 
@@ -144,6 +162,8 @@ class Disorder:
 
 FOR_ANOTHER_USE = "that backward may be there for another purpose than training"
 IRREGULAR = "the number of backward passes differs from turn to turn, so it is not known which the step should follow"
+FOR_OTHER_WEIGHTS = "it stands between another optimizer's backward and step, and may be meant for those weights"
+CHANGED_BY_HAND = "the program changes the gradients by hand before each step, which may take the place of clearing"
 LIMIT_IS_SCALED = "the limit is so large that it may be meant for scaled gradients"
 
 
@@ -183,7 +203,7 @@ def uncleared(turns: Turns, is_whole_run: bool) -> Iterator[Disorder]:
         if clears := next((each.clears for each, _ in nearest if each.clears), None):
             places["cleared"] = clears[-1].place
 
-        others = _other_optimizer(turns, turn, step) | _clear_late(turn, places)
+        others = _other_optimizer(turns, turn, step) | _clear_late(trained, places)
         before, step_before = trained[max(first - 1, 0)]
         afresh = [later.when.step for each, later in trained[first:] if not each.spent & turn.spent]
         if afresh:
@@ -191,7 +211,8 @@ def uncleared(turns: Turns, is_whole_run: bool) -> Iterator[Disorder]:
         elif not is_whole_run and any(optimizer not in clear.in_part for clear in before.clears):
             # The next clearing may lie beyond the end of this run.
             others[ACCUMULATE] = None
-        yield Disorder(UNCLEARED, optimizer, places, step.when, turn.spent, others=others)
+        doubt = CHANGED_BY_HAND if turn.is_changed_by_hand else None
+        yield Disorder(UNCLEARED, optimizer, places, step.when, turn.spent, doubt=doubt, others=others)
 
 
 def uncleared_by_hand(events: Iterable[Event]) -> Iterator[Disorder]:
@@ -216,17 +237,17 @@ def uncleared_by_hand(events: Iterable[Event]) -> Iterator[Disorder]:
             spent |= event.weights & read
 
 
-def _clear_late(turn: Turn, places: dict[Role, Any]) -> dict[str, tuple[Any, ...] | None]:
+def _clear_late(done: list[tuple[Turn, Step]], places: dict[Role, Any]) -> dict[str, tuple[Any, ...] | None]:
     """A backward that has served another optimizer, or an attack, may not be meant for this step too.
 
     The finding then points to the backward after it, before which the clearing would stand.
     """
-    pairs = zip(turn.backwards, turn.backwards[1:])
-    following = [later.place for earlier, later in pairs if earlier in turn.served and earlier.place != later.place]
-    if not following:
-        return {}
-    places["backward"] = following[-1]
-    return {CLEAR_LATE: (following[-1],)}
+    for turn, _ in done:
+        for earlier, later in reversed(list(zip(turn.backwards, turn.backwards[1:]))):
+            if earlier in turn.served and earlier.place != later.place:
+                places["backward"] = later.place
+                return {CLEAR_LATE: (later.place,)}
+    return {}
 
 
 def _rhythm(afresh: list[int]) -> tuple[int, int] | None:
@@ -278,7 +299,7 @@ def discarded(turns: Turns) -> Iterator[Disorder]:
             elif not is_meant_to_count:
                 yield Disorder(DISCARDED, optimizer, places, step.when, doubt=FOR_ANOTHER_USE)
             else:
-                others = _step_each(losing, clear) | _other_optimizer(turns, turn, step) | _clear_late(turn, places)
+                others = _step_each(losing, clear) | _other_optimizer(turns, turn, step) | _clear_late(losing, places)
                 yield Disorder(DISCARDED, optimizer, places, step.when, others=others)
 
 
@@ -329,11 +350,12 @@ def idle_clips(turns: Turns) -> Iterator[Disorder]:
         for clip in idle if trained else ():
             turn, step = trained[-1]
             places: dict[Role, Any] = {"clipped": clip.place, "backward": turn.held[0].place, "step": step.place}
+            doubt = FOR_OTHER_WEIGHTS if clip.place in turns.misaddressed else None
             others: dict[str, tuple[Any, ...] | None] = {}
             # Noise or a mask may be meant to come before the clipping, or after it.
             if turn.is_changed_by_hand:
                 others[CLIP_FIRST] = None if turn.is_scaled else (len(turn.held),)
-            yield Disorder(IDLE_CLIP, optimizer, places, clip.when, clip=clip, others=others)
+            yield Disorder(IDLE_CLIP, optimizer, places, clip.when, clip=clip, doubt=doubt, others=others)
 
 
 def scaled_clips(turns: Turns) -> Iterator[Disorder]:

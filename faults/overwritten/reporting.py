@@ -86,6 +86,8 @@ class Overwrites(Observer):
         self.savers.add(victim.saver)
         write = writes[0] if writes else self._hidden_write(victim)
         self._add_fault(victim, write, backward, noticed)
+        for frames in {later.frames for later in writes[1:]} - {write.frames}:
+            self.faults.suggest_copy(frames)
 
     def _hidden_write(self, victim: Victim) -> Operation:
         update = self.updates.get(victim.address)

@@ -13,14 +13,13 @@ from __future__ import annotations
 import torch
 
 from ...probe import places
-from ...probe.log.history import Mark, Operation
-from ...probe.log.ledger import Contribution, indices_in
+from ...probe.log.history import Operation
+from ...probe.log.ledger import Contribution
 from ...probe.observer import Trace
 from ...probe.protocol import RecordedSite
 from ...probe.tracing.fault_log import extend
 from ...probe.vocabulary import EARLY_STEP, SiteRole
-from .carrying import as_constant
-from .rule import DEFER, DROP, OLD_GRAPHS, ONE_STEP, OWN_OPTIMIZER, RESTRICT
+from .rule import DEFER, DROP, OLD_GRAPHS, ONE_STEP, RESTRICT
 
 
 class Accounting:
@@ -29,7 +28,6 @@ class Accounting:
         self.ledger = trace.ledger
         self.recorder = trace.recorder
         self.miscounted: dict[tuple[SiteRole, places.Frames], None] = {}  # the calls of backward in question
-        self.shared: list[tuple[Mark, int, Contribution]] = []  # a value, its leaves, and its second backward
         self.ledger.step_listeners.append(self._check)
 
     def _check(self, leaf: torch.Tensor, summed: list[Contribution], step: Operation, last: Operation | None) -> None:
@@ -96,22 +94,7 @@ class Accounting:
         if any(each.first_step is step and last in each.outdated_by for each in summed):
             self.faults.suggest("sum", ONE_STEP, places.exact_key(last.frames))
 
-    def _check_for_own_optimizer(self, value: Mark, leaves: int, later: Contribution) -> None:
-        """A probe on an encoder's features has an optimizer of its own, and its loss may be meant for that alone."""
-        earlier = next((each for each in self.ledger.contributions if each.backward is value.visit), None)
-        if earlier is None or not leaves & earlier.consumed & later.consumed:
-            return
-        for loss, other in ((later, earlier), (earlier, later)):
-            if self._optimizers_of(loss.consumed) - self._optimizers_of(other.consumed):
-                self.faults.suggest(OWN_OPTIMIZER, *as_constant(loss.backward, value.operation))
-                return
-
-    def _optimizers_of(self, leaves: int) -> frozenset[int]:
-        return self.recorder.owners_of(self.ledger.leaves[index]() for index in indices_in(leaves))
-
     def finish(self) -> None:
-        for value, leaves, later in self.shared:
-            self._check_for_own_optimizer(value, leaves, later)
         for contribution in self.ledger.contributions:
             if contribution.faulty and contribution.idle_step and not contribution.first_step:
                 self._report_idle_step(contribution.idle_step, contribution.backward)

@@ -1,6 +1,6 @@
 """Decides whether a run shows the default for carried state: that it is detached between steps.
 
-    h = cell(x, h)                      # recurrent: shown, unless the batches are shuffled
+    h = cell(x, h)                      # recurrent: shown, if the data can be a stream
     previous = features                 # replaced at each step, or dropped from a bank in its turn: shown
     average = 0.9 * average + 0.1 * x   # shown, but this step's gradient may not be meant to pass either
     losses.append(loss)                 # never dropped: a reset may be missing
@@ -16,14 +16,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...probe.log.history import Operation
+from ...probe.log.history import History, Mark, Operation
 from ...probe.log.ledger import Contribution
 from ...probe.log.staleness import Staleness
 from ...probe.places import Frames, describe, key
 from ...probe.torch_api import Node
+from ...probe.torch_facts import is_in_place
 from ...probe.tracing.fault_log import FaultLog
 from . import linearity
 from .rule import CONSTANT
+from .stream import Stream
 
 
 def as_constant(backward: Operation, made: Operation) -> tuple[str, ...]:
@@ -39,6 +41,7 @@ class Series:
     backward: Operation
     link: linearity.Link | None = None  # None if no value comes from the one before it
     is_a_term: bool = False  # of the loss
+    was_the_loss: bool = False  # of the backward before
     feeds_this_step: bool = False  # whether the loss uses a value to which its own step has added
     replaces_an_evaluation: bool = False
     is_an_input: bool = False  # whether a layer's weights lie between it and the loss
@@ -63,13 +66,14 @@ class Series:
 
 
 class Carrying:
-    def __init__(self, faults: FaultLog) -> None:
+    def __init__(self, faults: FaultLog, history: History) -> None:
         self.faults = faults
         self.series: dict[tuple[Frames, Frames], Series] = {}
         # By the call of backward, until it meets state: the leaves behind what each place computed for it.
         self.first_evaluations: dict[Frames, set[tuple[Frames, int]]] = {}
         self.have_met_state: set[Frames] = set()
-        self.is_shuffled = False  # whether the program draws a random order, as a DataLoader does for its batches
+        self.stream = Stream(history)
+        self.losses: dict[Frames, Mark | None] = {}  # the last of each call of backward
 
     def note(
         self, state: list[Node], found: Staleness, rest: Staleness, contribution: Contribution, roots: Any
@@ -92,9 +96,12 @@ class Carrying:
             if series.link == "pooled" or (series.link is None and len(series.last_met) == 1):
                 _find_link(series, nodes[0], found, rest)
             contribution.doubts.append((found.reach[nodes[0]], series.note_weight))
+        self.losses[backward.frames] = found.marks.get(found.graph.roots[0]) if found.graph.roots else None
+        self.stream.note_backward()
 
     def _begin(self, nodes: list[Node], found: Staleness, rest: Staleness, backward: Operation, roots: Any) -> Series:
         series = Series(found.marks[nodes[0]].operation, backward)
+        series.was_the_loss = found.marks[nodes[0]] is self.losses.get(backward.frames)
         series.is_a_term = bool(linearity.terms(found.graph, roots, set(nodes)))
         users = linearity.leading_to(found.graph, nodes[0]) - {nodes[0]}
         series.is_an_input = any(map(found.weights_used_by, users))
@@ -115,7 +122,7 @@ class Carrying:
     def _judge(self, series: Series) -> None:
         value = f"the value made at {describe(series.made.frames)}"
         # What is added to only after its use, as a baseline is, would be of no use if it were reset.
-        is_a_total = series.link == "pooled" and series.feeds_this_step
+        is_a_total = (series.link == "pooled" or series.was_the_loss) and series.feeds_this_step
         if is_a_total or (series.is_a_term and not series.slides):
             self.faults.doubt(f"the loss pools {value} with later ones, so a reset may be missing", "reset")
         elif series.keeps and not series.slides:
@@ -124,8 +131,10 @@ class Carrying:
             self.faults.doubt(f"{value} is the input of a layer at several steps, and may be meant to be new", "replay")
         elif series.link is None and series.replaces_an_evaluation:
             self.faults.doubt(f"{value} takes the place of one that the step before trained", "replay")
-        elif series.link == "recurrent" and self.is_shuffled:
-            self.faults.doubt(f"the batches are shuffled, so {value} may not be meant to carry over", "reset")
+        elif series.link == "recurrent" and self.stream.doubt:
+            self.faults.doubt(f"{self.stream.doubt}, so {value} may not be meant to carry over", "reset")
+        elif series.link == "sliding" and series.feeds_this_step and is_in_place(series.made.name):
+            self.faults.doubt(f"the loss uses parts of {value} that its own step did not write", "reset")
         elif series.link is None and not series.is_renewed:
             self.faults.doubt(f"the run does not show that {value} is ever dropped", "reset")
         if series.link == "linear" and series.feeds_this_step:

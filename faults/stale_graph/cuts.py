@@ -40,7 +40,7 @@ class Cuts:
         self.history = trace.history
         self.faults = trace.faults
         self.ledger = trace.ledger
-        self.carrying = Carrying(trace.faults)
+        self.carrying = Carrying(trace.faults, trace.history)
         self.counts: Counter[tuple[Frames, Frames]] = Counter()  # by where state is made and where it is read
         self.routine_readers: set[Frames] = set()
         self.reached = 0  # leaves that some gradient has reached

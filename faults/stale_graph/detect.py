@@ -33,6 +33,7 @@ from .linearity import note_forms, terms
 from .needs import Needs
 from .replay import Replay, Unrepeatable, recipe
 from .rule import OLD_COPY, RESET, SPENT, STALE
+from .sharing import Sharing
 
 # Limits on what one fault records.
 MOST_EDGES = 2000
@@ -56,6 +57,7 @@ class Backwards(Observer):
         self.faults_placed = 0  # how many have had their parameters noted
         self.step_needs = Needs(self.ledger)
         self.accounting = Accounting(trace)
+        self.sharing = Sharing(self.faults, self.ledger)
 
     def on_call(self, call: Call) -> None:
         if self.cuts.is_routine_reader(call.operation):
@@ -63,13 +65,14 @@ class Backwards(Observer):
 
     def before_operation(self, call: Call) -> None:
         if call.is_tracked and "replay" in self.interventions:
-            call.operation.recipe = recipe(call.function, call.args, call.kwargs)
+            call.operation.recipe = recipe(call, self.history)
         if call.is_tracked and "retain" in self.interventions:
             self.compiled.check_inputs(call)
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
-        self.cuts.carrying.is_shuffled |= operation.name == "randperm"
+        if self.cuts.cuts_state:
+            self.cuts.carrying.stream.note(call)
         if self.cuts.cuts_state and call.is_tracked:
             note_forms(call.results)
         if operation.recipe is not None:
@@ -244,7 +247,7 @@ class Backwards(Observer):
                 fault["facts"]["feeders"] = feeders(found, child)
                 self._suggest_for_state(fault, mark.operation, backward)
             else:
-                self.accounting.shared.append((mark, found.reach[child], contribution))
+                self.sharing.note(fault, rest, contribution)
         self._report_stepped_aside(found, backward)
 
     def _report_stepped_aside(self, found: Staleness, backward: Operation) -> None:
@@ -301,6 +304,7 @@ class Backwards(Observer):
         self.accounting.finish()
         self.cuts.finish()
         self.factors.finish()
+        self.sharing.finish()
         lines = self.faults.record["differentiated"]
         for frames in self.differentiated:
             for path, line, _, end_line, _ in places.resolve(frames):

@@ -28,7 +28,7 @@ from ...verification.readings.references import Doubt, Reference, reference_from
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
 from ..diagnosis import findings
-from .rule import CONSTANT, OLD_GRAPHS, OWN_OPTIMIZER, SPENT
+from .rule import CONSTANT, CONSTANT_AT_FIRST, CONSTANT_LATER, OLD_GRAPHS, SPENT
 
 MOST_CONSTANTS = 3  # whose combinations are tried, at a run or two each
 
@@ -37,7 +37,6 @@ STATE_CARRIES_OVER = "{} is meant to carry over from step to step, and its gradi
 FOLLOWS_THE_WEIGHTS = "the old value is meant to follow its weights, which reach this loss in no other way"
 STAYS_AS_COMPUTED = "the old value is meant to stay as it was computed, since nothing learns through it"
 EACH_ITS_OWN = "the old values that this patch detaches are meant as constants, and that the others are meant to train"
-BOTH_TRAIN = "both losses are meant to train what they share"
 
 USES_A_GRADIENT = (
     "the loss is computed from a gradient that has no graph: pass `create_graph=True` where that is taken to train "
@@ -118,10 +117,7 @@ def _by_defaults(base: Experiment, known: list[Reference], stale: list[Fault]) -
 
     cut = _cut(base)
     if not _can_replay(shared):
-        if constants := base.run.suggested(OWN_OPTIMIZER):
-            return [*known, cut, _constant(base, constants)]
-        are_both_training = any(fault["facts"].get("trains") and fault["facts"].get("has_trained") for fault in shared)
-        return [each.assuming(BOTH_TRAIN) if are_both_training else each for each in (*known, cut)]
+        return [*known, *(_for_one_loss(base, cut) or [cut])]
     if cut.is_sound and not any(fault["facts"].get("trains") for fault in shared):
         return [each.assuming(STAYS_AS_COMPUTED) for each in (*known, cut)]
     replay = reference_from("replay", base.varied("replay"))
@@ -133,8 +129,9 @@ def _by_defaults(base: Experiment, known: list[Reference], stale: list[Fault]) -
 def _for_state(base: Experiment, known: list[Reference], stale: list[Fault]) -> list[Reference]:
     cut = _cut(base)
     others = []
-    if constants := cut.run.suggested(CONSTANT) | cut.run.suggested(OWN_OPTIMIZER):
+    if constants := cut.run.suggested(CONSTANT):
         others.append(_constant(base, constants))
+    others += _for_one_loss(base, cut)
     # The default for state says nothing of a second fault, such as a step between a forward and its backward.
     outdated = [fault for fault in _shared(stale) if _can_replay([fault]) and fault["facts"].get("trains")]
     if outdated and cut.is_sound:
@@ -142,8 +139,10 @@ def _for_state(base: Experiment, known: list[Reference], stale: list[Fault]) -> 
 
     if cut.is_sound and not any(_unused_resets(base, [cut])):
         state = _names_of_state(base)
+        # Where no step comes between the backward passes, each may be meant to reach back through the state.
+        retained = [reference for reference in known if reference.flaw is None]
         described = f"with {state} detached between steps"
-        return [replace(cut, described=described).assuming(STATE_CARRIES_OVER.format(state)), *others]
+        return [replace(cut, described=described).assuming(STATE_CARRIES_OVER.format(state)), *retained, *others]
     if _can_replay(stale) and (cut.flaw or any(doubt.other_reading == "replay" for doubt in cut.doubts)):
         others.append(reference_from("replay", base.varied("replay")))
     return [*known, cut, *others]
@@ -156,6 +155,14 @@ def _cut(base: Experiment) -> Reference:
     if not constants:
         return cut
     return reference_from("cut", cut.experiment.varied(*constants)).doubted(*cut.doubts)
+
+
+def _for_one_loss(base: Experiment, cut: Reference) -> list[Reference]:
+    """Either of two losses may be meant to leave alone what they share, unless `cut` has found the one that does."""
+    if any(doubt["constant"] for doubt in cut.run.doubts):
+        return []
+    choices = filter(None, map(cut.run.suggested, (CONSTANT_LATER, CONSTANT_AT_FIRST)))
+    return [replace(_constant(base, constants), name="cut") for constants in choices]
 
 
 def _constant(base: Experiment, constants: frozenset[Aimed]) -> Reference:

@@ -11,9 +11,11 @@ import torch
 from ...probe import torch_api
 from ...probe.log.history import History, Operation, map_tensors, results_of
 from ...probe.log.staleness import Staleness
+from ...probe.observer import Call
 from ...probe.places import Frames, describe
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import FaultLog
+from ...probe.vocabulary import MOVED
 
 
 class Unrepeatable(Exception):
@@ -39,10 +41,13 @@ class Recipe:
     kwargs: Any
     autocast: dict[str, torch.dtype]
     shapes: list[torch.Size]  # of its results; filled in once it has run
+    derived: set[int]  # the clocks of its operands that have no graph and yet come from weights, as an `argmin` does
 
 
-def recipe(function: Callable[..., Any], args: Any, kwargs: Any) -> Recipe:
-    return Recipe(function, map_tensors(_operand, args), map_tensors(_operand, kwargs), torch_api.autocast_types(), [])
+def recipe(call: Call, history: History) -> Recipe:
+    args, kwargs = map_tensors(_operand, (call.args, call.kwargs))
+    origins = (history.storage(tensor).computed_at for tensor in call.inputs if not tensor.requires_grad)
+    return Recipe(call.function, args, kwargs, torch_api.autocast_types(), [], set(filter(None, origins)))
 
 
 def _operand(tensor: torch.Tensor) -> Operand:
@@ -101,6 +106,9 @@ class Replay:
         args = map_tensors(self._current, recorded.args, Operand)
         kwargs = map_tensors(self._current, recorded.kwargs, Operand)
         self._doubt_self_comparison(operation, recorded.args, args)
+        if recorded.derived:
+            why = "takes a value that came from the old weights and has no graph, which may be meant to be new too"
+            self.faults.doubt(f"the operation at {describe(operation.frames)} {why}", MOVED)
 
         with torch_api.autocasting(recorded.autocast):
             results = results_of(recorded.function(*args, **kwargs), args)

@@ -14,7 +14,9 @@ RESTRICT = "restrict"
 DROP = "drop-backward"
 DEFER = "defer-backward"
 ONE_STEP = "one-step"
-OWN_OPTIMIZER = "own-optimizer"  # the constants by which a loss would train its own optimizer's weights alone
+# The constants by which one of two losses would leave alone what they share.
+CONSTANT_AT_FIRST = "constant-at-first"
+CONSTANT_LATER = "constant-later"
 OLD_GRAPH_CODEMODS = (
     "graphs.detach_state",
     "graphs.detach_value",
@@ -29,7 +31,14 @@ OLD_GRAPH_CODEMODS = (
     "writes.copy_alias",
 )
 
-_CARRIED = "for _ in range(3):\n    x = net(x).tanh()\n    opt.zero_grad()\n    x.sum().backward()\n    opt.step()\n"
+_CARRIED = (
+    "h = torch.zeros_like(x)\n"
+    "for _ in range(3):\n"
+    "    h = net(h + torch.randn_like(x)).tanh()\n"
+    "    opt.zero_grad()\n"
+    "    h.sum().backward()\n"
+    "    opt.step()\n"
+)
 
 SG201 = Rule(
     code="SG201",
@@ -41,7 +50,7 @@ SG201 = Rule(
         "these freezes parameters without an error, and `retain_graph=True` trains on old values."
     ),
     before=_CARRIED,
-    after=_CARRIED + "    x = x.detach()\n",
+    after=_CARRIED + "    h = h.detach()\n",
     symptoms=(
         Symptom(
             SPENT,

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...probe import places, torch_api
-from ...probe.log.graph import Graph
+from ...probe.log.graph import Graph, is_leaf
 from ...probe.log.history import mark_behind
 from ...probe.observer import Observer, Trace
 from ...probe.patches import Patches
@@ -18,12 +18,14 @@ from ...probe.tracing.fault_log import PROVEN, Suspicion, When
 from ...probe.vocabulary import Fact, Role
 from .rule import NOT_A_LEAF, REGISTER, UNREGISTERED
 from .strays import Stray, Strays
+from .terms import SCALING
 
 PLAIN = (list, tuple, dict)
 MOST_NESTED = 3
 MAY_BE_HIDDEN = Suspicion("open", "they may be kept out of `parameters()` on purpose, as fixed random weights are")
 ALONE = Suspicion("noted", "a list of one module is a common way to keep it from the optimizer")
 MAY_BE_AN_INPUT = Suspicion("noted", "the program takes derivatives by such tensors, so this may be an input too")
+MAY_BE_A_CONSTRAINT = Suspicion("open", "its function may be meant to run at each step, as a constraint")
 IN_EVAL_MODE = Suspicion("noted", "those modules are in eval mode, so they may be meant to stay as they are")
 
 
@@ -114,6 +116,8 @@ class Registration(Observer):
             suspicion = _suspicion(module, members, key in self.filled_later)
             if has_none or _is_converted(value, weights, declared):
                 suspicion = PROVEN
+            if isinstance(value, torch.Tensor) and not _is_linear(value):
+                suspicion = MAY_BE_A_CONSTRAINT
             if self.strays.has_inputs() and not any(isinstance(weight, nn.Parameter) for weight in weights):
                 suspicion = MAY_BE_AN_INPUT
             stacks: dict[Role, places.Frames] = {"assigned": self.assignments[key]}
@@ -171,6 +175,13 @@ def _is_converted(value: Any, weights: list[torch.Tensor], declared: set[int]) -
     """`self.w = nn.Parameter(w).to(device)` calls it a parameter, and leaves no way to reach that parameter."""
     is_computed = isinstance(value, torch.Tensor) and not value.is_leaf
     return is_computed and all(isinstance(weight, nn.Parameter) and id(weight) not in declared for weight in weights)
+
+
+def _is_linear(value: torch.Tensor) -> bool:
+    """A cast or a scale only sets a weight up. A `sigmoid` saves its result, and may be meant to keep it in bounds."""
+    graph = Graph([value])
+    computed = (node for node in graph.nodes if not is_leaf(node) and torch_api.holds_saved_tensors(node))
+    return all(torch_api.kind_of_node(node).startswith(SCALING) for node in computed)
 
 
 def _suspicion(owner: nn.Module, members: list[Any], is_filled_later: bool) -> Suspicion:

@@ -77,11 +77,17 @@ class Strays(Observer):
 
     def _is_untouched(self, stray: Stray) -> bool:
         leaf = stray.leaf
-        if id(leaf) in self.owners or id(leaf) in self.ledger.inspected or self.ledger.is_trained(leaf):
+        if id(leaf) in self.owners or self._is_studied(leaf) or self.ledger.is_trained(leaf):
             return False
         if self._is_input(leaf):
             return False
         return torch_api.version(leaf) == stray.version
+
+    def _is_studied(self, leaf: torch.Tensor) -> bool:
+        """Whether the program reads its gradient, and not merely every weight's, as it does to log their norm."""
+        inspected = self.ledger.inspected
+        is_one_of_all = isinstance(leaf, torch.nn.Parameter) and not inspected.isdisjoint(self.owners)
+        return id(leaf) in inspected and not is_one_of_all
 
     def has_inputs(self) -> bool:
         """Whether the program takes derivatives by its inputs, as one that solves a differential equation does."""

@@ -13,7 +13,7 @@ import torch
 
 from ...probe import places, torch_api
 from ...probe.log.graph import Graph, is_leaf, leaf_of, walk
-from ...probe.log.history import Operation, map_tensors, mark_of, node_of
+from ...probe.log.history import Mark, Operation, map_tensors, mark_of, node_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.protocol import RecordedSite
 from ...probe.torch_api import Node
@@ -25,16 +25,19 @@ from .rule import DISTURB, LOST_TERM
 LINEAR = ("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "ToCopy", "Squeeze", "Stack", "Clone")
 SCALING = ("Mul", "Div")
 MOST_CONSTANTS = 1024
+MOST_STOPS = 8
 
 
 class Terms(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.owners = trace.recorder.owners
-        # These three hold what has happened since the last step.
+        # These four hold what has happened since the last step.
         self.cuts: dict[places.Frames, str] = {}
         self.unrecorded: dict[places.Frames, None] = {}
         self.constants: dict[Operation, Any] = {}  # what each addition took that has no graph
+        self.stopped: set[Mark] = set()  # the values that have been detached, and have then entered a graph again
+        self.detached: torch_api.ByIdentity[list[Mark]] = torch_api.ByIdentity()  # the values that each comes from
         self.first: dict[places.Frames, tuple[float, Callable[[], None]]] = {}  # each constant, and its report
         self.fresh: list[tuple[list[int], Any]] = []  # the ids of new leaves that make up a term, and its report
         # What `zeros`, `randn` and their like have made holds no lost value, until it is written to. With its version.
@@ -54,25 +57,38 @@ class Terms(Observer):
         # What has left the graph may be converted further, and wrapped again.
         if has_graph or self.cuts:
             self.cuts.setdefault(frames, call.operation.name if has_graph else f"then {call.operation.name}")
-        if has_graph and call.operation.name == "detach":
-            self._mark_stopped(call.inputs[0])
 
-    def _mark_stopped(self, tensor: torch.Tensor) -> None:
-        if not tensor.dim() and (node := node_of(tensor)):
-            # So that `soft + (hard - soft).detach()` can be told from a term that is lost.
-            for each in (node, *(child for child, _ in node.next_functions if child)):
-                each.metadata["safegrad_stopped"] = True
+    def _follow_detached(self, call: Call) -> None:
+        """Tells `soft + (hard - soft).detach()` from a term that is lost, and from a `detach` for a log."""
+        stopped = [mark for tensor in call.inputs for mark in self.detached.get(tensor) or ()]
+        if call.operation.name == "detach" and not call.inputs[0].dim() and (node := node_of(call.inputs[0])):
+            children = (child for child, _ in node.next_functions)
+            stopped += filter(None, map(mark_of, (node, *children)))
+        if not stopped:
+            return
+        for result in call.results:
+            if result.requires_grad:
+                self.stopped.update(stopped)
+            else:
+                self.detached[result] = stopped[:MOST_STOPS]
 
     def on_operation(self, call: Call) -> None:
         operation = call.operation
+        self._follow_detached(call)
         if not call.inputs and operation.name not in CUTS:
             for result in call.results:
                 self.from_nothing[result] = torch_api.version(result)
-        if canonical(operation.name) not in SUMS or not call.is_tracked or len(self.constants) > MOST_CONSTANTS:
+        if not call.is_tracked or not (self.cuts or self.unrecorded) or len(self.constants) > MOST_CONSTANTS:
             return
+        is_sum = canonical(operation.name) in SUMS and bool(call.results) and call.results[0].numel() == 1
+        is_stack = operation.name == "stack" and all(tensor.numel() == 1 for tensor in call.inputs)
         # Reading a DTensor may be a collective, which the other ranks are not making.
-        are_plain = all(map(torch_api.is_plain, call.inputs))
-        if are_plain and call.results and call.results[0].numel() == 1 and (self.cuts or self.unrecorded):
+        if not (is_sum or is_stack) or not all(map(torch_api.is_plain, call.inputs)):
+            return
+        if is_stack:
+            if terms := [tensor for tensor in call.inputs if not tensor.requires_grad]:
+                self.constants[operation] = torch.stack(terms).sum()
+        else:
             constants = [argument for argument in call.args[:2] if not getattr(argument, "requires_grad", False)]
             if constants:
                 # It may be a view of something large, which the program is about to free.
@@ -88,7 +104,7 @@ class Terms(Observer):
             if not fresh and not self.constants:
                 return
             top = _top(backward.graph)
-            if not any(node.metadata.get("safegrad_stopped") for node in top):
+            if self.stopped.isdisjoint(map(mark_of, top)):
                 self._note_constants(top)
             if fresh:
                 self._note_fresh(backward.graph, top, fresh)
@@ -145,6 +161,7 @@ class Terms(Observer):
         self.cuts.clear()
         self.unrecorded.clear()
         self.constants.clear()
+        self.stopped.clear()
 
     def review(self, is_last: bool) -> None:
         self.finish()
