@@ -6,8 +6,15 @@ from collections import Counter
 
 import pytest
 
-from safegrad.faults.loop_order.turns import FOR_ANOTHER_USE, IRREGULAR, LIMIT_IS_SCALED, disorders
-from safegrad.probe.log.events import Backward, Clear, Clip, Log, Read, Step, Unscale, When, Write
+from safegrad.faults.loop_order.turns import (
+    CHANGED_BY_HAND,
+    FOR_ANOTHER_USE,
+    FOR_OTHER_WEIGHTS,
+    IRREGULAR,
+    LIMIT_IS_SCALED,
+    disorders,
+)
+from safegrad.probe.log.events import Backward, Clear, Clip, Log, Read, Step, Unscale, Update, When, Write
 
 WEIGHTS = {"a": 0b0011, "b": 0b1100}
 HALF_OF_A = 0b0001
@@ -43,6 +50,7 @@ CALLS = {
     "step-closure": lambda *common: Step(*common, has_closure=True),
     "step-own": lambda *common: Step(*common, has_own_gradient=True),
     "read": lambda place, weights, _: Read(place, weights),
+    "update": lambda place, weights, _: Update(place, weights),
     "decay": lambda place, weights, _: Write(place, weights),
     "set": lambda place, weights, _: Write(place, weights, effect="replaces"),
 }
@@ -63,6 +71,9 @@ CALLS = {
         "back step-closure",
         "zero back zero-half step",
         "zero back clip step clip2",
+        "zero:a back:a step:a zero:b back:ab clip:ab step:b zero:a back:a clip:ab step:a",
+        "back read update set",
+        "back update",
         "zero:a back:a step:a zero:b back:ab step:b",
         "zero:ab back:ab step:a back:ab step:b zero:ab",
     ],
@@ -96,6 +107,12 @@ def test_gradients_that_are_dropped_now_and_then():
         ("zero back zero back unscale step", "discarded", 1, {"step-each": ("back", True)}),
         ("zero step back", "early-step", 2, {}),
         ("zero clip back step", "idle-clip", 1, {}),
+        ("zero clip back decay step", "idle-clip", 1, {"clip-first": (1,)}),
+        ("clip zero back step zero:b back2:ab step:b", "idle-clip", 1, {}),
+        ("back read back2 step", "uncleared", 2, {"clear-late": ("back2",)}),
+        ("back read back2 zero step", "discarded", 1, {"clear-late": ("back2",)}),
+        ("zero:b back:ab step:b back2 step", "uncleared", 2, {"clear-late": ("back2",)}),
+        ("back read update", "uncleared", 1, {}),
         ("zero back step clip", "idle-clip", 1, {}),
         ("zero back clip-scaled unscale step", "scaled-clip", 1, {}),
     ],
@@ -110,6 +127,8 @@ def test_a_fault_and_its_other_readings(turn, kind, step, others):
     [
         ("zero step back zero step back back", IRREGULAR),
         ("zero back zero back2 step", FOR_ANOTHER_USE),
+        ("back decay step", CHANGED_BY_HAND),
+        ("zero back step zero:b back:b clip step:b", FOR_OTHER_WEIGHTS),
         ("zero back clip-at-scale unscale step", LIMIT_IS_SCALED),
     ],
 )
