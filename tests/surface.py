@@ -32,7 +32,7 @@ net = torch.nn.Linear(3, 3)
 opt = torch.optim.SGD(net.parameters(), lr=0.1)
 h = torch.ones(3)
 for _ in range(5):
-    h = net(h).tanh()
+    h = net(h + torch.randn(3)).tanh()
     opt.zero_grad()
     h.sum().backward()
     opt.step()

@@ -59,5 +59,5 @@ class Inference:
         for made, (weights, steps) in self.derived.items():
             if steps and not weights.isdisjoint(untrained):
                 at = places.describe(made.frames)
-                reason = f"without a graph for the value made at {at}, an optimizer's weight stays untrained"
+                reason = f"keeping the value made at {at} without a graph leaves an optimizer's weight untrained"
                 self.faults.doubt(reason, "replay")

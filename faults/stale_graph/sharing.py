@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...probe.log.history import Mark, before, between, sites
+from ...probe.log.history import Mark, Operation, before, between, sites
 from ...probe.log.ledger import Contribution, Ledger
 from ...probe.log.staleness import Staleness, union
 from ...probe.protocol import Fault
@@ -23,6 +23,7 @@ from .rule import CONSTANT_AT_FIRST, CONSTANT_LATER
 @dataclass(frozen=True)
 class Shared:
     fault: Fault
+    earlier: Operation | None
     later: Contribution
     values: dict[Mark, int]  # where the later loss meets the earlier one's graph, each with the clock of that use
     leaves: int  # behind the values
@@ -41,20 +42,20 @@ class Sharing:
             return
         uses = {}
         for parent, mark in found.marks.items():
-            for child in found.graph.children[parent] if mark.visit is None else ():
-                if child in found.leads_to_dead and found.marks[child].visit:
+            for child in found.graph.children[parent] if not _has_had_a_backward(mark) else ():
+                if child in found.leads_to_dead and _has_had_a_backward(found.marks[child]):
                     uses[child] = mark.operation.clock
         if uses:
             rest = Staleness(found.graph.without(uses), self.ledger)
             values = {found.marks[node]: clock for node, clock in uses.items()}
             reaches = union(found.reach, uses), union(rest.reach, rest.graph.roots)
-            self.found[later.backward.frames] = Shared(fault, later, values, *reaches)
+            self.found[later.backward.frames] = Shared(fault, next(iter(values)).last_visit, later, values, *reaches)
 
     def finish(self) -> None:
         stepped = {each.backward: each for each in self.ledger.contributions if each.first_step}
         for shared in self.found.values():
             later = shared.later
-            earlier = stepped.get(next(iter(shared.values)).visit or later.backward)
+            earlier = shared.earlier and stepped.get(shared.earlier)
             if earlier is None or later.first_step is None or not shared.leaves & earlier.consumed & later.consumed:
                 continue
             if shared.other_leaves & later.consumed:
@@ -66,3 +67,8 @@ class Sharing:
                     self.faults.suggest(CONSTANT_AT_FIRST, *as_constant(earlier.backward, value.operation))
                     reads = between(value.reads, value.operation.clock, earlier.backward.clock)
                     extend(shared.fault, "discarded", sites(reads[::-1]))
+
+
+def _has_had_a_backward(mark: Mark) -> bool:
+    """An `autograd.grad` is a part of the loss that it serves, as in a gradient penalty."""
+    return mark.last_visit is not None and mark.last_visit.name == "backward"

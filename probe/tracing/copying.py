@@ -99,8 +99,12 @@ class Copying(Intervener):
     def _write_to_a_clone(self, call: Call, target: torch.Tensor, place: str) -> None:
         """Inside `vmap` or `jvp` a tensor shows no memory, so only the names of this very tensor can be found."""
         self.keep_awake()
+        names = _names_of_the_write(call, lambda tensor: tensor is target)
+        # `m[0].add_(v)` writes to a view without a name, and its clone would be lost.
+        if not names and _names_of_the_write(call, lambda _: True):
+            return
         clone = target.clone()
-        for name in _names_of_the_write(call, lambda tensor: tensor is target):
+        for name in names:
             name.assign(clone)
         _substitute(call, target, clone)
         self.faults.note_effect(COPY, place)

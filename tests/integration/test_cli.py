@@ -84,7 +84,12 @@ def test_unsafe_fixes_writes_the_rest_and_calls_it_unverified(tmp_path):
 def test_an_unverified_patch_that_trades_one_fault_for_another_is_passed_over(tmp_path):
     # The first candidate, a plain detach, would leave the loss without a graph.
     write(
-        tmp_path, {"train.py": CARRYING.replace("torch.ones(3)", "net(torch.ones(3))").replace("h = net(h).tanh()", "")}
+        tmp_path,
+        {
+            "train.py": CARRYING.replace("torch.ones(3)", "net(torch.ones(3))").replace(
+                "h = net(h + torch.randn(3)).tanh()", ""
+            )
+        },
     )
     assert "SG20" in cli("check", ".", cwd=tmp_path).stdout
     assert cli("fix", "--no-verify", "--unsafe-fixes", ".", cwd=tmp_path).returncode == 0
@@ -119,7 +124,7 @@ def test_the_command_after_the_dashes_is_the_only_one_run(tmp_path, runner):
 def test_python_and_steps_reach_the_runs(tmp_path):
     wrapper = write(tmp_path, {"my python": f'#!/bin/sh\nWRAPPED=1 exec "{sys.executable}" "$@"\n'}) / "my python"
     wrapper.chmod(0o755)
-    endless = CARRYING.replace("for _ in range(5)", "while True").replace("net(h)", "net(h.detach())")
+    endless = CARRYING.replace("for _ in range(5)", "while True").replace("net(h +", "net(h.detach() +")
     write(tmp_path, {"a.py": "import os\nos.environ['WRAPPED']\n" + endless})
     done = cli("fix", ".", "--python", "./my python", "--steps", "2", cwd=tmp_path)
     assert done.returncode == 0 and "no fault in 2 steps of `python a.py`" in done.stdout

@@ -219,7 +219,7 @@ FAULTS = {
         "with amp():\n    state = net(x + state<<|.detach()>>)\n    loss = head(state).square().mean()\nfinish(loss)"
     ),
     "retain": (
-        "with amp():\n    h = net(x)\n    first, loss = h.square().mean(), head(h).square().mean()\n"
+        "with amp():\n    h = head(net(x))\n    first, loss = h.abs().mean(), h.square().mean()\n"
         "scaler.scale(first).backward(<<|retain_graph=True>>)\nfinish(loss)"
     ),
     "replay": (
