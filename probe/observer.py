@@ -201,7 +201,7 @@ class Intervener(Observer):
         """The arguments of each planned intervention of this name."""
         return self.violations.planned(name)
 
-    def note_effect(self, name: str) -> None:
+    def note_effect(self, name: str | Kind) -> None:
         self.keep_awake()
         for arguments in self.planned(name):
             self.faults.note_effect(name, *arguments)

@@ -1,4 +1,4 @@
-"""Reports what `turns` finds in the log, each with the interventions that would put it right."""
+"""Reports what `disorders` finds in the log, each with the interventions that would put it right."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from ...probe import places
 from ...probe.observer import Observer, Trace
 from ...probe.tracing.fault_log import PROVEN, Suspicion
 from ...probe.vocabulary import Aimed, Fact, aimed
+from .disorders import Disorder, disorders, scaled_clips, uncleared
 from .interventions import Reordering, lines_of
 from .rule import ACCUMULATE, CLEAR_LATE, CLIP_FIRST, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, UNCLEARED
-from .turns import Disorder, disorders, scaled_clips, turns_of, uncleared
+from .turns import turns_of
 
 GROWTH = 1.25  # of the log, from one look at it to the next
 

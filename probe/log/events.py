@@ -88,7 +88,7 @@ class Step(Event):
 
 @dataclass(eq=False)
 class Update(Event):
-    """The program writes to a leaf that has a gradient and no optimizer."""
+    """The program reads the gradient of a leaf that has no optimizer, and then writes to that leaf."""
 
     when: When = When(1, 1)
 

@@ -40,6 +40,7 @@ class LoopEvents(Observer):
         self.log = trace.log
         self.left: dict[int, Left] = {}  # by the leaf's bit
         self.sharing: dict[int, int] = {}  # by address: the leaves whose gradients lay there after their backward
+        self.just_read = 0  # the leaf whose gradient the program has read last, until it writes to any leaf
         self.open_steps = 0
         self.is_torch_writing = False  # to gradients, for a call that has an event of its own
 
@@ -143,6 +144,7 @@ class LoopEvents(Observer):
 
     def on_gradient_read(self, leaf: torch.Tensor) -> None:
         if bit := self.ledger.mask([leaf]):
+            self.just_read = bit
             self._add(Read((), bit))
 
     def on_gradient_assigned(self, leaf: torch.Tensor) -> None:
@@ -151,8 +153,10 @@ class LoopEvents(Observer):
             self._add(Write((), bit, effect="replaces"))
 
     def on_update(self, leaf: torch.Tensor) -> None:
-        if id(leaf) not in self.recorder.owners:
-            self._add(Update(places.here(), self.ledger.mask([leaf]), when=self.violations.now()))
+        """A teacher's average is no update, even in a program that logs the norm of every gradient."""
+        bit, self.just_read = self.just_read & self.ledger.mask([leaf]), 0
+        if bit and id(leaf) not in self.recorder.owners:
+            self._add(Update(places.here(), bit, when=self.violations.now()))
 
     def on_write(self, tensor: torch.Tensor, operation: Operation) -> None:
         address = torch_api.address(tensor)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from safegrad.faults.loop_order.turns import (
+from safegrad.faults.loop_order.disorders import (
     CHANGED_BY_HAND,
     FOR_ANOTHER_USE,
     FOR_OTHER_WEIGHTS,
@@ -73,7 +73,6 @@ CALLS = {
         "zero back clip step clip2",
         "zero:a back:a step:a zero:b back:ab clip:ab step:b zero:a back:a clip:ab step:a",
         "back read update set",
-        "back update",
         "zero:a back:a step:a zero:b back:ab step:b",
         "zero:ab back:ab step:a back:ab step:b zero:ab",
     ],
@@ -174,5 +173,5 @@ def test_reads_and_writes_of_many_weights_take_one_event_each():
 
 
 def test_the_detectors_need_no_torch():
-    code = "import sys, safegrad.faults.loop_order.turns; sys.exit('torch' in sys.modules)"
+    code = "import sys, safegrad.faults.loop_order.disorders; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
