@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from ...probe import places, torch_api
 from ...probe.log.history import History, Operation
 from ...probe.patches import Patches
+from ...probe.recording.state import gradient_of
 from ...probe.tracing.fault_log import FaultLog
 
 
@@ -18,8 +18,8 @@ class Inference:
         self.history = history
         self.faults = faults
         self.depth = 0  # how many inference modes the program is in
-        # For each operation that started from weights: their ids, and the steps at which training read its result.
-        self.derived: dict[Operation, tuple[frozenset[int], set[int]]] = {}
+        self.derived: dict[Operation, frozenset[int]] = {}  # the ids of the weights that each one started from
+        self.awaited: dict[int, Operation] = {}  # those behind a value that training has read since their last step
 
     def install(self, patches: Patches) -> None:
         def enter(context: Any) -> None:
@@ -35,29 +35,20 @@ class Inference:
         patches.replace(torch.inference_mode, "__exit__", leave)
 
     def note(self, operation: Operation, inputs: list[torch.Tensor]) -> None:
-        known = []
-        for tensor in inputs:
-            restriction = self.history.storage(tensor).restriction
-            if restriction is None:
-                continue
-            _, made = restriction
-            if made in self.derived:
-                known.append(self.derived[made])
-
+        restrictions = (self.history.storage(tensor).restriction for tensor in inputs)
+        origins = [made for _, made in filter(None, restrictions) if made in self.derived]
         if self.depth:
             weights = {id(torch_api.base_of(tensor)) for tensor in inputs if tensor.requires_grad}
-            for inherited, _ in known:
-                weights |= inherited
-            if weights:
-                self.derived[operation] = (frozenset(weights), set())
+            if weights := weights.union(*(self.derived[made] for made in origins)):
+                self.derived[operation] = frozenset(weights)
         elif torch.is_grad_enabled():
-            for _, steps in known:
-                steps.add(self.faults.moment())
+            self.awaited.update((weight, made) for made in origins for weight in self.derived[made])
 
-    def finish(self, untrained: Collection[int]) -> None:
-        """`untrained` has the ids of the parameters that an optimizer holds and has never had a gradient for."""
-        for made, (weights, steps) in self.derived.items():
-            if steps and not weights.isdisjoint(untrained):
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
+        """A value without a graph is no mere target if it was a weight's only way into the loss."""
+        for weight in parameters if self.awaited else ():
+            made = self.awaited.pop(id(weight), None)
+            if made is not None and gradient_of(weight) is None:
                 at = places.describe(made.frames)
                 reason = f"keeping the value made at {at} without a graph leaves an optimizer's weight untrained"
                 self.faults.doubt(reason, "replay")

@@ -104,7 +104,7 @@ class Carrying:
         series.was_the_loss = found.marks[nodes[0]] is self.losses.get(backward.frames)
         series.is_a_term = bool(linearity.terms(found.graph, roots, set(nodes)))
         users = linearity.leading_to(found.graph, nodes[0]) - {nodes[0]}
-        series.is_an_input = any(map(found.weights_used_by, users))
+        series.is_an_input = not users.isdisjoint(found.weights_used)
         current = {mark.operation.frames for mark in found.marks.values()}
         first = self.first_evaluations.get(backward.frames, ())
         gone = {leaves for place, leaves in first if place not in current}

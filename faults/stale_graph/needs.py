@@ -63,7 +63,7 @@ class Needs:
         # These concern the whole backward, as `retain_graph` and `inputs` do.
         saving = list(filter(torch_api.holds_saved_tensors, rest.marks))
         freed = [node for node in saving if rest.marks[node].freed]
-        overwritten = [node for node in saving if rest.old[node] and rest.old[node] & rest.weights_used_by(node)]
+        overwritten = [node for node in saving if rest.old[node] and rest.old[node] & rest.weights_used[node]]
         self.needs.append(Need(fault, "needs_freed", contribution, union(rest.reach, freed)))
         self.needs.append(Need(fault, "needs_weights", contribution, union(rest.reach, overwritten)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from .. import torch_api
 from ..torch_api import Node
@@ -104,20 +105,18 @@ class Staleness:
                 behind.update(self.graph.children[node])
         return behind
 
-    def weights_used_by(self, node: Node) -> int:
-        """The leaves that are its operands, themselves or through a view."""
-        weights = 0
-        pending = list(self.graph.children[node])
-        while pending:
-            child = pending.pop()
-            if is_leaf(child):
-                weights |= self.reach[child]
-                continue
-            # A layer transposes its weight within its own operation.
-            operation = self.marks[child].operation
-            if operation.is_view or operation is self.marks[node].operation:
-                pending += self.graph.children[child]
-        return weights
+    @cached_property
+    def weights_used(self) -> Masks:
+        """The leaves that are each node's operands: themselves, through a view, or within the node's own operation."""
+        used = Masks()
+        for node, mark in self.marks.items():
+            for child in self.graph.children[node]:
+                if is_leaf(child):
+                    used[node] |= self.reach[child]
+                # A layer transposes its weight within its own operation.
+                elif self.marks[child].operation.is_view or self.marks[child].operation is mark.operation:
+                    used[node] |= used[child]
+        return used
 
     def reused_weights(self) -> int:
         """Leaves that the loss uses both as they were before their last step, and as they are now."""

@@ -44,7 +44,7 @@ class NoOtherReading(Check):
 def removed_stops(before: Run, after: Run) -> Iterator[str]:
     """Finite differences see every path to the loss, also one that the program stops on purpose, as for a target.
 
-    A stop is surely a slip only if it is the one thing that cut the loss off.
+    A stop or an exit is surely a slip only if it is the one thing that cut the loss off.
     """
     if not (before.succeeded and after.succeeded):
         yield "the run that counts the program's `detach` and `no_grad` failed, so one that is meant may be gone"
@@ -52,8 +52,11 @@ def removed_stops(before: Run, after: Run) -> Iterator[str]:
     removed = _stops(before) - _stops(after)
     if removed > 1:
         yield "it undoes a `detach`, `.data` or `no_grad` for several values, and one may be meant for a target"
-    if removed == 1 and _exits(after) < _exits(before):
+    removed_exits = _exits(before) - _exits(after)
+    if removed == 1 and removed_exits > 0:
         yield "besides its other changes, it removes a `detach`, `.data` or `no_grad` that may be meant"
+    if removed_exits > 1:
+        yield "it keeps several values in the graph, and one may be meant as a plain number, such as a weight or a unit"
 
 
 def _stops(run: Run) -> int:
