@@ -115,7 +115,9 @@ class Turns:
         turn.clips = []
 
     def _close(self, turn: Turn, step: Step) -> None:
-        turn.discards = [discard for discard in turn.discards if discard.backward not in self.consumed]
+        # Another optimizer's gradients are no loss to this one, unless they are all that its step could have had.
+        if turn.held:
+            turn.discards = [discard for discard in turn.discards if discard.backward not in self.consumed]
         if turn.held and not step.has_closure:
             turn.spent = self.spent & step.weights
             reached = turn.held[-1].weights & step.weights

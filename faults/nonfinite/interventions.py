@@ -99,6 +99,9 @@ class Values:
         if not elements.any():
             return result
 
+        if name == "div":
+            # Zero is only the usual guess for 0 / 0. `sin(r) / r` tends to one.
+            is_limit = torch.zeros_like(elements)
         filler = torch.full_like(result, float(self.has_other_filler)).masked_fill(is_limit, 0)
         if name in DOMAINS and call.args and call.args[0] is call.inputs[0]:
             inside = operands[0].clamp(*DOMAINS[name])

@@ -25,6 +25,7 @@ UNEXPLAINED = "the gradient is not finite in float64 either, and it belongs to e
 LOSS_IS_NAN = "the loss itself depends on a NaN that comes with the data"
 CHANGES_LOSS = "the program has a use of its own for those NaN: with numbers in their place, an earlier loss changes"
 NO_LIMIT = "the result is undefined there, and training depends on the number that takes its place"
+OTHER_LIMIT = "the loss depends on a quotient 0 / 0, which the patch takes as zero, and whose limit may be another"
 EMPTY_ROWS = "the loss depends on rows that are masked whole, which the patch lets attend to every key alike"
 
 
@@ -107,6 +108,8 @@ def _judged(before: Experiment, part: Part) -> Part:
         return part
     if all(violation["facts"]["user"] in ("softmax", "log_softmax", "attention") for violation in filled):
         return replace(part, doubts=(Doubt(EMPTY_ROWS),))
+    if all(violation["facts"]["user"] == "div" for violation in filled):
+        return replace(part, doubts=(Doubt(OTHER_LIMIT),))
     return replace(part, flaw=Flaw("evidence", NO_LIMIT))
 
 

@@ -100,6 +100,7 @@ def test_gradients_that_are_dropped_now_and_then():
         ("zero:b back:ab step", "uncleared", 2, {"other-optimizer": ("step", 1)}),
         ("back zero step", "discarded", 1, {}),
         ("back back zero step", "discarded", 1, {}),
+        ("back:ab step:b zero:ab step", "discarded", 1, {}),
         ("zero back zero back step", "discarded", 1, {"step-each": ("back", False)}),
         ("back zero back zero step", "discarded", 1, {"step-each": ("back", False)}),
         ("zero back clip zero back clip step", "discarded", 1, {"step-each": ("clip", False)}),
