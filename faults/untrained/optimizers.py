@@ -87,6 +87,9 @@ class Optimizers(Observer):
     def finish(self) -> None:
         strays = [stray for key, stray in self.strays.untouched().items() if key not in self.registration.claimed]
         strays = [stray for stray in strays if isinstance(stray.leaf, nn.Parameter) and stray.leaf.requires_grad]
+        if self.recorder.counter.iterations > 1:
+            # A weight that is made afresh at each step, as a loss may make its fixed filter, is nobody's to train.
+            strays = [stray for stray in strays if stray.backwards > 1]
         if not strays:
             return
         roots = roots_of(list(self.recorder.state.modules().values()))
