@@ -164,7 +164,10 @@ class LoopEvents(Observer):
         if not weights or not address or self.is_torch_writing:
             return
         # A gradient that is gone may have left its memory to another tensor.
-        if self.left[weights & -weights].gradient() is None:
+        gone = sum(1 << index for index in indices_in(weights) if self.left[1 << index].gradient() is None)
+        self.sharing[address] &= ~gone
+        weights &= ~gone
+        if not weights:
             return
         if operation.name not in FILLING:
             self._add(Write((), weights))
