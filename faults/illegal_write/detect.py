@@ -257,6 +257,7 @@ class LegalWrites(Observer):
     def finish(self) -> None:
         owned = self.trace.recorder.owners  # the ids of the parameters that optimizers hold
         self.leaf_writes.finish(owned)
+        self.inference.finish(set(owned) - self.ledger.trained())
         if any(self.ledger.is_trained(leaf) for leaf in self.scratch_leaves):
             reason = "a tensor that is trained is also filled with values that have a graph"
             self.faults.doubt(reason, "copy")

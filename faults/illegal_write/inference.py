@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -49,6 +50,15 @@ class Inference:
         for weight in parameters if self.awaited else ():
             made = self.awaited.pop(id(weight), None)
             if made is not None and gradient_of(weight) is None:
-                at = places.describe(made.frames)
-                reason = f"keeping the value made at {at} without a graph leaves an optimizer's weight untrained"
-                self.faults.doubt(reason, "replay")
+                self._doubt(made)
+
+    def finish(self, untrained: Container[int]) -> None:
+        """`untrained` has the ids of the parameters that an optimizer holds, and that no step has trained."""
+        for weight, made in self.awaited.items():
+            if weight in untrained:
+                self._doubt(made)
+
+    def _doubt(self, made: Operation) -> None:
+        at = places.describe(made.frames)
+        reason = f"keeping the value made at {at} without a graph leaves an optimizer's weight untrained"
+        self.faults.doubt(reason, "replay")
