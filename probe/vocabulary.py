@@ -44,6 +44,7 @@ NOT_FINITE = Kind("not-finite")
 
 # The reading that every write in place has, and its intervention: see `tracing.copying`.
 COPY = "copy"
+IN_NUMPY = "numpy"  # in place of a write's place, for one that torch does not see
 # The reading in which other statements move than those that an intervention can move. No run follows it.
 MOVED = "moved"
 
@@ -112,6 +113,8 @@ Fact = Literal[
     "holders",  # the expressions that name it
     "feeders",  # state behind it that is computed from its own past
     "reading",  # of a write to a leaf: "update", "copy" or "scratch"
+    "copy",  # the intervention that gives a violation's write a copy
+    "is_synchronised",  # the weights behind the stale value have changed, and no optimizer holds them
     "readings",  # the others that it has, each with its intervention, or None if no run can follow it
     "starves",  # detaching the value would leave an optimizer's weight untrained
     "compiler",  # "compile", "fullgraph", "aot_function" or "aot_module"

@@ -39,6 +39,7 @@ class Pass:
     forward: places.Frames
     inputs: signature.Inputs
     kept: dict[str, list[Kept]] = field(default_factory=dict)  # by attribute
+    clock: int = field(default_factory=tick)  # when it began
 
 
 class Functions(Observer):
@@ -89,7 +90,7 @@ class Functions(Observer):
                     SAVED_TOO_EARLY, intervention, {"defined": defined}, None, facts, MAY_WANT_THE_RESULT
                 )
             for position in _changed(arguments, versions):
-                self._check_dirty(name, defined, ctx, arguments[position], position, result)
+                self._check_dirty(name, this, ctx, arguments[position], position, result)
             self._keep(name, ctx, this)
         return result
 
@@ -109,16 +110,14 @@ class Functions(Observer):
         with torch_api.unobserved():
             self._keep(name, ctx, Pass(defined, signature.inputs_of(arguments[0])))
 
-    def _check_dirty(
-        self, name: str, defined: places.Frames, ctx: Any, tensor: torch.Tensor, position: int, result: Any
-    ) -> None:
+    def _check_dirty(self, name: str, this: Pass, ctx: Any, tensor: torch.Tensor, position: int, result: Any) -> None:
         """Only a tensor that is returned can be marked, and a leaf never."""
         dirty = ctx.dirty_tensors or ()
         if tensor.grad_fn is None or _is_among(tensor, dirty) or not _is_among(tensor, tensors_in(result)):
             return
-        self.violations.add(
-            NOT_DIRTY, (NOT_DIRTY, name, position), {"defined": defined}, facts={"positions": [position]}
-        )
+        writes = between(self.history.storage(tensor).writes, this.clock, tick(), most=1)
+        stacks: dict[Role, places.Frames] = {"defined": this.forward, "written": writes[0].frames if writes else ()}
+        self.violations.add(NOT_DIRTY, (NOT_DIRTY, name, position), stacks, facts={"positions": [position]})
         if self._is_cured(NOT_DIRTY, name, position):
             ctx.mark_dirty(*dirty, tensor)
 

@@ -8,9 +8,10 @@ from typing import Any
 from ...probe import places
 from ...probe.observer import Observer, Trace
 from ...probe.tracing.fault_log import PROVEN, Suspicion
-from ...probe.vocabulary import Aimed, Fact, aimed
-from .disorders import Disorder, disorders, scaled_clips, uncleared
+from ...probe.vocabulary import MOVED, Aimed, Fact, aimed
+from .disorders import FOR_ANOTHER_USE, Disorder, disorders, scaled_clips, uncleared
 from .interventions import Reordering, lines_of
+from .oddities import oddities
 from .rule import ACCUMULATE, CLEAR_LATE, CLIP_FIRST, DISCARDED, EARLY_STEP, IDLE_CLIP, SCALED_CLIP, UNCLEARED
 from .turns import turns_of
 
@@ -38,7 +39,12 @@ class Order(Observer):
             self._report(disorders(self.log.events, is_whole_run=False))
 
     def finish(self) -> None:
-        self._report(disorders(self.log.events, is_whole_run=not self.faults.record["stopped"]))
+        found = disorders(self.log.events, is_whole_run=not self.faults.record["stopped"])
+        self._report(found)
+        # A fault of order makes a loop odd too. The run that puts it right shows what is left.
+        if all(disorder.doubt == FOR_ANOTHER_USE for disorder in found):
+            for call, place, what in dict.fromkeys(oddities(turns_of(self.log.events))):
+                self.faults.doubt(f"the {call} at {places.describe(place)} {what}, which may be a slip too", MOVED)
 
     def _report(self, found: Iterable[Disorder]) -> None:
         for disorder in found:

@@ -30,7 +30,9 @@ class Turn:
     is_scaled: bool = False  # whether a GradScaler has unscaled them
     is_changed_by_hand: bool = False  # whether the program has written to those
     served: set[Backward] = field(default_factory=set)  # those that were put to another use before the next one
+    cleared_in_part: Clear | None = None  # if some weights have lost gradients that nothing had used
     # The rest is known at its step.
+    repeats: bool = False  # whether no backward has come since the step before, whose gradients are still there
     spent: int = 0  # the weights that still have a gradient that an earlier step consumed
     is_set_by_hand: bool = False  # whether the program has replaced every gradient of the last backward
 
@@ -43,6 +45,7 @@ class Turns:
         self.done: dict[int, list[tuple[Turn, Step]]] = defaultdict(list)
         self.consumed: set[Backward] = set()  # by any optimizer
         self.clipped: set[int] = set()  # the optimizers that have ever stepped on clipped gradients
+        self.clips_in_time: set[Any] = set()  # the places of the clippings that they have stepped on
         self.idle_clips: dict[int, dict[Any, Clip]] = defaultdict(dict)  # the first at each place that saw none
         self.misaddressed: set[Any] = set()  # the places of those that stand before another optimizer's step
         self.scaled_clips: list[tuple[int, Clip, Unscale]] = []
@@ -82,6 +85,8 @@ class Turns:
             # To clear only a part is a way to freeze it.
             if optimizer not in event.in_part:
                 self._discard(optimizer, event)
+            elif any(each.weights & event.weights and not self._has_served(each) for each in turn.held):
+                turn.cleared_in_part = event
         elif isinstance(event, Clip) and turn.held and not event.is_spent:
             turn.clips.append(event)
         elif isinstance(event, Clip):
@@ -125,8 +130,10 @@ class Turns:
             # The optimizer's own backward comes first, if another optimizer's has left gradients here too.
             turn.held.sort(key=lambda backward: backward in self.consumed)
             self.spent |= step.weights
+        turn.repeats = not turn.backwards and not step.has_closure and bool(self.spent & step.weights)
         if turn.clips:
             self.clipped.add(step.optimizer)
+            self.clips_in_time.update(clip.place for clip in turn.clips)
         self.consumed.update(turn.held)
         self.done[step.optimizer].append((turn, step))
 

@@ -18,6 +18,7 @@ from ..illegal_write.rule import INFERENCE
 from .rule import OVERWRITTEN
 
 VERSION_ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
+MOST_STORAGES = 8
 
 
 class Victim(NamedTuple):
@@ -44,6 +45,8 @@ class Overwrites(Observer):
         self.savers: set[Operation] = set()  # whose saved tensors were overwritten
         # By address: the last forward that updated running statistics, which leaves their version alone.
         self.updates: dict[int, Operation] = {}
+        # By the place of a write: the first few storages that it has overwritten, each with its first write there.
+        self.overwritten: dict[places.Frames, dict[Storage, Operation]] = {}
 
     def on_operation(self, call: Call) -> None:
         if call.operation.name in SELF_UPDATING:
@@ -88,6 +91,15 @@ class Overwrites(Observer):
         self._add_fault(victim, write, backward, noticed)
         for frames in {later.frames for later in writes[1:]} - {write.frames}:
             self.faults.suggest_copy(frames)
+        if is_in_place(write.name) and len(storages := self.overwritten.setdefault(write.frames, {})) < MOST_STORAGES:
+            storages.setdefault(victim.storage, write)
+
+    def finish(self) -> None:
+        """Nobody writes what is never read, so such a write may be in the wrong place, as a mask after its forward."""
+        for frames, storages in self.overwritten.items():
+            if all(storage.last_use <= write.clock for storage, write in storages.items()):
+                at = places.describe(frames)
+                self.faults.doubt(f"nothing reads what {at} writes, so that write may be meant to come earlier", MOVED)
 
     def _hidden_write(self, victim: Victim) -> Operation:
         update = self.updates.get(victim.address)

@@ -246,6 +246,7 @@ class Snapshots(Overwrites):
             self.unsettled = []
 
     def finish(self) -> None:
+        super().finish()
         self._settle()
         self.faults.record["undone"] = [key for key, is_undone in self.is_undone.items() if is_undone]
 

@@ -12,6 +12,7 @@ from ...probe.log.history import Mark, Operation, before, between, mark_behind, 
 from ...probe.log.ledger import Contribution
 from ...probe.log.staleness import Staleness, union
 from ...probe.observer import BackwardCall, Call, Observer, Trace
+from ...probe.patches import Patches
 from ...probe.places import line_of
 from ...probe.protocol import Fault, RecordedSite
 from ...probe.recording.recorder import RunBackward
@@ -58,6 +59,10 @@ class Backwards(Observer):
         self.step_needs = Needs(self.ledger)
         self.accounting = Accounting(trace)
         self.sharing = Sharing(self.faults, self.ledger)
+
+    def install(self, patches: Patches) -> None:
+        if self.cuts.cuts_state:
+            self.cuts.carrying.stream.install(patches)
 
     def on_call(self, call: Call) -> None:
         if self.cuts.is_routine_reader(call.operation):
@@ -231,6 +236,8 @@ class Backwards(Observer):
             # A fault may show before the first step, as it does while GradScaler skips them.
             if not fault["sites"].get("outdated"):
                 extend(fault, "outdated", outdated)
+            if found.old[child] and not self.ledger.has_optimizer(found.old[child]):
+                fault["facts"]["is_synchronised"] = True
             if is_known:
                 continue
 

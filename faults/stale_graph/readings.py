@@ -118,7 +118,10 @@ def _by_defaults(base: Experiment, known: list[Reference], stale: list[Fault]) -
     cut = _cut(base)
     if not _can_replay(shared):
         return [*known, *(_for_one_loss(base, cut) or [cut])]
-    if cut.is_sound and not any(fault["facts"].get("trains") for fault in shared):
+    # A target network is synchronised for the sake of what is computed from it.
+    if cut.is_sound and not any(
+        fault["facts"].get("trains") or fault["facts"].get("is_synchronised") for fault in shared
+    ):
         return [each.assuming(STAYS_AS_COMPUTED) for each in (*known, cut)]
     replay = reference_from("replay", base.varied("replay"))
     if replay.is_sound and cut.doubts and cut.flaw is None:

@@ -1,22 +1,21 @@
 """Tells whether a loop's data can be a stream, along which state would carry over from step to step.
 
 for x in DataLoader(sequences, shuffle=True): ...   # no: the order is random
-x = text[torch.randint(len(text), (8,))]            # nor here
+x = text[rng.integers(len(text), size=8)]           # nor here, whoever draws the numbers
 for epoch in range(200): x = conv(x, edges)         # no: each step has the same data
 """
 
 from __future__ import annotations
 
-from collections import deque
+import random
 from typing import Any
 
-import torch
-
-from ...probe.log.history import History, Storage, extent, tensors_in
+from ...probe import torch_api
+from ...probe.log.history import History, Storage, extent
 from ...probe.observer import Call
+from ...probe.patches import Patches
+from ...probe.places import Frames
 
-INDEXING = ("__getitem__", "__index__", "index_select")
-MOST_DRAWS = 8
 MOST_INPUTS = 4096  # of one step
 
 
@@ -24,24 +23,40 @@ class Stream:
     def __init__(self, history: History) -> None:
         self.history = history
         self.is_shuffled = False
-        self.draws: deque[Storage] = deque(maxlen=MOST_DRAWS)  # the latest random integers
+        # By the place that takes parts of the data, and that data: where its first and its latest part began.
+        self.positions: dict[tuple[Frames, Storage], tuple[int, int]] = {}
         # The values without a graph that have entered one: since the last backward, and before it.
         self.inputs: set[tuple[Storage, tuple[int, int], int]] = set()
         self.earlier_inputs: set[tuple[Storage, tuple[int, int], int]] = set()
         self.steps = 0
-        self.steps_with_new_data = 0
+        self.has_new_data = False
+
+    def install(self, patches: Patches) -> None:
+        """No operation shows the order in which a list of tensors is read."""
+        patches.wrap(random, "shuffle", self._shuffle)
+
+    def _shuffle(self, shuffle: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.is_shuffled = True
+        return shuffle(*args, **kwargs)
 
     def note(self, call: Call) -> None:
-        name = call.operation.name
         if call.is_tracked:
             self._note_inputs(call)
-        elif name == "randperm":
+        elif call.operation.name == "randperm":
             self.is_shuffled = True
-        elif name == "randint":
-            self.draws += map(self.history.storage, call.results)
-        elif name in INDEXING and self.draws:
-            indices = call.inputs if name == "__index__" else [*call.inputs[1:], *_starts_of_slices(call.args[1:])]
-            self.is_shuffled |= any(self.history.storage(index) in self.draws for index in indices)
+        elif call.operation.name in ("__getitem__", "index_select") and not self.is_shuffled:
+            self._note_order(call)
+
+    def _note_order(self, call: Call) -> None:
+        """A stream is read onwards, or from its start again."""
+        if not call.operation.is_view:
+            self.is_shuffled = any(map(_is_unsorted, _indices(call.args[1:])))
+            return
+        key = (call.operation.frames, self.history.storage(call.inputs[0]))
+        position, _ = extent(call.results[0])
+        first, latest = self.positions.get(key, (position, position))
+        self.positions[key] = first, position
+        self.is_shuffled = position < latest and position != first
 
     def _note_inputs(self, call: Call) -> None:
         for tensor in call.inputs if len(self.inputs) < MOST_INPUTS else ():
@@ -52,16 +67,27 @@ class Stream:
     def note_backward(self) -> None:
         self.steps += 1
         # The first two steps differ anyway, since only the first starts from a value without a graph.
-        self.steps_with_new_data += self.steps > 2 and not self.inputs <= self.earlier_inputs
+        self.has_new_data |= self.steps > 2 and not self.inputs <= self.earlier_inputs
         self.earlier_inputs, self.inputs = self.inputs, set()
 
     @property
     def doubt(self) -> str | None:
         if self.is_shuffled:
             return "the batches are drawn at random"
-        return "each step has the same data" if self.steps > 2 and not self.steps_with_new_data else None
+        return "each step has the same data" if self.steps > 2 and not self.has_new_data else None
 
 
-def _starts_of_slices(args: Any) -> list[torch.Tensor]:
-    indices = [index for arg in args for index in (arg if type(arg) is tuple else (arg,))]
-    return tensors_in([index.start for index in indices if type(index) is slice])
+def _indices(args: Any) -> list[Any]:
+    return [index for arg in args for index in (arg if type(arg) is tuple else (arg,))]
+
+
+def _is_unsorted(index: Any) -> bool:
+    """Of an index that lists positions: a tensor, an array or a list. A row of positions counts as its first."""
+    if torch_api.in_transform():
+        return False
+    with torch_api.aside():
+        positions = index.tolist() if hasattr(index, "tolist") else index
+    if type(positions) is not list:
+        return False
+    starts = [each[0] if type(each) is list and each else each for each in positions]
+    return all(type(start) is int for start in starts) and starts != sorted(starts)

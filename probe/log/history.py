@@ -50,6 +50,7 @@ class Read(NamedTuple):
 class Storage:
     reads: list[Read] = field(default_factory=list)
     writes: list[Operation] = field(default_factory=list)
+    last_use: int = 0  # the clock of the last operation that was given it
     made_leaf: Frames = ()  # where it was told to require grad
     # In a replay: the clock of the operation that gave it its values, if those come from trainable weights.
     computed_at: int | None = None
@@ -88,6 +89,10 @@ class History:
         if address not in self.storages or not address:
             self.storages[address] = Storage()
         return self.storages[address]
+
+    def note_use(self, addresses: set[int], operation: Operation) -> None:
+        for address in addresses & self.storages.keys():
+            self.storages[address].last_use = operation.clock
 
     def has_run_since(self, operation: Operation, event: Operation) -> bool:
         """Whether the lines that made a node have made another since the event."""

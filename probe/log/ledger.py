@@ -94,6 +94,10 @@ class Ledger:
     def is_trained(self, leaf: torch.Tensor) -> bool:
         return self._index(leaf) in self.last_steps
 
+    def has_optimizer(self, leaves: int) -> bool:
+        """Whether any of them has one."""
+        return any(id(self.leaves[index]()) in self.faults.recorder.owners for index in indices_in(leaves))
+
     def trained(self) -> set[int]:
         return {id(self.leaves[index]()) for index in self.last_steps}
 

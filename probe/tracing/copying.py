@@ -5,6 +5,8 @@
 
 The new tensor goes by the name through which the write was made. That is the operation's result where the program
 uses it, as in `x += y`. Where a call is made only for its effect, as `mask(masked)` is, it is the caller's name too.
+
+torch does not see a write by numpy. Its `copy` reading is that no array shares its memory with a tensor.
 """
 
 from __future__ import annotations
@@ -19,15 +21,18 @@ import torch
 from .. import places, torch_api
 from ..log.history import map_tensors, node_of, tensors_in
 from ..observer import BackwardCall, Call, Intervener, Trace
+from ..patches import Patches
 from ..protocol import Place
 from ..torch_facts import SELF_UPDATING
-from ..vocabulary import COPY
+from ..vocabulary import COPY, IN_NUMPY
+from .fault_log import place_of_write
 from .slots import Slot, is_around, slots_in, statement_at
 
 # What one place may copy between two backward passes. A loop that fills a large buffer would else need its square.
 MOST_ELEMENTS = 2**24
 FEWEST_COPIES = 8
 MOST_UNREAD = 64
+FROM_ARRAYS = ("from_numpy", "as_tensor", "asarray")  # each keeps an array's memory
 
 
 class Copying(Intervener):
@@ -44,8 +49,7 @@ class Copying(Intervener):
         targets = call.targets()
         if not targets or _is_bookkeeping(call):
             return
-        frames = call.operation.frames
-        place = places.exact_key(places.in_project(frames) or frames[:1])
+        place = place_of_write(call.operation.frames)
         if place in self.places and torch_api.in_transform():
             self._write_to_a_clone(call, targets[0], place)
         elif place in self.places and _can_copy(targets[0]):
@@ -102,6 +106,8 @@ class Copying(Intervener):
         names = _names_of_the_write(call, lambda tensor: tensor is target)
         # `m[0].add_(v)` writes to a view without a name, and its clone would be lost.
         if not names and _names_of_the_write(call, lambda _: True):
+            at = places.describe(call.operation.frames)
+            self.faults.give_up(f"safegrad cannot give the write at {at} a copy inside a transform")
             return
         clone = target.clone()
         for name in names:
@@ -115,6 +121,31 @@ class Copying(Intervener):
         self.unread[torch_api.address(copy)] = (copy.detach(), {*earlier, place})
         if len(self.unread) > MOST_UNREAD:
             del self.unread[next(iter(self.unread))]
+
+
+class ApartFromNumpy(Intervener):
+    names = (COPY,)
+
+    @classmethod
+    def takes_part(cls, trace: Trace) -> bool:
+        return [IN_NUMPY] in trace.violations.planned(COPY)
+
+    def install(self, patches: Patches) -> None:
+        for name in FROM_ARRAYS:
+            patches.wrap(torch, name, self._from_array)
+        patches.wrap(torch.Tensor, "numpy", self._to_array)
+
+    def _from_array(self, convert: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(array).__module__ == "numpy":
+            array = self._copy_of(array)
+        return convert(array, *args, **kwargs)
+
+    def _to_array(self, convert: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._copy_of(convert(*args, **kwargs))
+
+    def _copy_of(self, array: Any) -> Any:
+        self.faults.note_effect(COPY, IN_NUMPY)
+        return array.copy(order="K")
 
 
 def _substitute(call: Call, old: torch.Tensor, new: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ from ..log.events import When
 from ..places import Frames, exact_key, in_project, resolve
 from ..protocol import Certainty, Fault, Plan, RecordedDoubt, RecordedSite, Violation
 from ..recording.recorder import Recorder
-from ..vocabulary import COPY, Aimed, Fact, Kind, Role, SiteRole, aimed, is_aimed
+from ..vocabulary import COPY, IN_NUMPY, Aimed, Fact, Kind, Role, SiteRole, aimed, is_aimed
 
 MOST_DOUBTS = 32  # of one kind and one other reading
 
@@ -46,7 +46,7 @@ class FaultLog:
                 facts=facts or {},
             )
             self.record["faults"].append(self.known[kind, key])
-            if stacks.get("written"):
+            if "written" in stacks:
                 self.suggest_copy(stacks["written"])
 
         fault = self.known[kind, key]
@@ -61,7 +61,7 @@ class FaultLog:
             known.append(aimed(*intervention))
 
     def suggest_copy(self, write: Frames) -> None:
-        self.suggest(COPY, COPY, exact_key(in_project(write) or write[:1]))
+        self.suggest(COPY, COPY, place_of_write(write))
 
     def note_effect(self, *intervention: Any) -> None:
         if aimed(*intervention) not in self.record["effective"]:
@@ -91,6 +91,11 @@ class FaultLog:
         alike = [other for other in known if other["kind"] == kind and other["other_reading"] == other_reading]
         if doubt not in alike and len(alike) < MOST_DOUBTS:
             known.append(doubt)
+
+
+def place_of_write(write: Frames) -> str:
+    """As the `copy` reading names it."""
+    return exact_key(in_project(write) or write[:1]) if write else IN_NUMPY
 
 
 def extend(fault: Fault, role: SiteRole, sites: list[RecordedSite]) -> None:
@@ -147,6 +152,8 @@ class ViolationLog:
             return
         self.known.add(key)
         step, iteration = when or self.now()
+        if "written" in stacks:
+            facts = {**(facts or {}), "copy": aimed(COPY, place_of_write(stacks["written"]))}
         violation = Violation(
             kind=kind,
             step=step,

@@ -24,7 +24,7 @@ from ..recording.state import parameters_of
 from ..sampling import Sampler
 from ..torch_facts import COMPUTED, QUERIES, SELF_UPDATING, UNINITIALISED
 from .builders import Builders
-from .copying import Copying
+from .copying import ApartFromNumpy, Copying
 from .dormant import Dormant
 from .fault_log import FaultLog, ViolationLog
 from .loop import LoopEvents
@@ -35,7 +35,7 @@ from .stops import Stops
 from .taps import Aliases, Taps
 
 # The observers that belong to no family. The first may change a call's arguments, so they run before the families'.
-FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, LoopEvents)
+FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, ApartFromNumpy, LoopEvents)
 LAST_OBSERVERS = (Aliases, Taps, Lineage, Readouts, Printing, Measurements, Stops, Precision)
 
 
@@ -214,6 +214,7 @@ class Tracker(TorchFunctionMode):
         returned = {torch_api.address(tensor) for tensor in call.results}
         operation.is_view = not call.written and bool(returned) and returned <= given - {0}
         operation.is_scalar = len(call.results) == 1 and call.results[0].dim() == 0
+        self.history.note_use(given, operation)
         for address in returned - given:
             self.history.renew(address)
         # Views of one storage share a version, and only the first of them was written to.

@@ -9,6 +9,7 @@ import torch
 
 from safegrad.probe.protocol import live_plan
 from safegrad.probe.session import Session
+from safegrad.probe.vocabulary import MOVED
 
 STEPS = 3
 LINES = Path(__file__).read_text().splitlines()
@@ -45,7 +46,9 @@ def doubts(record):
     found = []
     for doubt in record["doubts"]:
         reason = re.sub(r"test_accounting\.py:(\d+)", quoted, doubt["reason"])
-        found.append((doubt["kind"], doubt["other_reading"], reason))
+        # That a statement may be misplaced is for the loop's order to say, and not for the ledger.
+        if doubt["other_reading"] != MOVED:
+            found.append((doubt["kind"], doubt["other_reading"], reason))
     return found
 
 

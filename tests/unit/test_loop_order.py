@@ -14,6 +14,8 @@ from safegrad.faults.loop_order.disorders import (
     LIMIT_IS_SCALED,
     disorders,
 )
+from safegrad.faults.loop_order.oddities import oddities
+from safegrad.faults.loop_order.turns import turns_of
 from safegrad.probe.log.events import Backward, Clear, Clip, Log, Read, Step, Unscale, Update, When, Write
 
 WEIGHTS = {"a": 0b0011, "b": 0b1100}
@@ -134,6 +136,34 @@ def test_a_fault_and_its_other_readings(turn, kind, step, others):
 )
 def test_what_a_right_program_may_do_too(turn, doubt):
     assert [found.doubt for found in disorders(loop(turn))] == [doubt]
+
+
+@pytest.mark.parametrize(
+    ("turn", "place"),
+    [
+        ("zero back zero2 back2 step", "zero2"),
+        ("zero back zero-half step", "zero-half"),
+        ("zero back step step2", "step2"),
+        ("zero back clip step clip2", "clip2"),
+        ("zero:ab back:ab step", "back:ab"),
+    ],
+)
+def test_what_departs_from_the_plain_loop(turn, place):
+    assert {oddity.place for oddity in oddities(turns_of(loop(turn)))} == {place}
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "zero back back clip step",
+        "zero back read zero back2 step",
+        "back step-closure",
+        "zero:ab back:ab step:a step:b",
+        "zero:a back:a step:a zero:b back:ab step:b",
+    ],
+)
+def test_a_plain_loop_has_nothing_odd(turn):
+    assert list(oddities(turns_of(loop(turn)))) == []
 
 
 def test_one_clearing_at_the_start_may_recur_beyond_the_end_of_a_run():

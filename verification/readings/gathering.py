@@ -13,6 +13,7 @@ So a reading that safegrad cannot follow, or a program that it does not understa
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ...probe.vocabulary import COPY
 from ..comparing.agreement import Agreement, agree
 from ..comparing.compare import TRAINING
 from ..comparing.pairs import Scope
@@ -154,7 +155,9 @@ def _alike_on_top(alternative: Alternative, known: list[Reference]) -> list[Refe
     plausible = [reference for reference in known if reference.flaw is None]
     on_top = [replace(each, experiment=alternative.applied_to(each.experiment)) for each in plausible]
     pairs = zip(plausible, on_top, strict=True)
-    return on_top if all(new.run.succeeded and trains_the_same(old, new) for old, new in pairs) else []
+    return (
+        on_top if all(new.run.succeeded and trains_the_same(old, new, with_output=True) for old, new in pairs) else []
+    )
 
 
 def _loud_kinds(run: Run) -> set[object]:
@@ -165,7 +168,11 @@ def _doubted_for_each_other(reference: Reference, references: list[Reference]) -
     doubts = []
     for other in references:
         reason = f"it may instead be meant to {meaning(other.name)}"
-        doubt = Doubt(reason, other.name, is_evidence=False, is_about_the_program=other.origin is not None)
+        # Whether other names see a write matters to what the program reports, too.
+        concerns_output = (COPY in kinds(other.name)) != (COPY in kinds(reference.name))
+        doubt = Doubt(
+            reason, other.name, concerns_output, is_evidence=False, is_about_the_program=other.origin is not None
+        )
         if other.name != reference.name and other.flaw is None:
             doubts.append(doubt)
         elif other.name != reference.name and other.flaw and other.flaw.is_ours:
@@ -231,13 +238,13 @@ def _is_a_twin(reference: Reference, references: list[Reference]) -> bool:
     """Whether its interventions have made no difference at all to a reading that is no more in doubt."""
     for other in references if reference.origin and reference.flaw is None else ():
         is_as_sound = other.origin is None and other.flaw is None and (other.is_sound or not reference.is_sound)
-        if is_as_sound and kinds(reference.name)[0] == "copy" and trains_the_same(other, reference):
+        if is_as_sound and kinds(reference.name)[0] == COPY and trains_the_same(other, reference, with_output=True):
             return True
     return False
 
 
 def _as_update(reference: Reference) -> Reference:
     """Beside "copy", the name "legal-write" would not say which of the two it is."""
-    if reference.name == "legal-write" and any(doubt.other_reading == "copy" for doubt in reference.doubts):
+    if reference.name == "legal-write" and any(doubt.other_reading == COPY for doubt in reference.doubts):
         return replace(reference, name="update")
     return reference

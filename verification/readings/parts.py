@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...faults.registry import SYMPTOMS
 from ...probe.protocol import Violation
+from ...probe.vocabulary import COPY
 from ..comparing.agreement import agree
 from ..comparing.pairs import Scope
 from ..running.experiments import Experiment
@@ -12,6 +13,8 @@ from .references import Doubt, Flaw
 
 ONLY_TRAINING = Scope(state=False)
 ANY_ORDER = Scope(readouts=True, any_order=True)
+OTHER_NAMES_READ = "the tensor that is written to is then read under another name, which may be meant to keep its value"
+OTHER_NAMES_MAY_SEE = "the tensor's other names may be meant to see the write"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,20 @@ def with_interventions(experiment: Experiment, violations: Iterable[Violation]) 
 def doubts_of(violations: Iterable[Violation]) -> tuple[Doubt, ...]:
     reasons = dict.fromkeys(violation["doubt"] for violation in violations)
     return tuple(Doubt(reason) for reason in reasons if reason)
+
+
+def with_copy_reading(part: Part) -> Part:
+    """A violation's write has the two readings of any other: the tensor's other names see it, or they do not."""
+    copies = {violation["facts"]["copy"] for violation in part.violations if "copy" in violation["facts"]}
+    if not copies or part.flaw or not part.is_confirmed:
+        return part
+    copied = part.experiment.varied(*copies)
+    if not copied.run.succeeded or copies.isdisjoint(copied.run.effective):
+        return part
+    if agree(part.experiment, copied, part.scope).is_equal:
+        return part
+    other = replace(part, experiment=copied, reading=COPY, doubts=(Doubt(OTHER_NAMES_MAY_SEE),), others=())
+    return replace(part, doubts=(*part.doubts, Doubt(OTHER_NAMES_READ)), others=(*part.others, other))
 
 
 def part_by_interventions(before: Experiment, suspects: list[Violation]) -> Part:

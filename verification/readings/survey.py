@@ -11,7 +11,7 @@ from ..running.experiments import Experiment
 from ..running.runs import Run, is_loud
 from .family import Families
 from .names import kinds
-from .parts import ANY_ORDER, Part, doubts_of, with_interventions
+from .parts import ANY_ORDER, Part, doubts_of, with_copy_reading, with_interventions
 from .references import Flaw, Reference
 
 MOST_PARTS = 8
@@ -62,7 +62,7 @@ def survey(base: Experiment, families: Families, wishes: Wishes) -> Survey:
         if not suspects:
             break
         family = families()[FAMILY_OF_KIND[suspects[0]["kind"]]]
-        part = _as_chosen(family.part_for(current, suspects), wishes)
+        part = _as_chosen(with_copy_reading(family.part_for(current, suspects)), wishes)
         seen.update(violation["intervention"] for violation in (*suspects, *part.violations))
 
         if _can_be_taken(part, wishes) and not (taken and part.stands_alone):
