@@ -1,9 +1,10 @@
 """The observers for weights that do not learn. The later ones build on the earlier."""
 
+from .dead_ends import DeadEnds
 from .interventions import Adopting, Disturbing, Registering
 from .optimizers import Optimizers
 from .registration import Registration
 from .strays import Strays
 from .terms import Terms
 
-OBSERVERS = (Strays, Registration, Registering, Optimizers, Adopting, Terms, Disturbing)
+OBSERVERS = (Strays, Registration, Registering, Optimizers, Adopting, Terms, DeadEnds, Disturbing)

@@ -5,12 +5,13 @@ from typing import Any
 
 from ...probe.protocol import Violation
 from ...probe.vocabulary import aimed
+from ...verification.comparing.compare import TRAINING, is_identical
 from ...verification.readings.family import Readings
-from ...verification.readings.parts import ANY_ORDER, Part, part_by_interventions
+from ...verification.readings.parts import ANY_ORDER, Part, doubts_of, part_by_interventions
 from ...verification.readings.references import Doubt
 from ...verification.running.experiments import Experiment, anticipating
 from ...verification.running.runs import Horizon
-from .rule import DISTURB, LOST_TERM, NO_GRAD
+from .rule import DEAD_END, DISTURB, LOST_TERM, NO_GRAD
 
 MOST_CUTS = 8  # each costs a short run
 MAY_BE_MEANT = "the term may be meant as a constant, which only completes the loss that is reported"
@@ -18,6 +19,8 @@ MAY_BE_MEANT = "the term may be meant as a constant, which only completes the lo
 
 class UntrainedReadings(Readings):
     def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
+        if suspects[0]["kind"] == DEAD_END:
+            return _part_for_dead_ends(before, suspects)
         if suspects[0]["kind"] != LOST_TERM:
             return replace(part_by_interventions(before, suspects), scope=ANY_ORDER)
 
@@ -27,6 +30,16 @@ class UntrainedReadings(Readings):
             return Part(tuple(suspects), before, is_confirmed=False)
         doubts = (Doubt(MAY_BE_MEANT),) if any(violation["doubt"] for violation in lost) else ()
         return Part(tuple(lost), before, doubts, stands_alone=True)
+
+
+def _part_for_dead_ends(before: Experiment, suspects: list[Violation]) -> Part:
+    """Those count whose values the training depends on."""
+    runs = [before.again(aimed(DISTURB, each["sites"]["cuts"][0]["place"], 0)) for each in suspects[:MOST_CUTS]]
+    with anticipating(*runs):
+        feeding = [each for each, run in zip(suspects, runs) if not is_identical(before.run, run.run, TRAINING)]
+    if not feeding:
+        return Part(tuple(suspects), before, is_confirmed=False)
+    return Part(tuple(feeding), before, doubts_of(feeding), stands_alone=True)
 
 
 def _traced(before: Experiment, suspect: Violation) -> Violation:

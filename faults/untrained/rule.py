@@ -8,6 +8,7 @@ NOT_A_LEAF = Kind("not-a-leaf")
 REPLACED = Kind("replaced")
 LEFT_OUT = Kind("left-out")
 LOST_TERM = Kind("lost-term")
+DEAD_END = Kind("dead-end")
 
 # The interventions.
 REGISTER = "register"
@@ -116,7 +117,8 @@ SG703 = Rule(
         "A term that is added to the loss depends on the weights, and has lost its graph in `.item()`, "
         "`torch.tensor` or numpy. It shows in the printed loss, and trains nothing. The fix keeps it in the graph, "
         "and must equal finite differences. A right program may add a constant for the sake of the printed loss, so "
-        "safegrad asks, unless the term was told to require grad."
+        "safegrad asks, unless the term was told to require grad. It also asks where such a call lies deeper inside "
+        "the loss, and leaves weights of an optimizer without any gradient."
     ),
     before=_PENALISED.format(".item()"),
     after=_PENALISED.format(""),
@@ -128,6 +130,15 @@ SG703 = Rule(
             codemods=("weights.keep_term", "exits.grad_mode"),
             reading="finite-difference",
             assumes="a term that is told to require grad is meant to train the weights",
+            must_differ=True,
+            may_be_harmless=True,
+        ),
+        Symptom(
+            DEAD_END,
+            headline="{} cuts the loss off from weights of an optimizer, which never learn",
+            located_by=("cuts",),
+            codemods=("weights.keep_term",),
+            reading="finite-difference",
             must_differ=True,
             may_be_harmless=True,
         ),

@@ -86,6 +86,16 @@ def test_a_possible_decision_waits_for_the_user(written, meant, reading, is_aske
     assert printed(patched, capsys) == pytest.approx(printed(text.replace(*meant), capsys), rel=1e-5)
 
 
+def test_a_weight_that_enters_the_loss_as_a_number_is_a_question(runner, tmp_path, capsys):
+    others = "scale = nn.Parameter(torch.ones(()))\nopt = torch.optim.SGD([*net.parameters(), scale], 0.1)"
+    text = training("(scale.item() * net(x) - x).square().mean()").replace("opt = sgd(net)", others)
+    result, patched = repair(runner, tmp_path, text)
+    assert (patched, [finding.code for finding in result.findings]) == (text, ["SG703"]), report_of(result)
+
+    _, patched = repair(runner, tmp_path, text, chosen="finite-difference")
+    assert printed(patched, capsys) == pytest.approx(printed(text.replace("scale.item()", "scale"), capsys), rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "reading"),
     [
