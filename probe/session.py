@@ -62,6 +62,7 @@ class Session:
         """A forked child, such as a data loader's worker, must not report its parent's past as its own."""
         self.recorder.threads.begin()
         self.recorder.sketches.pending.clear()
+        self.recorder.is_idle_fork = True
         self.record.update(steps=[], backwards=[], iterations=0)
         self.record.update(faults=[], violations=[], readouts=[], printed=[], graphs=[], caught={})
         self.record.update(doubts=[], failure=None, failures=[], overslept=False, uncopied=[])

@@ -27,7 +27,7 @@ class Turn:
     clears: list[Clear] = field(default_factory=list)
     discards: list[Discard] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)  # of the gradients that are held
-    is_scaled: bool = False  # whether a GradScaler has unscaled them
+    unscaled_at: int = 0  # the clock at which a GradScaler last unscaled them
     is_changed_by_hand: bool = False  # whether the program has written to those
     served: set[Backward] = field(default_factory=set)  # those that were put to another use before the next one
     cleared_in_part: Clear | None = None  # if some weights have lost gradients that nothing had used
@@ -35,6 +35,10 @@ class Turn:
     repeats: bool = False  # whether no backward has come since the step before, whose gradients are still there
     spent: int = 0  # the weights that still have a gradient that an earlier step consumed
     is_set_by_hand: bool = False  # whether the program has replaced every gradient of the last backward
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.unscaled_at)
 
 
 class Turns:
@@ -92,7 +96,9 @@ class Turns:
         elif isinstance(event, Clip):
             self._note_idle(optimizer, event)
         elif isinstance(event, Unscale):
-            turn.is_scaled = True
+            # GradScaler unscales once for each step. If it has done so before, it has skipped that step on purpose.
+            turn.discards = [each for each in turn.discards if each.backward.clock > turn.unscaled_at]
+            turn.unscaled_at = event.clock
             self.scaled_clips += [(optimizer, clip, event) for clip in turn.clips if clip.is_scaled]
         elif isinstance(event, Step):
             self._close(self.open.pop(optimizer), event)

@@ -28,7 +28,6 @@ from .reporting import VERSION_ERROR, Overwrites, Victim
 # Their gradients depend only on signs or on equality, which a write may well keep.
 INSENSITIVE = ("relu", "relu_", "leaky_relu", "threshold", "abs", "clamp", "max", "min", "maximum", "minimum", "apply")
 INFERENCE_ERROR = "Inference tensors cannot be saved for backward"
-# In torch's message: the shape of the saved tensor, and the version at which it was saved.
 
 
 class Noted(NamedTuple):
@@ -61,6 +60,7 @@ class LiveOverwrites(Overwrites):
         super().__init__(trace)
         self.hooks = torch_api.OpenHooks()
         self.before: tuple[Inputs, set[Node]] | None = None  # for the operation that has just run
+        self.is_in_operation = False
         self.suspects: list[Noted] = []  # what torch may refuse, of the node that the backward has reached
         # Silent writes that the program may yet take back, each with the tensor and its old digest.
         self.unsettled: list[tuple[Fault, torch.Tensor, int | None]] = []
@@ -75,8 +75,12 @@ class LiveOverwrites(Overwrites):
         if not call.is_tracked or torch_api.in_transform():
             return run(call)
         before = Inputs.of(call.inputs), set(map(node_of, call.inputs))
-        with self._noting_inference(call.operation, call.inputs):
-            result = run(call)
+        self.is_in_operation = True
+        try:
+            with self._noting_inference(call.operation, call.inputs):
+                result = run(call)
+        finally:
+            self.is_in_operation = False
         self.before = before
         return result
 
@@ -93,7 +97,8 @@ class LiveOverwrites(Overwrites):
         tensors = [tensor for tensor in tensors_in(args) if not torch_api.is_lazy(tensor)]
         with self._noting_inference(Operation("apply", places.here()), tensors):
             results = tensors_in(apply(kind, *args, **kwargs))
-        if torch_api.in_transform():
+        # One that implements an operation is noted with that operation.
+        if torch_api.in_transform() or self.is_in_operation:
             return
         for node in set(map(node_of, results)):
             if isinstance(node, torch.autograd.function.BackwardCFunction) and not mark_of(node):
@@ -134,7 +139,9 @@ class LiveOverwrites(Overwrites):
         version = inputs.versions[positions[0]] if positions and not is_output else torch_api.version(tensor)
         victim = Victim(saver, self.history.storage(tensor), address, extent(tensor), is_output)
         shape = torch.Size() if tensor.is_nested else tensor.shape
-        return Noted(name, victim, shape, version, positions, _digest(tensor))
+        # The program cannot reach what an operation keeps to itself, such as the random state of cuDNN's RNN.
+        is_private = not positions and not is_result and saver.name != "apply"
+        return Noted(name, victim, shape, version, positions, None if is_private else _digest(tensor))
 
     def _before_node(self, noted: list[Noted], gradients: Any) -> None:
         if self.backward is None:

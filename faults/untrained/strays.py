@@ -9,6 +9,7 @@ import torch
 from ...probe import torch_api
 from ...probe.log.graph import Graph, is_leaf, leaf_of
 from ...probe.observer import BackwardCall, Observer, Trace
+from ...probe.recording.state import parameters_of
 from ...probe.torch_api import Node
 from ...probe.tracing.fault_log import When
 
@@ -73,7 +74,15 @@ class Strays(Observer):
 
     def untouched(self) -> dict[int, Stray]:
         """By the leaf's id. Asked at the end, for an optimizer may come late."""
-        return {id(leaf): stray for leaf, stray in self.found.items() if self._is_untouched(stray)}
+        untouched = [stray for stray in self.found.values() if self._is_untouched(stray)]
+        if not untouched:
+            return {}
+        # An optimizer may hold views of a leaf's memory, as it does of FSDP's flat parameter.
+        weights = (
+            weight for optimizer, _ in self.trace.recorder.optimizers.items() for weight in parameters_of(optimizer)
+        )
+        stepped = set(map(torch_api.address, weights)) - {0}
+        return {id(stray.leaf): stray for stray in untouched if torch_api.address(stray.leaf) not in stepped}
 
     def _is_untouched(self, stray: Stray) -> bool:
         leaf = stray.leaf

@@ -6,8 +6,9 @@ That a term varies, and follows a cut, is only a suspicion. A run that disturbs 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +29,16 @@ MOST_CONSTANTS = 1024
 MOST_STOPS = 8
 
 
+class FreshTerm(NamedTuple):
+    """A term of a loss that consists of new leaves."""
+
+    leaves: list[int]  # their ids
+    backward: places.Frames
+    value: float
+    is_whole_loss: bool
+    report: Callable[[], None]
+
+
 class Terms(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
@@ -39,7 +50,7 @@ class Terms(Observer):
         self.stopped: set[Mark] = set()  # the values that have been detached, and have then entered a graph again
         self.detached: torch_api.ByIdentity[list[Mark]] = torch_api.ByIdentity()  # the values that each comes from
         self.first: dict[places.Frames, tuple[float, Callable[[], None]]] = {}  # each constant, and its report
-        self.fresh: list[tuple[list[int], Any]] = []  # the ids of new leaves that make up a term, and its report
+        self.fresh: list[FreshTerm] = []
         # What `zeros`, `randn` and their like have made holds no lost value, until it is written to. With its version.
         self.from_nothing: torch_api.ByIdentity[int] = torch_api.ByIdentity()
         self.disturbed = self.violations.planned(DISTURB)
@@ -115,11 +126,12 @@ class Terms(Observer):
         return id(leaf) not in self.owners and not self.ledger.has_had_gradient(leaf) and type(leaf) is torch.Tensor
 
     def _note_constants(self, top: list[Node]) -> None:
+        # One place may add several, as `sum([fit, constant])` adds its 0 too.
+        totals: dict[places.Frames, float] = defaultdict(float)
         for mark in filter(None, map(mark_of, top)):
-            if mark.operation not in self.constants:
-                continue
-            frames = mark.operation.frames
-            value = float(self.constants[mark.operation].real)
+            if mark.operation in self.constants:
+                totals[mark.operation.frames] += float(self.constants[mark.operation].real)
+        for frames, value in totals.items():
             if frames not in self.first or self.disturbed:
                 self.first[frames] = (value, self._reporter(frames, value, is_rewrapped=False))
             first, report = self.first[frames]
@@ -131,12 +143,20 @@ class Terms(Observer):
         identities = set(map(id, fresh))
         is_cut_off: dict[Node, bool] = {}
         for node in graph.nodes:
-            children = graph.children[node]
-            is_cut_off[node] = id(leaf_of(node)) in identities if is_leaf(node) else all(map(is_cut_off.get, children))
-        if len(fresh) == len(graph.leaves) or any(is_cut_off[node] for node in top):
-            value = sum(leaf.detach().abs().sum().item() for leaf in fresh if torch_api.has_values(leaf))
-            if len(self.fresh) < MOST_CONSTANTS:
-                self.fresh.append((list(map(id, fresh)), self._reporter(places.here(), value, is_rewrapped=True)))
+            if is_leaf(node):
+                is_cut_off[node] = id(leaf_of(node)) in identities
+            else:
+                # A Function may train weights that are no inputs of it, as a reentrant checkpoint does.
+                is_opaque = isinstance(node, torch.autograd.function.BackwardCFunction)
+                is_cut_off[node] = not is_opaque and all(map(is_cut_off.get, graph.children[node]))
+        if len(self.fresh) >= MOST_CONSTANTS or not any(is_cut_off[node] for node in top):
+            return
+        value = sum(leaf.detach().abs().sum().item() for leaf in fresh if torch_api.has_values(leaf))
+        # A zero starts a total, or stands for the loss of an empty batch.
+        if value:
+            report = self._reporter(places.here(), value, is_rewrapped=True)
+            is_whole_loss = len(fresh) == len(graph.leaves)
+            self.fresh.append(FreshTerm(list(map(id, fresh)), places.here(), value, is_whole_loss, report))
 
     def _reporter(self, frames: places.Frames, value: float, is_rewrapped: bool) -> Any:
         cuts = [
@@ -168,9 +188,14 @@ class Terms(Observer):
 
     def finish(self) -> None:
         """The program may pass a new leaf's gradient on by hand, as a pipeline does."""
-        for leaves, report in self.fresh:
-            if self.faults.record["steps"] and not any(leaf in self.ledger.inspected for leaf in leaves):
-                report()
+        values = defaultdict(set)
+        for term in self.fresh:
+            values[term.backward].add(term.value)
+        for term in self.fresh if self.faults.record["steps"] else ():
+            # In real training, no second run can tell a constant from a term whose weights stand still.
+            may_be_a_constant = self.trace.is_live and len(values[term.backward]) == 1 and not term.is_whole_loss
+            if not may_be_a_constant and self.ledger.inspected.isdisjoint(term.leaves):
+                term.report()
 
 
 def _has_constant_operand(total: torch.Tensor) -> bool:

@@ -70,6 +70,8 @@ class Recorder:
 
         self.backwards = self.backwards_class(record, self.sketches, self.name)
         self.consumed: list[Tensor] = []  # by the step under way
+        # A fork that has not trained has only its parent's tensors, and may not touch those that are on a GPU.
+        self.is_idle_fork = False
         self.is_skipping = False
         self.is_stepping = False  # but for a step with a closure, which runs the program's own code
         self.ignored: set[int] = set()  # leaves whose gradients mean nothing
@@ -168,6 +170,7 @@ class Recorder:
             self.nested_leaves += graph.leaves
             return run(roots, retain)
 
+        self.is_idle_fork = False
         self.on_backward()
         leaves = graph.leaves
         if torch_api.is_capturing():
@@ -262,6 +265,7 @@ class Recorder:
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self.threads.__enter__()
+        self.is_idle_fork = False
         number = self._number(optimizer)
         self.is_stepping = not _has_closure(args, kwargs)
         with torch_api.unobserved():
@@ -355,7 +359,7 @@ class Recorder:
         self.record["suppresses_errors"] = torch_api.suppresses_errors()
         self.record["compiled"] = self.record["compiled"] or torch_api.has_compiled()
         # After an error on a GPU, reading any tensor may raise again.
-        if self.record["failure"] is None:
+        if self.record["failure"] is None and not self.is_idle_fork:
             self.backwards.sketch_unconsumed()
             if not self.record["stopped"]:
                 self.record["state"] = self.state.at_end()

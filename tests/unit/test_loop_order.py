@@ -65,6 +65,7 @@ CALLS = {
         "back step zero",
         "zero back back back unscale clip step",
         "step zero back",
+        "back back unscale zero back back unscale step zero",
         "back step set",
         "back step decay",
         "zero back read zero back2 step",

@@ -50,8 +50,8 @@ def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> 
     if difference is None:
         return Agreement(strict)
 
-    uses_half_precision = bool(reference.run.coarsest or other.run.coarsest)
-    if difference.is_sudden and not uses_half_precision:
+    coarsest = max(reference.run.coarsest, other.run.coarsest)
+    if difference.is_sudden and not coarsest:
         return Agreement(strict, _unrepeatable(reference, difference, scope))
 
     # Any other difference may be rounding, which float64 would all but remove.
@@ -60,9 +60,14 @@ def agree(reference: Experiment, other: Experiment, scope: Scope = TRAINING) -> 
     if _both_succeed(wide, other_wide):
         return _agree_widened(wide, other_wide, scope, strict)
 
-    within_noise = compare(reference.run, other.run, scope, _noise(reference, scope))
+    noise = _noise(reference, scope)
+    within_noise = compare(reference.run, other.run, scope, noise)
     if within_noise.difference is None:
         return Agreement(within_noise)
+    # Even half precision does not round this far at once.
+    gross = compare(reference.run, other.run, scope, noise, coarsest) if difference.is_sudden else None
+    if gross and gross.difference and not gross.difference.follows_rounding:
+        return Agreement(gross, _unrepeatable(reference, gross.difference, scope))
     doubt = f"{difference.text}, which may be rounding: the program does not run in float64"
     return Agreement(strict, doubt)
 

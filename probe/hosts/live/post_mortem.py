@@ -10,7 +10,7 @@ import torch
 
 from ... import places, torch_api
 from ...failures import SHAPE_AND_VERSIONS, kind_of
-from ...log.graph import Graph, walk
+from ...log.graph import Graph, is_leaf
 from ...protocol import PostMortem, RecordedHolder
 from ...recording import holders
 from ...recording.state import parameters_of
@@ -61,14 +61,17 @@ def post_mortem(error: Exception, roots: Any, previous: Backward, steps: ByIdent
 
 def _old_outputs(tensors: Sequence[torch.Tensor], previous: Backward) -> set[Output]:
     """The values from before the previous backward that these tensors are, or were computed from directly."""
-
-    def is_new(node: Node) -> bool:
-        return torch_api.node_number(node) >= previous.next_node
+    graph = Graph(tensors)
+    new: set[Node] = set()
+    for node in graph.nodes:
+        # Each thread numbers its nodes apart, and on a GPU `create_graph` makes them on a thread of autograd's.
+        is_numbered_later = torch_api.node_number(node) >= previous.next_node
+        if not is_leaf(node) and (is_numbered_later or not new.isdisjoint(graph.children[node])):
+            new.add(node)
 
     outputs: list[Output] = [(tensor.grad_fn, tensor.output_nr) for tensor in tensors]
-    for node in walk([node for node, _ in outputs], is_new):
-        outputs += node.next_functions
-    return {(node, index) for node, index in outputs if node is not None and not is_new(node)}
+    outputs += (output for node in new for output in node.next_functions)
+    return {(node, index) for node, index in outputs if node is not None and node not in new and not is_leaf(node)}
 
 
 def _form(output: Output) -> tuple[str, int]:
