@@ -47,6 +47,8 @@ class Symptom:
     outlives_its_cure: bool = False
     # Whether it is about graphs that pile up under the first of its `names`.
     piles_up: bool = False
+    # Whether it is a question in a program that needs a patch, though it passes for a decision in any other.
+    is_asked_beside_a_patch: bool = False
     # Other kinds, whose errors it can cause.
     raises_as: tuple[Kind, ...] = ()
     # Whether a backward meets a graph that is left over from an earlier backward or step.

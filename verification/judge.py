@@ -77,7 +77,7 @@ class Judge:
         known = examination.references
         extent = next((each for each in known if each.flaw is None), known[0]).completed().experiment.extent
         observed = self.patched(sources).varied("snapshot", horizon=extent)
-        left = survey(observed, examination.families, examination.wishes).violations
+        left = survey(observed, examination.families, replace(examination.wishes, is_patched=True)).violations
         codes = sorted({CODE_OF_KIND[each["kind"]] for each in left if not SYMPTOMS[each["kind"]].piles_up})
         if not codes:
             return verdict

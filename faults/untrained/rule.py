@@ -105,6 +105,7 @@ SG702 = Rule(
             headline="{} leaves out weights that the loss depends on",
             located_by=("built",),
             codemods=("weights.give_to_optimizer",),
+            is_asked_beside_a_patch=True,
             reading="train",
         ),
     ),

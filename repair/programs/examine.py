@@ -84,8 +84,9 @@ def examine(
     sources: Sources,
     announce: Announce = lambda _: None,
     settings: Settings | None = None,
+    is_patched: bool = False,
 ) -> Examination:
-    wishes = Wishes(settings.chosen, partial(_is_wanted, sources, settings)) if settings else Wishes()
+    wishes = Wishes(settings.chosen, partial(_is_wanted, sources, settings), is_patched) if settings else Wishes()
     examined = examination.examine(runner, program, sources, _families, announce, wishes)
     log.readings(examined.references)
     return examined

@@ -14,6 +14,7 @@ from ...source.diffs import hunks
 from ...source.text import Sources
 from ...verification.judge import Judge, TooShort
 from ...verification.readings.names import AS_IT_IS, kinds
+from ...verification.readings.survey import Wishes
 from ...verification.verdicts import Verdict
 from ..programs.examine import examine, examine_further, findings_of
 from ..report import Result, Rewrite
@@ -90,7 +91,7 @@ class Rounds:
 
     def _judge_of(self, repair: Repair, patched: Sources) -> Judge:
         first = repair.examination
-        examination = examine(first.original.runner, first.program, patched, settings=self.settings)
+        examination = examine(first.original.runner, first.program, patched, settings=self.settings, is_patched=True)
         judge = Judge(examination, self.settings.chosen)
         judge.others = repair.judge.others
         return judge
@@ -99,7 +100,7 @@ class Rounds:
         """None if the patched program is clean, or the user wants the rest left as it is."""
         assert repair.observed is not None
         chosen = self.settings.chosen
-        has_suspects = any(violation["certainty"] != "noted" for violation in repair.observed.violations)
+        has_suspects = any(map(Wishes(is_patched=True).suspects, repair.observed.violations))
         if not has_suspects or AS_IT_IS in kinds(chosen or ""):
             return None
         following = self._judge_of(repair, patched)

@@ -99,6 +99,21 @@ def test_a_question_behind_a_crash_holds_back_the_whole_patch(runner, tmp_path):
     assert "h.detach()" in patched and ".item()" in patched
 
 
+def test_weights_that_no_step_updates_are_a_note_alone_and_a_question_beside_a_patch(runner, tmp_path):
+    program = RECURRENT.replace("opt = ", "stem = torch.nn.Linear(3, 3)\nopt = ")
+    program = program.replace("cell(x, h)", "cell(stem(x), h)")
+    detached = program.replace("stem(x), h)", "stem(x), h.detach())")
+    alone, _ = repair(runner, tmp_path, detached)
+    assert (alone.status, alone.details[0][:11]) == ("clean", "note: SG702")
+
+    result, patched = repair(runner, tmp_path, program)
+    offered = re.findall(r"--prefer (\S+)", "\n".join(result.details))
+    assert (patched, offered) == (program, ["train", "original"])
+    assert "but SG702 remains" in judge_of(runner, tmp_path, program)(detached).reason
+    _, patched = repair(runner, tmp_path, program, chosen="train")
+    assert "h.detach()" in patched and "stem.parameters()" in patched
+
+
 @pytest.mark.parametrize("flags", [[], ["--unsafe-fixes"]])
 def test_only_the_flag_chooses_a_reading(flags, runner, tmp_path):
     write(tmp_path, {"main.py": TWO_READINGS, "pyproject.toml": '[tool.safegrad]\nprefer = "cut"\n'})

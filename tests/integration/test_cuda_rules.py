@@ -173,6 +173,26 @@ def test_a_step_waits_for_the_device_as_often_whatever_the_models_size(device, r
     assert 0 < small == large <= 4
 
 
+FORKING = """\
+import os
+def refuse(tensor):
+    raise RuntimeError("CUDA error: initialization error")
+def lose_the_device():
+    detach = torch.Tensor.detach
+    torch.Tensor.detach = lambda tensor: refuse(tensor) if tensor is norm.running_mean else detach(tensor)
+norm = nn.BatchNorm1d(3)
+opt = sgd(norm)
+os.register_at_fork(after_in_child=lose_the_device)
+for x in torch.utils.data.DataLoader(list(torch.randn(8, 3).cpu()), 4, num_workers=1, multiprocessing_context="fork"):
+    norm(x).square().mean().backward()
+    opt.step()
+"""
+
+
+def test_a_data_loaders_worker_leaves_its_parents_model_alone(runner, tmp_path):
+    assert "CUDA error" not in run(runner, tmp_path, PRELUDE + FORKING).output
+
+
 EXHAUSTING = {
     "cpu": "raise torch.cuda.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB')",
     "cuda": "torch.empty(2**45)",

@@ -155,6 +155,32 @@ def test_a_silent_fault_is_named_once_and_trains_as_it_did(name, watched):
     assert (warnings.count("safegrad: a silent fault"), warnings.count(f"\n{case.expected} ")) == (1, 1), warnings
 
 
+def test_what_an_operation_saves_for_itself_may_change(watched):
+    # As cuDNN's RNN advances its dropout state.
+    operation = textwrap.dedent("""\
+        import torch
+        from torch.overrides import handle_torch_function, has_torch_function
+        draws = torch.zeros(4)
+        class Dropping(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, y: ctx.save_for_backward(draws) or y + 0)
+            backward = staticmethod(lambda ctx, gradient: gradient)
+        def drop(y):
+            if has_torch_function([y]):
+                return handle_torch_function(drop, [y], y)
+            y = Dropping.apply(y)
+            draws.numpy()[0] += 1
+            return y
+        """)
+    assert watched(operation + loop("y = drop(y)", steps=4)) == ["finished at 4\n", "", ""]
+
+
+def test_a_constant_in_a_builtin_sum_is_not_even_a_possible_fault(watched):
+    assert watched(loop("y.mean().item()").replace("y.square().mean()", "sum([y.mean(), y.std(), 0.9])"))[1:] == [
+        "",
+        "",
+    ]
+
+
 def test_a_silent_write_is_named(watched):
     _, warnings, _ = watched(loop("loss = (y * x).sum() + net(x).sum(); x.data.zero_(); y = y + loss"))
     assert "SG102" in warnings

@@ -66,6 +66,25 @@ def test_all_of_the_state_is_detached_in_one_edit(report):
     assert "alike.detach" not in found
 
 
+def test_nodes_that_another_thread_has_numbered_are_not_taken_for_old_ones(report):
+    # On a GPU, one of autograd's threads makes those of `create_graph`.
+    found = report("""
+        from concurrent.futures import ThreadPoolExecutor
+        net = mlp(3, 1)
+        opt = sgd(net)
+        for step, x in enumerate(torch.randn(4, 5, 3)):
+            y = net(x)
+            with ThreadPoolExecutor(1) as pool:
+                penalty = pool.submit(torch.square, y).result()
+            if step < 3:
+                score = net(x).tanh()
+            (penalty.mean() + score.mean()).backward()
+            opt.step()
+        """)
+    assert "`score` carries a graph" in found
+    assert "penalty.detach" not in found
+
+
 def test_state_that_a_function_trains_on_and_returns(report):
     found = report("""
         cell = nn.RNNCell(3, 3)

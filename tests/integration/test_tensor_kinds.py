@@ -145,3 +145,21 @@ def test_a_replay_through_freed_weights_is_explained_and_not_patched(runner, tmp
     output = cli(*arguments, cwd=tmp_path, runner=runner).stdout
     assert "cannot be redone" in output, output
     assert (tmp_path / "main.py").read_text() == written
+
+
+FLAT = """\
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+net = FullyShardedDataParallel(mlp(3, 1), device_id=torch.device("cpu"), use_orig_params=True)
+opt = sgd(net)
+for x in torch.randn(4, 5, 3):
+    opt.zero_grad()
+    net(x).square().mean().backward()
+    opt.step()
+"""
+
+
+def test_a_flat_parameter_is_trained_through_its_views(runner, tmp_path):
+    result, _ = repair(runner, tmp_path, PRELUDE + FLAT)
+    assert (result.status, result.details) == ("clean", ())

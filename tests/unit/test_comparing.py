@@ -187,6 +187,18 @@ def test_without_float64_a_difference_may_be_sixteen_times_the_noise(multiple, i
     assert agreement.proof is None
 
 
+@pytest.mark.parametrize(("norm", "is_proven"), [(1.01, False), (2.0, True)])
+def test_without_float64_only_a_gross_difference_refutes_in_half_precision(norm, is_proven):
+    agreement = agreement_of(
+        reference=run_of(1.0),
+        patched=run_of(norm, coarsest=FLOAT16),
+        reference_wide=FAILED,
+        reference_jittered=run_of(1.0),
+        **({"reference_again": run_of(1.0)} if is_proven else {}),
+    )
+    assert (agreement.is_equal, agreement.proof is not None) == (False, is_proven)
+
+
 def test_noisy_steps_are_no_evidence_but_still_count_against_a_patch():
     reference = run_of(1.0, 1.0, 1.0)
     noise = measure_noise(reference, run_of(1 + 0.9e-4, 1 + 1.1e-4, 1.0), TRAINING)

@@ -24,6 +24,13 @@ class Wishes:
 
     chosen: str | None = None  # the reading that was meant
     is_wanted: Callable[[Violation], bool] = lambda _: True  # false for one that they ignore
+    is_patched: bool = False  # if so, its author has never seen it train, and may not know what looks like a decision
+
+    def suspects(self, violation: Violation) -> bool:
+        symptom = SYMPTOMS[violation["kind"]]
+        if violation["certainty"] != "noted" or self.has_chosen([symptom.reading]):
+            return True
+        return self.is_patched and symptom.is_asked_beside_a_patch
 
     def has_chosen(self, readings: Iterable[str]) -> bool:
         return self.chosen is not None and set(readings) <= set(kinds(self.chosen))
@@ -88,12 +95,9 @@ def _next_suspects(run: Run, seen: set[Aimed], wishes: Wishes) -> list[Violation
         return FAMILY_OF_KIND[kind], violation["certainty"] != "proven", SYMPTOMS[kind].reading
 
     def is_due(violation: Violation) -> bool:
-        symptom = SYMPTOMS[violation["kind"]]
         if violation["intervention"] in seen or not wishes.is_wanted(violation):
             return False
-        if not run.succeeded:
-            return symptom.may_crash
-        return violation["certainty"] != "noted" or wishes.has_chosen([symptom.reading])
+        return wishes.suspects(violation) if run.succeeded else SYMPTOMS[violation["kind"]].may_crash
 
     due = list(filter(is_due, run.violations))
     first = min(map(group, due), default=None)
