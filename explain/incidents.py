@@ -13,7 +13,7 @@ from ..codemods.candidate import Candidate
 from ..codemods.registry import candidates
 from ..faults.compiled.rule import COMPILED_ONLY
 from ..faults.diagnosis import findings_for
-from ..faults.illegal_write.rule import LEAF
+from ..faults.illegal_write.rule import LEAF, VIEW
 from ..faults.overwritten.rule import OVERWRITTEN
 from ..faults.registry import SYMPTOMS
 from ..faults.stale_graph.rule import OLD_GRAPHS
@@ -197,10 +197,30 @@ def _likeliest_edits(finding: Finding, sources: Sources, is_guess: bool) -> list
     """
     if not _shows_enough(finding, is_guess):
         return []
+    if _is_last_chance(finding):
+        finding = replace(finding, facts={**finding.facts, "trains": True, "needs_freed": finding.facts.get("freed")})
     facts = finding.facts
     is_derived = finding.expressions("outdated") and not facts.get("carried") and facts.get("has_trained")
-    found = [each for each in candidates(finding, sources) if each[0].gives != "connected" or facts.get("by_grad")]
+    found = [each for each in candidates(finding, sources) if _is_supported(each[0], finding)]
     return sorted(found, key=lambda each: bool(is_derived) and each[0].gives in ("detached", "cut"))
+
+
+def _is_last_chance(finding: Finding) -> bool:
+    """Whether the weights behind a spent value learn through the backward that has failed, or not at all."""
+    facts = finding.facts
+    return bool(facts.get("is_owned")) and facts.get("has_trained") is False and not facts.get("carried")
+
+
+def _is_supported(candidate: Candidate, finding: Finding) -> bool:
+    """Whether what the run has shown leaves room for this edit."""
+    facts = finding.facts
+    if candidate.gives == "connected":
+        return bool(facts.get("by_grad"))
+    if not _is_last_chance(finding):
+        return True
+    # Any edit that lets one loss have two backward passes counts it twice.
+    is_same_loss = facts.get("user") == "backward" and not facts.get("by_grad")
+    return not is_same_loss and candidate.gives not in ("detached", "cut")
 
 
 def _shows_enough(finding: Finding, is_guess: bool) -> bool:
@@ -210,6 +230,9 @@ def _shows_enough(finding: Finding, is_guess: bool) -> bool:
     # Out of place, the update of a weight is lost.
     if finding.kind == LEAF:
         return "reading" in finding.facts
+    # The write went to the view's base, and only a later read of the view was refused.
+    if finding.kind == VIEW and finding.stack("used"):
+        return False
     # Only a trace tells a constant from a value through which weights learn. State is detached either way.
     if finding.kind in OLD_GRAPHS and is_guess:
         return bool(finding.facts.get("carried"))

@@ -46,16 +46,10 @@ def _sites(finding: Finding, project: Project) -> Iterator[tuple[SiteRole, tuple
 
 
 def _operands(syntax: Syntax, node: ast.AST, positions: list[int]) -> tuple[Site, ...]:
-    """The operands at these positions, which count only the operation's tensors."""
     applied = application(syntax, node)
     if applied is None:
         return ()
-    operands = [operand for operand in applied.operands if not isinstance(operand, ast.Constant)]
-    # Neither `self` in `self.layer(x)` nor the class in `Function.apply(x)` is a tensor.
-    if isinstance(node, ast.Call) and (dotted(operands[0]) == "self" or applied.name == "apply"):
-        del operands[0]
-    chosen = [operands[position] for position in positions if position < len(operands)]
-    return tuple(Site(syntax.span(operand)) for operand in chosen)
+    return tuple(Site(syntax.span(operand)) for operand in applied.tensors_at(positions))
 
 
 def _held_reads(finding: Finding, project: Project) -> Iterator[Site]:
@@ -98,8 +92,25 @@ def _stores(finding: Finding, project: Project) -> Iterator[Site]:
         names = names_bound(statement)
         for later in walk_scope(syntax.scope(statement)):
             yield from (Site(syntax.span(value)) for value in _put_away(later) if dotted(value) in names)
-        if isinstance(node, ast.expr):
+        if finding.facts.get("is_wasted"):
+            yield from _reads_before_spending(finding, syntax, statement)
+        if isinstance(node, ast.expr) and not _is_unpacked(syntax, node):
             yield Site(syntax.span(node))
+
+
+def _reads_before_spending(finding: Finding, syntax: Syntax, statement: ast.stmt) -> Iterator[Site]:
+    """Those of the variables that hold the value, from the statement that binds them to the backward that spent it."""
+    held = {holder.expression for holder in finding.holders}.intersection(names_bound(statement))
+    last = max((span.line for span in finding.stack("spent") if span.path == syntax.file.path), default=0)
+    names = (node for node in walk_scope(syntax.scope(statement)) if isinstance(node, ast.Name))
+    for read in names:
+        if isinstance(read.ctx, ast.Load) and read.id in held and statement.lineno < read.lineno <= last:
+            yield Site(syntax.span(read))
+
+
+def _is_unpacked(syntax: Syntax, node: ast.expr) -> bool:
+    parent = syntax.parents[node]
+    return isinstance(parent, ast.Assign) and isinstance(parent.targets[0], ast.Tuple | ast.List)
 
 
 def _put_away(node: ast.AST) -> list[ast.expr]:

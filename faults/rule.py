@@ -49,6 +49,8 @@ class Symptom:
     piles_up: bool = False
     # Whether it is a question in a program that needs a patch, though it passes for a decision in any other.
     is_asked_beside_a_patch: bool = False
+    # Whether it takes certain values to show, so that the same operation on others may have it too.
+    depends_on_values: bool = False
     # Other kinds, whose errors it can cause.
     raises_as: tuple[Kind, ...] = ()
     # Whether a backward meets a graph that is left over from an earlier backward or step.

@@ -107,6 +107,8 @@ Fact = Literal[
     "freed",  # a backward has freed its graph
     "trains",  # a step consumes gradients that this backward sends through the stale value
     "has_trained",  # or that the earlier backward sent through it
+    "is_wasted",  # or the earlier one trained other weights, and what it sent through the value has been cleared
+    "is_owned",  # an optimizer holds weights behind the stale value
     "needs_freed",  # a consumed gradient passes through saved tensors that were freed
     "needs_weights",  # or through weights that a step has changed since
     "by_grad",  # that backward was `autograd.grad`

@@ -87,14 +87,25 @@ def chained(expression: cst.BaseExpression, *methods: str) -> cst.BaseExpression
 
 def call_on(syntax: Syntax, node: ast.expr, *methods: str) -> Edit:
     """`x` to `x.method()`."""
-    parent = syntax.parents[node]
+    return suffixed(syntax, node, "".join(f".{method}()" for method in methods))
+
+
+def suffixed(syntax: Syntax, node: ast.expr, suffix: str) -> Edit:
+    if _has_own_parentheses(syntax, node):
+        return insert_at(syntax, end_of(syntax, node) + 1, suffix)
+    return replace(syntax, node, atom(syntax.text(node)) + suffix)
+
+
+def _has_own_parentheses(syntax: Syntax, node: ast.expr) -> bool:
+    """`ast` leaves them out of its span. Those around a sole argument may be the call's."""
     text = syntax.file.text
     start, end = start_of(syntax, node), end_of(syntax, node)
-    # `ast` leaves a node's parentheses out of its span. Those around an argument may be the call's.
-    is_in_parentheses = text[start - 1 : start] == "(" and text[end : end + 1] == ")"
-    if is_in_parentheses and not isinstance(parent, ast.Call):
-        return insert_at(syntax, end + 1, "".join(f".{method}()" for method in methods))
-    return rewrite(syntax, node, lambda expression: chained(expression, *methods))
+    if text[start - 1 : start] != "(" or text[end : end + 1] != ")":
+        return False
+    parent = syntax.parents[node]
+    if not isinstance(parent, ast.Call) or node not in parent.args:
+        return True
+    return "(" in text[end_of(syntax, parent.func) : start - 1]
 
 
 def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:

@@ -1,12 +1,13 @@
 """Takes a torch operation apart, whether it is a function, a method or an operator, and says what it writes to."""
 
 import ast
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...analysis.syntax import OPERATORS, Comprehension, Syntax, dotted, last_name
 from ...probe.torch_facts import is_in_place
 from ...source.text import Edit
-from .expressions import atom, replace
+from .expressions import atom, suffixed
 from .statements import NotApplicable, insert_before
 
 # Code inside these may run several times, or not at all.
@@ -22,6 +23,14 @@ class Application:
     def others(self, syntax: Syntax) -> list[str]:
         """The text of all but its first operand."""
         return [syntax.text(argument) for argument in (*self.operands[1:], *self.keywords)]
+
+    def tensors_at(self, positions: Iterable[int]) -> list[ast.expr]:
+        """The positions count only the operation's tensors."""
+        tensors = [operand for operand in self.operands if not isinstance(operand, ast.Constant)]
+        # Neither `self` in `self.layer(x)` nor the class in `Function.apply(x)` is a tensor.
+        if dotted(self.operands[0]) == "self" or self.name == "apply":
+            tensors = tensors[1:]
+        return [tensors[position] for position in positions if position < len(tensors)]
 
 
 def application(syntax: Syntax, node: ast.AST) -> Application | None:
@@ -45,7 +54,7 @@ def with_suffix(syntax: Syntax, node: ast.expr, suffix: str) -> Edit:
     """`x` to `x.suffix`."""
     if isinstance(getattr(node, "ctx", None), ast.Store):
         raise NotApplicable("it is the target of an assignment")
-    return replace(syntax, node, atom(syntax.text(node)) + suffix)
+    return suffixed(syntax, node, suffix)
 
 
 def named(syntax: Syntax, node: ast.expr, stem: str) -> tuple[str, tuple[Edit, ...]]:

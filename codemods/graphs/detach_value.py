@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding, Site
-from ...analysis.syntax import Assignment, Syntax, argument, called_name
+from ...analysis.syntax import Assignment, Syntax, argument, called_name, dotted
 from ...faults.left_graph.rule import DEEPCOPY
 from ..candidate import Candidate, Project, Treatment
 from ..editing.detaching import detach
@@ -16,6 +16,7 @@ MOST_SITES = 4
 MOST_ENTRIES = 8
 UNTRAINS_PENALTY = 40  # for a detach that an earlier loss would feel too
 RESETTING_CALLS = ("zero_", "fill_", "copy_")
+WITHOUT_GRAPH = ("detach", "data", "item", "shape", "size", "dim", "device", "dtype")
 STORING_CALLS = {"append", "appendleft", "extend", "insert", "add", "put", "push", "copy_"}
 
 
@@ -27,6 +28,8 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if is_constant and not is_carried and _is_differentiated_by(finding, project):
         yield from _as_leaf(finding, project, 12)
         return
+    if finding.facts.get("is_wasted") and not is_carried:
+        yield from _in_earlier_loss(finding, project)
     yield from _whole_value(finding, project, is_carried, "detached" if is_constant else "cut")
     if finding.kind == DEEPCOPY:
         return
@@ -61,6 +64,28 @@ def _at_entries(finding: Finding, project: Project, rank: int) -> Iterator[Candi
         return
     edits = [edit for entry in entries for edit in detach(*entry)]
     yield Candidate(AS_CONSTANT, tuple(edits), rank, "detached")
+
+
+def _in_earlier_loss(finding: Finding, project: Project) -> Iterator[Candidate]:
+    """As `critic(fake.detach())`, which spares the backward that `retain_graph=True` would go on wasting."""
+    scopes = {syntax.scope(node) for syntax, node in project.find(finding.stack("spent"))}
+    uses = [
+        (syntax, node, site)
+        for syntax, node, site in project.expressions(finding.expressions("stores"))
+        if syntax.scope(node) in scopes
+        and dotted(node)
+        and not _is_stored(syntax, node)
+        and _is_computed_with(syntax, node)
+    ]
+    if 0 < len(uses) <= MOST_ENTRIES:
+        edits = tuple(edit for use in uses for edit in detach(*use))
+        yield Candidate("detach the value in the loss that does not train it", edits, 11, "same")
+
+
+def _is_computed_with(syntax: Syntax, node: ast.expr) -> bool:
+    """False for the `fake` of `fake.shape` and of `fake.detach()`."""
+    parent = syntax.parents[node]
+    return not isinstance(parent, ast.Attribute) or parent.attr not in WITHOUT_GRAPH
 
 
 def _at_reset(finding: Finding, project: Project) -> Iterator[Candidate]:

@@ -34,20 +34,22 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def _same_reads(syntax: Syntax, node: ast.expr) -> list[ast.expr]:
-    """The reads of the variable in every assignment to the same target.
+    """The reads of the variable or item in every assignment to the same target.
 
     In `total = loss if total is None else total + loss`, the first `loss` would keep one graph for good.
     """
     statement = syntax.statement(node)
-    if not isinstance(node, ast.Name) or not isinstance(statement, ast.Assign | ast.AugAssign):
+    is_variable = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+    if not is_variable or not isinstance(statement, ast.Assign | ast.AugAssign):
         return [node]
+    text = ast.unparse(node)
     target = _target(statement)
     assignments = (each for each in walk_scope(syntax.scope(statement)) if isinstance(each, ast.Assign | ast.AugAssign))
     values = [each.value for each in assignments if _target(each) == target]
     # In `x = f(x)`, the other assignments make the value, and do not keep it.
-    if target == node.id:
+    if target == text:
         values = [statement.value]
-    names = (part for part in nodes_in(values) if isinstance(part, ast.Name) and part.id == node.id)
+    names = (part for part in nodes_in(values) if isinstance(part, type(node)) and ast.unparse(part) == text)
     return [other for other in names if _passes_on(syntax, other)] or [node]
 
 

@@ -66,10 +66,9 @@ def _cleaned(syntax: Syntax, applied: Application, positions: list[int], name: s
     if name in ("softmax", "log_softmax"):
         yield Candidate(TITLE, (with_suffix(syntax, applied.operands[0], ".clamp(min=-1e9)"),), 10)
         return
-    tensors = [operand for operand in applied.operands if not isinstance(operand, ast.Constant)]
-    for position in positions:
-        if position < len(tensors) and not isinstance(getattr(tensors[position], "ctx", None), ast.Store):
-            edit = with_suffix(syntax, tensors[position], ".nan_to_num(0, 0, 0)")
+    for tensor in applied.tensors_at(positions):
+        if not isinstance(getattr(tensor, "ctx", None), ast.Store):
+            edit = with_suffix(syntax, tensor, ".nan_to_num(0, 0, 0)")
             yield Candidate("zero the elements that are masked, before the operation", (edit,), 12)
 
 

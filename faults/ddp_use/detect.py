@@ -127,7 +127,8 @@ class Wrappers(Observer):
     def _note_backward(self, wrapper: Wrapper, reached: set[int], graph: Graph) -> None:
         wrapper.suspicion = None
         if not wrapper.is_armed:
-            stacks: dict[Role, places.Frames] = {"used": _last_use(graph, reached), "read": places.here()}
+            used = _outside(wrapper.module.module, _last_use(graph, reached))
+            stacks: dict[Role, places.Frames] = {"used": used, "read": places.here()}
             wrapper.suspicion = (BYPASSED, stacks, [], self.violations.now())
         elif thawed := reached - wrapper.reduced:
             wrapper.suspicion = (THAWED, {"read": places.here()}, _names(wrapper, thawed), self.violations.now())
@@ -199,6 +200,14 @@ def _last_use(graph: Graph, weights: set[int]) -> places.Frames:
         if uses_weight and (mark := mark_of(node)):
             return mark.operation.frames
     return ()
+
+
+def _outside(model: torch.nn.Module, frames: places.Frames) -> places.Frames:
+    """From the call that enters the model. Its layers are not at fault."""
+    kinds = {kind for _, module in torch_api.modules_in(model) for kind in type(module).__mro__}
+    forwards = {getattr(vars(kind).get("forward"), "__code__", None) for kind in kinds}
+    inside = [depth for depth, (code, _, _) in enumerate(frames, 1) if code in forwards]
+    return frames[max(inside, default=0) :] or frames
 
 
 def _average(wrapper: Wrapper) -> None:

@@ -67,6 +67,8 @@ class LegalWrites(Observer):
             kind = UNBATCHED if self.unbatched.explains(error, call) else kind_of(error)
             if self.trace.is_live and kind in REFUSED_WRITES and call.targets():
                 self._report_refusal(kind, call)
+            elif self.trace.is_live and kind == VIEW:
+                self._report_outdated_view(call)
             if "legal-write" not in self.interventions or not self._can_make_legal(kind):
                 raise
         else:
@@ -86,6 +88,14 @@ class LegalWrites(Observer):
             kind = LEAF
             facts["reading"] = self.leaf_writes.reading(base, call.inputs[1:], write)
         self.faults.add(kind, None, {"made": made, "written": write.frames, "module": write.module}, facts=facts)
+
+    def _report_outdated_view(self, call: Call) -> None:
+        """torch refuses to read such a view after a write to its base, as by a step."""
+        for view in call.inputs:
+            made, writes = self.restricted_views.get(view), self.history.storage(view).writes
+            if made and writes:
+                self.faults.add(VIEW, None, {"made": made, "written": writes[-1].frames, "used": call.operation.frames})
+                return
 
     def _can_make_legal(self, kind: Kind) -> bool:
         if kind == UNBATCHED:
@@ -156,7 +166,7 @@ class LegalWrites(Observer):
         if self.unbatched.running:
             self.unbatched.note(call)
         if self.trace.is_live and operation.is_view and call.inputs[0].requires_grad:
-            is_restricting = len(call.results) > 1 or not torch.is_grad_enabled()
+            is_restricting = operation.name in SPLITTING or len(call.results) > 1 or not torch.is_grad_enabled()
             if origin := self.restricted_views.get(call.inputs[0]) or (is_restricting and operation.frames):
                 for view in call.results:
                     self.restricted_views[view] = origin

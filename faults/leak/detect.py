@@ -113,7 +113,8 @@ class Leaks(Observer):
 
 def _stores_first(pile: Pile) -> list[Read]:
     """The reads of the values. First comes the one that is on a line with the holder, then those before it."""
-    name = re.compile(rf"\b{re.escape(pile.holder.rpartition('.')[2])}\b")
+    # A holder that is called `mean` is not the `mean` of `loss.mean()`.
+    name = re.compile(rf"\b{re.escape(pile.holder.rpartition('.')[2])}\b(?!\()")
 
     def is_beside_holder(read: Read) -> bool:
         path, line, *_ = read.place

@@ -23,6 +23,7 @@ DIVERGES = (
 )
 UNEXPLAINED = "the gradient is not finite in float64 either, and it belongs to elements that the loss depends on"
 LOSS_IS_NAN = "the loss itself depends on a NaN that comes with the data"
+LOSS_STAYS_NAN = "another term leaves the loss NaN and the gradients finite, as a mean over no labels does"
 CHANGES_LOSS = "the program has a use of its own for those NaN: with numbers in their place, an earlier loss changes"
 NO_LIMIT = "the result is undefined there, and training depends on the number that takes its place"
 OTHER_LIMIT = "the loss depends on a quotient 0 / 0, which the patch takes as zero, and whose limit may be another"
@@ -96,7 +97,9 @@ def _judged(before: Experiment, part: Part) -> Part:
     cured = part.experiment
     losses = _losses(cured.run)
     if any(map(math.isnan, losses)):
-        return replace(part, flaw=Flaw("evidence", LOSS_IS_NAN))
+        if any(violation["facts"].get("user") == "entry" for violation in part.violations):
+            return replace(part, flaw=Flaw("evidence", LOSS_IS_NAN))
+        part = replace(part, doubts=(Doubt(LOSS_STAYS_NAN),))
     is_overflow = any(violation["kind"] == OVERFLOW for violation in part.violations)
     for old, new in zip(_losses(before.run)[: _first_broken(before.run)], losses, strict=False):
         # Near an overflow, float32 has lost most of its digits already.
@@ -107,9 +110,9 @@ def _judged(before: Experiment, part: Part) -> Part:
     if not filled or agree(cured, _with(cured, OTHER_FILLER), replace(LOOSELY, readouts=False, losses=True)).is_equal:
         return part
     if all(violation["facts"]["user"] in ("softmax", "log_softmax", "attention") for violation in filled):
-        return replace(part, doubts=(Doubt(EMPTY_ROWS),))
+        return replace(part, doubts=(*part.doubts, Doubt(EMPTY_ROWS)))
     if all(violation["facts"]["user"] == "div" for violation in filled):
-        return replace(part, doubts=(Doubt(OTHER_LIMIT),))
+        return replace(part, doubts=(*part.doubts, Doubt(OTHER_LIMIT)))
     return replace(part, flaw=Flaw("evidence", NO_LIMIT))
 
 

@@ -35,6 +35,7 @@ SG601 = Rule(
             located_by=("used",),
             codemods=_GUARDS,
             reading="finite",
+            depends_on_values=True,
         ),
     ),
 )
@@ -52,7 +53,16 @@ SG602 = Rule(
     "loss = (log_p.exp() * log_p).sum()\n" + _STEP,
     after="log_p = net(x).masked_fill(x > x.mean(1, True), -1e9).log_softmax(1)\n"
     "loss = (log_p.exp() * log_p).sum()\n" + _STEP,
-    symptoms=(Symptom(UNDEFINED, headline="{} gives NaN", located_by=("used",), codemods=_GUARDS, reading="finite"),),
+    symptoms=(
+        Symptom(
+            UNDEFINED,
+            headline="{} gives NaN",
+            located_by=("used",),
+            codemods=_GUARDS,
+            reading="finite",
+            depends_on_values=True,
+        ),
+    ),
 )
 
 SG603 = Rule(

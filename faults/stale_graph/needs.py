@@ -56,9 +56,12 @@ class Needs:
         for node in stale:
             self.needs.append(Need(fault, "trains", contribution, rest.reach[node]))
         spender = found.marks[stale[0]].visit
+        behind = found.reach[stale[0]]
+        fault["facts"]["is_owned"] = self.ledger.has_optimizer(behind)
         for earlier in self.ledger.contributions:
             if earlier.backward is spender:
-                self.needs.append(Need(fault, "has_trained", earlier, found.reach[stale[0]]))
+                self.needs.append(Need(fault, "has_trained", earlier, behind))
+                fault["facts"]["is_wasted"] = self.ledger.has_discarded(earlier, behind)
 
         # These concern the whole backward, as `retain_graph` and `inputs` do.
         saving = list(filter(torch_api.holds_saved_tensors, rest.marks))

@@ -134,6 +134,11 @@ class Ledger:
     def waiting(self) -> set[Contribution]:
         return set(chain.from_iterable(self.pending.values()))
 
+    def has_discarded(self, contribution: Contribution, leaves: int) -> bool:
+        """Whether a step has consumed some of its gradients, and none can now consume those for these leaves."""
+        is_waiting = any(contribution in self.pending.get(index, ()) for index in indices_in(leaves))
+        return bool(contribution.consumed) and not contribution.consumed & leaves and not is_waiting
+
     def follow(self, event: Event) -> None:
         """Keeps up with the log. A gradient that a hook or a wrapper has replaced unseen is taken to be passed on."""
         if isinstance(event, Backward):

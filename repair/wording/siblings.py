@@ -1,4 +1,4 @@
-"""Names the branches that did not run, and that have the fault which a patch has cured beside them.
+"""Names the code that may have the fault which a patch has cured beside it: branches that did not run, and twins.
 
 No run shows that they are faulty or that a patch would be right there, so they only get a note.
 """
@@ -11,6 +11,8 @@ from itertools import pairwise
 from ...analysis.findings import Finding
 from ...analysis.syntax import Function, ScopeNode, Syntax, called_name, names_read, statements_in, syntax_of
 from ...analysis.wording import quote
+from ...codemods.editing.operands import application
+from ...faults.registry import SYMPTOMS
 from ...source.diffs import Hunk, span_before
 from ...source.text import Sources, Span
 from ...verification.readings.references import Reference
@@ -39,8 +41,32 @@ def sibling_notes(result: Result, reference: Reference) -> list[str]:
                 span = syntax.span(node)
                 place = syntax.file.place(span.line)
                 notes.setdefault(span, f"{place} did not run, and {what}: {quote(span, before)}")
+            for node in _twins(cause.findings, syntax, result):
+                span = syntax.span(node)
+                place = syntax.file.place(span.line)
+                notes.setdefault(span, f"{place} does the same to other values: {quote(span, before)}")
     named = [notes[span] for span in sorted(notes)[:MOST_NOTES]]
     return [f"note: {note}. It is not patched, and may have the same fault" for note in named]
+
+
+def _twins(findings: Sequence[Finding], syntax: Syntax, result: Result) -> Iterator[ast.AST]:
+    """As `p.pow(0.5)` in the statement whose `(1 - p).pow(0.5)` has failed."""
+    faulty = [each.span for each in result.findings]
+    for finding in findings:
+        node = syntax.node_at(finding.span) if finding.span.path == syntax.file.path else None
+        if not isinstance(node, ast.expr) or not SYMPTOMS[finding.kind].depends_on_values:
+            continue
+        form = _form(syntax, node)
+        others = (each for each in ast.walk(syntax.statement(node)) if form and isinstance(each, ast.expr))
+        yield from (each for each in others if _form(syntax, each) == form and syntax.span(each) not in faulty)
+
+
+def _form(syntax: Syntax, node: ast.expr) -> tuple[str, ...] | None:
+    """An operation without its first operand. None unless the others are constants."""
+    applied = application(syntax, node)
+    if applied is None or not all(isinstance(each, ast.Constant) for each in applied.operands[1:]):
+        return None
+    return applied.name, *applied.others(syntax)
 
 
 def _siblings(

@@ -101,7 +101,11 @@ def test_ranks_warn_once_and_their_crash_follows_the_launchers_traceback(tmp_pat
     assert done.returncode == 1
     assert done.stderr.count("SG801") == 1
     assert done.stderr.index("SG801") > done.stderr.rindex("Expected to have finished reduction")
-    done = run(tmp_path, ALL_REPAIRS["layers that are called one by one"].written)
+    # The call that goes round the wrapper is at fault, and not the layer that it enters.
+    text = ALL_REPAIRS["layers that are called one by one"].written.replace("mlp(3, 3)", "mlp(3, 6).append(Own(6, 3))")
+    layer = "class Own(nn.Linear):\n    def forward(self, x):\n        return super().forward(x)\n\n"
+    done = run(tmp_path, text.replace("def train(", layer + "def train(").replace("net[2]", "net[3]"))
+    assert "`net[3](net[0](x).tanh())` goes round" in done.stderr
     assert (done.returncode, done.stderr.count("SG802")) == (0, 1)
 
 

@@ -169,3 +169,22 @@ def test_a_ranks_own_end_is_shown(ending, expected, runner, tmp_path):
     text += "torch.multiprocessing.start_processes(work, nprocs=2, start_method='fork')\n"
     sources, _ = load([write(tmp_path, {"main.py": text})])
     assert runner.run(Program(("python", "main.py"), tmp_path), sources, Setup(Horizon())).problem == expected
+
+
+def test_a_twin_of_a_guarded_operation_is_named_and_no_bracket_is_doubled(fix):
+    report = fix(looped("p = net(x).sigmoid() * (x > 0)\nh = torch.pow((p + 0), 0.5) + torch.pow(1 - p, 0.5) + p**2\n"))
+    assert "torch.pow((p + 0).clamp(min=1e-12), 0.5)" in report.stdout
+    assert re.findall("other values: `(.+)`", report.stdout) == ["torch.pow(1 - p, 0.5)"]
+
+
+def test_an_item_that_leaks_in_two_branches_is_detached_in_both(fix):
+    text = looped("pair = (net(x).mean(), x)\nh = pair[0] * 2\n", "mean = None\n").replace("randn(4,", "randn(9,")
+    text += "    if mean is None:\n        mean = pair[0]\n    else:\n        mean = (mean + pair[0]) / 2\n"
+    assert fix(text).stdout.count("pair[0].detach()") == 2
+
+
+def test_a_teacher_stays_in_the_block_that_a_term_has_to_leave(fix, tmp_path):
+    body = "y = net(x)\nwith torch.no_grad():\n    target = teacher(x)\n    gap = F.mse_loss(y, target)\n"
+    text = looped(body + "h = y.square().mean() + gap\n", "teacher = mlp(3, 3).eval()\n")
+    fix(text, "--prefer", "finite-difference")
+    assert (tmp_path / "main.py").read_text() == text.replace("        gap =", "    gap =")

@@ -1,0 +1,106 @@
+"""The edit that a live watch shows. Nothing has verified it, so what the run has seen has to support it."""
+
+import re
+import textwrap
+
+import pytest
+from harness import PRELUDE, printed, repair, write
+from watching import in_a_fork
+
+GAN = """\
+maker, critic = mlp(3, 2), mlp(2, 1)
+maker_opt, critic_opt = sgd(maker), sgd(critic)
+for real in torch.randn(4, 5, 2):
+    fake = maker(torch.randn(5, 3))
+    critic_opt.zero_grad()
+    (critic(fake).mean() - critic(real).mean() / fake.shape[0]).backward()
+    critic_opt.step()
+    maker_opt.zero_grad()
+    critic(fake).mean().neg().backward()
+    maker_opt.step()
+show(maker, critic)
+"""
+DETACHED_GAN = GAN.replace("(critic(fake).mean() -", "(critic(fake.detach()).mean() -")
+NAN_LABELS = """\
+class Known(nn.Module):
+    each = nn.MSELoss(reduction="none")
+    def forward(self, y, labels):
+        return self.each(y, labels)[labels.isfinite()].mean()
+net = mlp(3, 3)
+opt = sgd(net)
+for x in torch.randn(4, 5, 3):
+    opt.zero_grad()
+    Known()(net(x), x.masked_fill(x > 1, torch.nan)).backward()
+    opt.step()
+show(net)
+"""
+
+
+@pytest.fixture
+def advice(tmp_path):
+    """The report, and the program with the edit that it shows."""
+
+    def watch(program):
+        text = textwrap.dedent(program)
+        _, warnings, raised, _ = in_a_fork(write(tmp_path, {"main.py": PRELUDE + text}), {}, "")
+        report = warnings + raised
+        assert re.search("^SG", report, re.MULTILINE), report
+        old, new = (re.findall(rf"^   {sign} +(.+)", report, re.MULTILINE) for sign in ("-", r"\+"))
+        return report, text.replace("".join(old), "".join(new)) if new else None
+
+    return watch
+
+
+def test_a_critic_gets_its_samples_detached_and_the_generator_learns(advice, runner, tmp_path):
+    assert advice(GAN)[1] == DETACHED_GAN
+    assert repair(runner, tmp_path, PRELUDE + GAN)[1] == PRELUDE + DETACHED_GAN
+
+
+def test_a_value_whose_weights_have_yet_to_learn_is_not_detached(advice):
+    report, _ = advice("""
+        body, head = mlp(3, 3), mlp(3, 1)
+        opt = sgd(body, head)
+        code = body(torch.randn(5, 3))
+        code.square().mean().backward()
+        head(code).mean().backward()
+        opt.step()
+        """)
+    assert "sum the losses" in report and "detach" not in report
+
+
+def test_a_loss_that_is_differentiated_twice_is_neither_detached_nor_counted_twice(advice):
+    _, patched = advice("""
+        net = mlp(3, 1)
+        opt = sgd(net)
+        def descend(x):
+            loss = net(x).square().mean()
+            loss.backward()
+            return loss, len(x)
+        loss, size = descend(torch.randn(5, 3))
+        loss.backward()
+        opt.step()
+        """)
+    assert patched is None
+
+
+def test_the_operand_that_holds_nan_is_the_one_that_is_cleaned(advice, capsys):
+    _, patched = advice(NAN_LABELS)
+    assert "self.each(y, labels.nan_to_num(0, 0, 0))" in patched
+    assert len(printed(PRELUDE + patched, capsys)) == 4
+
+
+def test_a_view_that_a_step_has_outdated_is_blamed_on_its_maker_and_the_step(advice):
+    report, patched = advice("""
+        net = nn.Linear(3, 1)
+        opt = sgd(net)
+        (row,) = net.weight.unbind()
+        for _ in range(3):
+            row.norm().backward()
+            opt.step()
+        """)
+    assert re.findall(r"^   (\w+) .* by `(.+)`", report, re.MULTILINE) == [
+        ("made", "net.weight.unbind()"),
+        ("written", "opt.step()"),
+        ("used", "row.norm()"),
+    ]
+    assert patched is None
