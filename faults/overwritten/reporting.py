@@ -95,9 +95,12 @@ class Overwrites(Observer):
             storages.setdefault(victim.storage, write)
 
     def finish(self) -> None:
-        """Nobody writes what is never read, so such a write may be in the wrong place, as a mask after its forward."""
+        """Nobody writes what is never read, so such a write may be in the wrong place, as a mask after its forward.
+
+        One pass does not show that, since the last write of any loop is for a pass that never comes.
+        """
         for frames, storages in self.overwritten.items():
-            if all(storage.last_use <= write.clock for storage, write in storages.items()):
+            if len(storages) > 1 and all(storage.last_use <= write.clock for storage, write in storages.items()):
                 at = places.describe(frames)
                 self.faults.doubt(f"nothing reads what {at} writes, so that write may be meant to come earlier", MOVED)
 

@@ -3,7 +3,7 @@
     slopes = torch.tensor([rate * hares, -decay * lynx])   # `rate` and `decay` never learn
 
 That is only a suspicion, since the values may be taken out for a log. A run that disturbs them shows whether the loss
-depends on them. `detach` does not count: it says that no gradient is wanted.
+depends on them. `detach` says that no gradient is wanted, so it counts only in a program that needs a patch anyway.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ...probe.log.events import When
 from ...probe.log.graph import Graph
 from ...probe.observer import Call, Observer, Trace
 from ...probe.protocol import RecordedSite
-from ...probe.torch_facts import REWRAPPING, TO_PYTHON
+from ...probe.torch_facts import CUTS, DETACHING
 from ...probe.tracing.fault_log import Suspicion
 from .rule import DEAD_END, LOST_TERM
 
@@ -45,7 +45,7 @@ class DeadEnds(Observer):
         self.stepped: set[int] = set()  # the ids of the weights whose optimizer has taken a step
 
     def on_call(self, call: Call) -> None:
-        if call.operation.name not in (*TO_PYTHON, *REWRAPPING) or not torch.is_grad_enabled():
+        if call.operation.name not in CUTS or not torch.is_grad_enabled():
             return
         frames = places.in_project(call.operation.frames)
         values = [tensor for tensor in call.inputs if tensor.requires_grad]
@@ -65,7 +65,8 @@ class DeadEnds(Observer):
             if any(self._is_idle(leaf()) for leaf in leaves):
                 cuts = [RecordedSite(place=place, layout=name) for place in places.resolve(frames)]
                 intervention = (DEAD_END, places.name_of_line(frames))
-                self.violations.add(DEAD_END, intervention, {}, {"cuts": cuts}, suspicion=MAY_STAY, when=when)
+                suspicion = MAY_STAY._replace(certainty="noted") if name in DETACHING else MAY_STAY
+                self.violations.add(DEAD_END, intervention, {}, {"cuts": cuts}, suspicion=suspicion, when=when)
 
     def _is_idle(self, leaf: torch.Tensor | None) -> bool:
         return leaf is not None and id(leaf) in self.stepped and not self.ledger.is_trained(leaf)

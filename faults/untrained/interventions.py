@@ -13,7 +13,7 @@ from ...probe.log.history import map_tensors
 from ...probe.observer import BackwardCall, Call, Intervener, Trace
 from ...probe.patches import Patches
 from ...probe.torch_facts import CUTS
-from .registration import PLAIN
+from .registration import PLAIN, modules_among
 from .rule import ADOPT, DISTURB, NO_GRAD, REGISTER
 
 DISTURBANCE = 1e-2
@@ -37,7 +37,11 @@ class Registering(Intervener):
         if key in self.containers and isinstance(value, (*PLAIN, torch.Tensor)):
             line = places.here()[:1]
             if self.first_lines.setdefault(key, line) == line:
-                value = _registered(value, self.containers[key])
+                try:
+                    value = _registered(value, self.containers[key])
+                except TypeError:
+                    # No container of torch takes records such as `{"column": 3, "layer": layer}`.
+                    assign(module, f"{name}_layers", nn.ModuleList(modules_among(value)))
         assign(module, name, value)
 
 

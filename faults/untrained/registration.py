@@ -155,6 +155,10 @@ def _members(value: Any, depth: int) -> Iterator[Any]:
             yield from _members(item, depth - 1)
 
 
+def modules_among(container: Any) -> list[nn.Module]:
+    return [member for member in _members(container, MOST_NESTED) if isinstance(member, nn.Module)]
+
+
 def _weights(member: Any) -> list[torch.Tensor]:
     if isinstance(member, nn.Module):
         return [weight for weight in torch_api.weights_in(member) if weight.requires_grad]

@@ -139,6 +139,7 @@ SG703 = Rule(
             headline="{} cuts the loss off from weights of an optimizer, which never learn",
             located_by=("cuts",),
             codemods=("weights.keep_term",),
+            is_asked_beside_a_patch=True,
             reading="finite-difference",
             must_differ=True,
             may_be_harmless=True,

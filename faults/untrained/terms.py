@@ -25,6 +25,7 @@ from .rule import DISTURB, LOST_TERM
 # Between a loss and its terms lie only these, and products with constants.
 LINEAR = ("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "ToCopy", "Squeeze", "Stack", "Clone")
 SCALING = ("Mul", "Div")
+TO_ARRAYS = ("then numpy", "then __array__", "tolist", "then tolist")
 MOST_CONSTANTS = 1024
 MOST_STOPS = 8
 
@@ -50,6 +51,7 @@ class Terms(Observer):
         self.stopped: set[Mark] = set()  # the values that have been detached, and have then entered a graph again
         self.detached: torch_api.ByIdentity[list[Mark]] = torch_api.ByIdentity()  # the values that each comes from
         self.first: dict[places.Frames, tuple[float, Callable[[], None]]] = {}  # each constant, and its report
+        self.for_each_sample: set[places.Frames] = set()  # the additions whose constants are no scalars
         self.fresh: list[FreshTerm] = []
         # What `zeros`, `randn` and their like have made holds no lost value, until it is written to. With its version.
         self.from_nothing: torch_api.ByIdentity[int] = torch_api.ByIdentity()
@@ -91,21 +93,28 @@ class Terms(Observer):
                 self.from_nothing[result] = torch_api.version(result)
         if not call.is_tracked or not (self.cuts or self.unrecorded) or len(self.constants) > MOST_CONSTANTS:
             return
-        is_sum = canonical(operation.name) in SUMS and bool(call.results) and call.results[0].numel() == 1
+        is_sum = canonical(operation.name) in SUMS and bool(call.results) and self._may_be_a_term(call.results[0])
         is_stack = operation.name == "stack" and all(tensor.numel() == 1 for tensor in call.inputs)
         # Reading a DTensor may be a collective, which the other ranks are not making.
         if not (is_sum or is_stack) or not all(map(torch_api.is_plain, call.inputs)):
             return
+        if is_sum and call.results[0].numel() > 1:
+            self.for_each_sample.add(operation.frames)
         if is_stack:
             if terms := [tensor for tensor in call.inputs if not tensor.requires_grad]:
                 self.constants[operation] = torch.stack(terms).sum()
         else:
             constants = [argument for argument in call.args[:2] if not getattr(argument, "requires_grad", False)]
             if constants:
-                # It may be a view of something large, which the program is about to free.
-                self.constants[operation] = map_tensors(torch.clone, constants[0])
+                self.constants[operation] = map_tensors(torch.sum, constants[0])
             elif call.written and len(call.inputs) == 2 and _has_constant_operand(call.results[0]):
-                self.constants[operation] = call.results[0].detach() - call.inputs[1].detach()
+                self.constants[operation] = (call.results[0].detach() - call.inputs[1].detach()).sum()
+
+    def _may_be_a_term(self, total: torch.Tensor) -> bool:
+        """Terms for each sample count only where arrays have left torch, and a second run can show what they feed."""
+        if total.numel() == 1:
+            return True
+        return total.dim() <= 2 and not self.trace.is_live and not set(TO_ARRAYS).isdisjoint(self.cuts.values())
 
     def before_backward(self, backward: BackwardCall) -> None:
         if not backward.accumulates or not (self.cuts or self.unrecorded):
@@ -163,6 +172,10 @@ class Terms(Observer):
             RecordedSite(place=place, layout=name) for each, name in self.cuts.items() for place in places.resolve(each)
         ]
         unrecorded = dict.fromkeys(place for each in self.unrecorded for place in places.resolve(each))
+        if frames in self.for_each_sample:
+            # `(old.detach() - new).mean()` is a usual way to write a divergence.
+            lines = {tuple(cut["place"][:2]) for cut in cuts if cut["layout"] in TO_ARRAYS}
+            cuts, unrecorded = [cut for cut in cuts if tuple(cut["place"][:2]) in lines], {}
         sites: dict[SiteRole, list[RecordedSite]] = {
             "cuts": cuts,
             "unrecorded": [RecordedSite(place=place, layout="other") for place in unrecorded],

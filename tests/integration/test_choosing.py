@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from harness import judge_of, repair, write
+from harness import PRELUDE, judge_of, repair, write
 from surface import CHOICE, TWO_READINGS, cli, share
 
 import safegrad
@@ -112,6 +112,55 @@ def test_weights_that_no_step_updates_are_a_note_alone_and_a_question_beside_a_p
     assert "but SG702 remains" in judge_of(runner, tmp_path, program)(detached).reason
     _, patched = repair(runner, tmp_path, program, chosen="train")
     assert "h.detach()" in patched and "stem.parameters()" in patched
+
+
+SINGULAR = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.gain = mlp(3, 3), nn.Parameter(torch.ones(3))
+        self.layers = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+    def forward(self, x):
+        return self.head(self.layers[1](self.layers[0](x))) * self.gain
+net = Net()
+opt = sgd(net)
+for x in torch.randn(4, 5, 3):
+    opt.zero_grad()
+    y = net(x)
+    loss = (y * (x > 0)).square().sqrt().sum(1)
+    loss.mean().backward()
+    opt.step()
+"""
+LAYERS = "nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])"
+# Each is an edit of that program, and what the report has to say then.
+SECOND_SLIPS = {
+    "a detached weight": ("* self.gain", "* self.gain.detach()", "which never learn"),
+    "a second step": ("    opt.step()\n", "    opt.step()\n    opt.step()\n", "takes the gradients of the step before"),
+    "layers among other values": (LAYERS, "[nn.Linear(3, 3), nn.Linear(3, 3), 'relu']", "kept out of `parameters()`"),
+    "layers that cannot be registered": (
+        LAYERS,
+        "[nn.Linear(3, 3), nn.Linear(3, 3)]\n        self.layers.index(self.layers[0])",
+        "with it, the program fails",
+    ),
+    "a term for each sample through numpy": (
+        "loss.mean()",
+        "(loss + torch.from_numpy(y.detach().numpy().std(1))).mean()",
+        "the term may be meant as a constant",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_SLIPS)
+def test_what_may_be_a_second_slip_holds_back_the_patch_for_a_silent_fault(name, runner, tmp_path):
+    old, new, said = SECOND_SLIPS[name]
+    program = PRELUDE + SINGULAR.replace(old, new)
+    result, patched = repair(runner, tmp_path, program)
+    assert patched == program
+    assert said in "\n".join([*result.details, *(finding.message for finding in result.findings)])
+
+
+def test_without_one_it_is_written(runner, tmp_path):
+    assert repair(runner, tmp_path, PRELUDE + SINGULAR)[0].status == "verified"
 
 
 @pytest.mark.parametrize("flags", [[], ["--unsafe-fixes"]])

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from ...faults.registry import FAMILY_OF_KIND, SYMPTOMS
 from ...probe.protocol import Violation
-from ...probe.vocabulary import Aimed
+from ...probe.vocabulary import MOVED, Aimed
 from ..comparing.pairs import Scope
 from ..running.experiments import Experiment
 from ..running.runs import Run, is_loud
 from .family import Families
 from .names import kinds
 from .parts import ANY_ORDER, Part, doubts_of, with_copy_reading, with_interventions
-from .references import Flaw, Reference
+from .references import Doubt, Flaw, Reference
 
 MOST_PARTS = 8
 STILL_FAULTY = Flaw("evidence", "the program has another fault, which has to be repaired first")
@@ -70,6 +70,8 @@ def survey(base: Experiment, families: Families, wishes: Wishes) -> Survey:
             break
         family = families()[FAMILY_OF_KIND[suspects[0]["kind"]]]
         part = _as_chosen(with_copy_reading(family.part_for(current, suspects)), wishes)
+        if wishes.is_patched and _is_untested(part):
+            part = replace(part, is_confirmed=True)
         seen.update(violation["intervention"] for violation in (*suspects, *part.violations))
 
         if _can_be_taken(part, wishes) and not (taken and part.stands_alone):
@@ -104,6 +106,11 @@ def _next_suspects(run: Run, seen: set[Aimed], wishes: Wishes) -> list[Violation
     return [violation for violation in due if group(violation) == first]
 
 
+def _is_untested(part: Part) -> bool:
+    """Whether the run that would confirm or clear the suspicion has failed."""
+    return bool(part.flaw) and all(SYMPTOMS[violation["kind"]].must_differ for violation in part.violations)
+
+
 def _as_chosen(part: Part, wishes: Wishes) -> Part:
     return next((other for other in part.others if _can_be_taken(other, wishes)), part)
 
@@ -119,7 +126,7 @@ def _concluded(last: Experiment, taken: list[Part], set_aside: list[Part], wishe
     staying = [violation for violation in last.run.violations if violation["intervention"] not in cured]
     passed_over = frozenset(violation["intervention"] for violation in staying)
 
-    decisions = [each for each in staying if each["certainty"] == "noted" and wishes.is_wanted(each)]
+    decisions = [each for each in staying if _is_a_decision(each) and wishes.is_wanted(each)]
     noted = [*decisions]
     for part in set_aside:
         noted += [each for each in _worth_a_note(part) if each["intervention"] in passed_over]
@@ -134,6 +141,11 @@ def _concluded(last: Experiment, taken: list[Part], set_aside: list[Part], wishe
     # A part that has others is taken after another only on the user's word, which leaves nothing to ask.
     others = tuple(_checked(_reference([other])) for other in taken[0].others) if len(taken) == 1 else ()
     return Survey(violations, reference, others, tuple(noted), tuple(alternatives), passed_over)
+
+
+def _is_a_decision(violation: Violation) -> bool:
+    """One that may be harmless is not worth a note until a run has confirmed it."""
+    return violation["certainty"] == "noted" and not SYMPTOMS[violation["kind"]].may_be_harmless
 
 
 def _worth_a_note(part: Part) -> list[Violation]:
@@ -166,4 +178,4 @@ def _checked(reference: Reference) -> Reference:
         return replace(reference, flaw=Flaw("evidence", f"with it, the program {run.problem}"))
     if any(map(is_loud, run.faults)):
         return replace(reference, flaw=STILL_FAULTY)
-    return reference
+    return reference.doubted(*(Doubt(each["reason"]) for each in run.doubts if each["other_reading"] == MOVED))
