@@ -9,7 +9,8 @@ _AUGMENTED = (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift")
 _WRITING_OPERATORS = frozenset(("__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)))
 
 # These give a tensor's values to Python or NumPy, where there is no graph.
-TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__")
+TO_ARRAYS = ("tolist", "numpy", "__array__")
+TO_PYTHON = ("item", *TO_ARRAYS, "__float__")
 # These make a new tensor from the values alone.
 REWRAPPING = ("tensor", "as_tensor", "new_tensor")
 # These give the same memory without its graph.

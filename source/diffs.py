@@ -129,3 +129,12 @@ def _header(name: bytes) -> bytes:
 
 def _octal_escape(match: re.Match[bytes]) -> bytes:
     return b"\\%03o" % ord(match[0])
+
+
+def is_new(span: Span, before: Sources, after: Sources) -> bool:
+    """Whether the span's text lies in lines that the patch has written, and the lines that they replace lacked it."""
+    for hunk in hunks(before, after):
+        if hunk.path == span.path and span.line in hunk.new:
+            replaced = "".join(before[span.path].lines[line - 1] for line in hunk.old)
+            return after[span.path].segment(span) not in replaced
+    return False

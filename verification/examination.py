@@ -92,7 +92,7 @@ class Examination:
             return []
         combined = []
         for reference in (each.completed() for each in references if each.flaw is None and not each.is_by_slope):
-            found = survey(reference.experiment, self.families, self.wishes)
+            found = survey(reference.experiment, self.families, replace(self.wishes, is_patched=True))
             for cured in (found.reference, *found.others):
                 if cured and cured.run.succeeded and cured.flaw in (None, STILL_FAULTY):
                     whole = replace(cured, name=f"{reference.name},{cured.name}", flaw=None)

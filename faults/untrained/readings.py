@@ -11,7 +11,7 @@ from ...verification.readings.parts import ANY_ORDER, Part, doubts_of, part_by_i
 from ...verification.readings.references import Doubt
 from ...verification.running.experiments import Experiment, anticipating
 from ...verification.running.runs import Horizon
-from .rule import DEAD_END, DISTURB, LOST_TERM, NO_GRAD
+from .rule import DEAD_END, DISTURB, LOST_TERM, NO_GRAD, ROUND_TRIP
 
 MOST_CUTS = 8  # each costs a short run
 MAY_BE_MEANT = "the term may be meant as a constant, which only completes the loss that is reported"
@@ -19,7 +19,7 @@ MAY_BE_MEANT = "the term may be meant as a constant, which only completes the lo
 
 class UntrainedReadings(Readings):
     def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
-        if suspects[0]["kind"] == DEAD_END:
+        if suspects[0]["kind"] in (DEAD_END, ROUND_TRIP):
             return _part_for_dead_ends(before, suspects)
         if suspects[0]["kind"] != LOST_TERM:
             return replace(part_by_interventions(before, suspects), scope=ANY_ORDER)

@@ -9,6 +9,7 @@ REPLACED = Kind("replaced")
 LEFT_OUT = Kind("left-out")
 LOST_TERM = Kind("lost-term")
 DEAD_END = Kind("dead-end")
+ROUND_TRIP = Kind("round-trip")
 
 # The interventions.
 REGISTER = "register"
@@ -137,6 +138,16 @@ SG703 = Rule(
         Symptom(
             DEAD_END,
             headline="{} cuts the loss off from weights of an optimizer, which never learn",
+            located_by=("cuts",),
+            codemods=("weights.keep_term",),
+            is_asked_beside_a_patch=True,
+            reading="finite-difference",
+            must_differ=True,
+            may_be_harmless=True,
+        ),
+        Symptom(
+            ROUND_TRIP,
+            headline="{} takes a value out of torch, and the loss depends on what becomes of it",
             located_by=("cuts",),
             codemods=("weights.keep_term",),
             is_asked_beside_a_patch=True,

@@ -18,14 +18,13 @@ from ...probe.log.history import Mark, Operation, map_tensors, mark_of, node_of
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.protocol import RecordedSite
 from ...probe.torch_api import Node
-from ...probe.torch_facts import CUTS, SUMS, canonical
+from ...probe.torch_facts import CUTS, SUMS, TO_ARRAYS, canonical
 from ...probe.vocabulary import Fact, SiteRole
 from .rule import DISTURB, LOST_TERM
 
 # Between a loss and its terms lie only these, and products with constants.
 LINEAR = ("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "ToCopy", "Squeeze", "Stack", "Clone")
 SCALING = ("Mul", "Div")
-TO_ARRAYS = ("then numpy", "then __array__", "tolist", "then tolist")
 MOST_CONSTANTS = 1024
 MOST_STOPS = 8
 
@@ -114,7 +113,7 @@ class Terms(Observer):
         """Terms for each sample count only where arrays have left torch, and a second run can show what they feed."""
         if total.numel() == 1:
             return True
-        return total.dim() <= 2 and not self.trace.is_live and not set(TO_ARRAYS).isdisjoint(self.cuts.values())
+        return total.dim() <= 2 and not self.trace.is_live and any(map(_makes_an_array, self.cuts.values()))
 
     def before_backward(self, backward: BackwardCall) -> None:
         if not backward.accumulates or not (self.cuts or self.unrecorded):
@@ -174,7 +173,7 @@ class Terms(Observer):
         unrecorded = dict.fromkeys(place for each in self.unrecorded for place in places.resolve(each))
         if frames in self.for_each_sample:
             # `(old.detach() - new).mean()` is a usual way to write a divergence.
-            lines = {tuple(cut["place"][:2]) for cut in cuts if cut["layout"] in TO_ARRAYS}
+            lines = {tuple(cut["place"][:2]) for cut in cuts if _makes_an_array(cut["layout"])}
             cuts, unrecorded = [cut for cut in cuts if tuple(cut["place"][:2]) in lines], {}
         sites: dict[SiteRole, list[RecordedSite]] = {
             "cuts": cuts,
@@ -209,6 +208,10 @@ class Terms(Observer):
             may_be_a_constant = self.trace.is_live and len(values[term.backward]) == 1 and not term.is_whole_loss
             if not may_be_a_constant and self.ledger.inspected.isdisjoint(term.leaves):
                 term.report()
+
+
+def _makes_an_array(cut: str) -> bool:
+    return cut.removeprefix("then ") in TO_ARRAYS
 
 
 def _has_constant_operand(total: torch.Tensor) -> bool:

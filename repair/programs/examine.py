@@ -1,6 +1,7 @@
 """Examines each of the programs to run."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from ...analysis.findings import Finding
 from ...faults import registry
 from ...faults.diagnosis import findings, findings_for
 from ...probe.protocol import Violation
+from ...source.diffs import is_new
 from ...source.text import Sources, Span, shown
 from ...verification import examination
 from ...verification.examination import Announce, Examination
@@ -84,9 +86,12 @@ def examine(
     sources: Sources,
     announce: Announce = lambda _: None,
     settings: Settings | None = None,
-    is_patched: bool = False,
+    unpatched: Sources | None = None,
 ) -> Examination:
-    wishes = Wishes(settings.chosen, partial(_is_wanted, sources, settings), is_patched) if settings else Wishes()
+    """`unpatched` is the program as the user has it, if these sources have a patch already."""
+    wishes = Wishes(settings.chosen, partial(_is_wanted, sources, settings)) if settings else Wishes()
+    if unpatched is not None:
+        wishes = replace(wishes, is_patched=True, is_the_patchs=partial(_is_the_patchs, unpatched, sources))
     examined = examination.examine(runner, program, sources, _families, announce, wishes)
     log.readings(examined.references)
     return examined
@@ -97,6 +102,12 @@ def _is_wanted(sources: Sources, settings: Settings, violation: Violation) -> bo
     if registry.SYMPTOMS[violation["kind"]].is_lead:
         return True
     return bool(selected(findings_for(sources, [violation], None), sources, settings))
+
+
+def _is_the_patchs(unpatched: Sources, patched: Sources, violation: Violation) -> bool:
+    """Whether the patch has written each of the cuts that the violation consists of."""
+    cuts = [span for finding in findings_for(patched, [violation], None) for span in finding.spans("cuts")]
+    return bool(cuts) and all(is_new(span, unpatched, patched) for span in cuts)
 
 
 def examine_further(examined: Examination, reach: int) -> Examination:

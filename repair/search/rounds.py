@@ -10,7 +10,6 @@ Then the two patches are verified as one, against the program with both faults p
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...source.diffs import hunks
 from ...source.text import Sources
 from ...verification.judge import Judge, TooShort
 from ...verification.readings.names import AS_IT_IS, kinds
@@ -91,7 +90,9 @@ class Rounds:
 
     def _judge_of(self, repair: Repair, patched: Sources) -> Judge:
         first = repair.examination
-        examination = examine(first.original.runner, first.program, patched, settings=self.settings, is_patched=True)
+        examination = examine(
+            first.original.runner, first.program, patched, settings=self.settings, unpatched=repair.start
+        )
         judge = Judge(examination, self.settings.chosen)
         judge.others = repair.judge.others
         return judge
@@ -106,11 +107,7 @@ class Rounds:
         following = self._judge_of(repair, patched)
         examination = following.examination
         found = selected(findings_of(examination), patched, self.settings) if examination.survey.violations else []
-        # A `detach` that the patch has just been verified with is no lost term.
-        added = {(hunk.path, line) for hunk in hunks(repair.start, patched) for line in hunk.new if not hunk.old}
-        if all((finding.span.path, finding.span.line) in added for finding in found):
-            return None
-        return following
+        return following if found else None
 
 
 def _moved_back(result: Result, original: Sources, patched: Sources) -> Result:

@@ -142,6 +142,11 @@ SECOND_SLIPS = {
         "[nn.Linear(3, 3), nn.Linear(3, 3)]\n        self.layers.index(self.layers[0])",
         "with it, the program fails",
     ),
+    "a factor through numpy": (
+        "(y * (x > 0))",
+        "(y * torch.from_numpy(np.cos(y.detach().numpy())) * (x > 0))",
+        "the loss depends on what becomes of it",
+    ),
     "a term for each sample through numpy": (
         "loss.mean()",
         "(loss + torch.from_numpy(y.detach().numpy().std(1))).mean()",
@@ -159,8 +164,18 @@ def test_what_may_be_a_second_slip_holds_back_the_patch_for_a_silent_fault(name,
     assert said in "\n".join([*result.details, *(finding.message for finding in result.findings)])
 
 
-def test_without_one_it_is_written(runner, tmp_path):
-    assert repair(runner, tmp_path, PRELUDE + SINGULAR)[0].status == "verified"
+def test_an_array_that_is_only_logged_holds_nothing_back(runner, tmp_path):
+    assert (
+        repair(runner, tmp_path, PRELUDE + SINGULAR + "    print(y.detach().numpy().max())\n")[0].status == "verified"
+    )
+
+
+def test_the_patchs_own_detach_hides_no_question_behind_it(runner, tmp_path):
+    program = RECURRENT.replace("opt = ", "stem = torch.nn.Linear(3, 3)\nopt = ")
+    program = program.replace("    h = cell(x, h)\n", "    first = h.square().sum()\n    h = cell(stem(x), h)\n")
+    result, patched = repair(runner, tmp_path, program.replace("h.square().sum().b", "(first + h.sum()).b"))
+    assert "detach" not in patched
+    assert [finding.code for finding in result.findings] == ["SG201", "SG702"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--unsafe-fixes"]])

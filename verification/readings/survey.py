@@ -25,6 +25,8 @@ class Wishes:
     chosen: str | None = None  # the reading that was meant
     is_wanted: Callable[[Violation], bool] = lambda _: True  # false for one that they ignore
     is_patched: bool = False  # if so, its author has never seen it train, and may not know what looks like a decision
+    # True for one that lies in a `detach` which the patch has just been verified with.
+    is_the_patchs: Callable[[Violation], bool] = lambda _: False
 
     def suspects(self, violation: Violation) -> bool:
         symptom = SYMPTOMS[violation["kind"]]
@@ -73,6 +75,8 @@ def survey(base: Experiment, families: Families, wishes: Wishes) -> Survey:
         if wishes.is_patched and _is_untested(part):
             part = replace(part, is_confirmed=True)
         seen.update(violation["intervention"] for violation in (*suspects, *part.violations))
+        if all(map(wishes.is_the_patchs, part.violations)):
+            continue
 
         if _can_be_taken(part, wishes) and not (taken and part.stands_alone):
             taken.append(part)
