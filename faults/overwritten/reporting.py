@@ -92,7 +92,8 @@ class Overwrites(Observer):
         for frames in {later.frames for later in writes[1:]} - {write.frames}:
             self.faults.suggest_copy(frames)
         if is_in_place(write.name) and len(storages := self.overwritten.setdefault(write.frames, {})) < MOST_STORAGES:
-            storages.setdefault(victim.storage, write)
+            # Backward meets the writes of a loop from the last to the first.
+            storages[victim.storage] = min(write, storages.get(victim.storage, write), key=lambda each: each.clock)
 
     def finish(self) -> None:
         """Nobody writes what is never read, so such a write may be in the wrong place, as a mask after its forward.

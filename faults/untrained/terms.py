@@ -157,7 +157,8 @@ class Terms(Observer):
                 # A Function may train weights that are no inputs of it, as a reentrant checkpoint does.
                 is_opaque = isinstance(node, torch.autograd.function.BackwardCFunction)
                 is_cut_off[node] = not is_opaque and all(map(is_cut_off.get, graph.children[node]))
-        if len(self.fresh) >= MOST_CONSTANTS or not any(is_cut_off[node] for node in top):
+        is_itself_a_leaf = not graph.roots
+        if len(self.fresh) >= MOST_CONSTANTS or not (is_itself_a_leaf or any(is_cut_off[node] for node in top)):
             return
         value = sum(leaf.detach().abs().sum().item() for leaf in fresh if torch_api.has_values(leaf))
         # A zero starts a total, or stands for the loss of an empty batch.
