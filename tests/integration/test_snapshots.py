@@ -12,6 +12,7 @@ for step in range(4):
     x = torch.randn({rows}, 100)
     loss = net({read}).tanh().square().mean()
     {write}
+    size = x.norm()
     opt.zero_grad()
     loss.backward()
     opt.step()

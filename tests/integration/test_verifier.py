@@ -25,7 +25,10 @@ BLOCKS = [
         "a, b = layer(h).chunk(2, 1)\nh = torch.cat([a * 2, b], 1)",
         "a, b = layer(h).chunk(2, 1)\na *= 2\nh = torch.cat([a, b], 1)",
     ),
-    ("h = layer(h) * torch.full((4,), 0.5)", "m = torch.full((4,), 0.5)\nh = layer(h) * m\nm.data.fill_(2)"),
+    (
+        "h = layer(h) * torch.full((4,), 0.5) + 0.25",
+        "m = torch.full((4,), 0.5)\nh = layer(h) * m\nm.data.fill_(0.25)\nh = h + m",
+    ),
     ("h = torch.add(layer(h), x)", "g = torch.empty(5, 4)\ntorch.add(layer(h), x, out=g)\nh = g"),
 ]
 TEMPLATE = """\
