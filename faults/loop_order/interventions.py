@@ -144,9 +144,13 @@ class Reordering(Intervener):
         if (number, lines_of(places.here())) in self.cleared_late:
             return not held or held[-1].place != places.here()
         if number not in self.own_backwards:
-            return False
+            return number in self.cleared_here and not held and self._inherits_spent_gradients(number)
         own = self.own_backwards[number]
         return all(own is not None and each.place != own and each in self.turns.consumed for each in held)
+
+    def _inherits_spent_gradients(self, number: int) -> bool:
+        """As an optimizer does that is built anew for each round or task, over the same weights."""
+        return bool(self.turns.spent & self.ledger.mask(parameters_of(self.recorder.optimizer(number))))
 
     def _clear(self, weights: list[torch.Tensor]) -> None:
         self.loop.on_zero_grad(weights)
