@@ -58,5 +58,6 @@ def optimizer_of(step: ast.Call) -> ast.expr | None:
     """None for a `step()` that is a plain function."""
     if not isinstance(step.func, ast.Attribute):
         return None
-    # `scaler.step(optimizer)` names the optimizer as its argument.
-    return step.args[0] if step.args else step.func.value
+    # `scaler.step(optimizer)` names the optimizer as its argument, and `optimizer.step(closure)` does not.
+    named = [each for each in step.args[:1] if not isinstance(each, ast.Lambda) and "closure" not in ast.unparse(each)]
+    return named[0] if named else step.func.value

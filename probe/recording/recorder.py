@@ -94,7 +94,7 @@ class Recorder:
         torch_api.allow_swaps(patches)
         self.threads.install(patches)
         torch_api.intercept_backward(patches, self.backward_in_turn, self.creates_graphs)
-        torch_api.watch_steps(patches, self.before_step, self.after_step)
+        torch_api.watch_steps(patches, self._meet_step, self.after_step)
         self.captures.install(patches)
         torch_api.watch_schedulers(patches, self.state.schedulers.append)
 
@@ -263,11 +263,14 @@ class Recorder:
         devices = {tensor.device.type for tensor in tensors}
         self.record["devices"] = sorted(devices.union(self.record["devices"]))
 
+    def _meet_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        return torch_api.after_closure(args, kwargs, self.before_step) or self.before_step(optimizer, args, kwargs)
+
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self.threads.__enter__()
         self.is_idle_fork = False
         number = self._number(optimizer)
-        self.is_stepping = not _has_closure(args, kwargs)
+        self.is_stepping = not torch_api.has_closure(args, kwargs)
         with torch_api.unobserved():
             if torch_api.is_capturing():
                 self.captures.optimizers.append(optimizer)
@@ -290,7 +293,7 @@ class Recorder:
         with torch_api.unobserved():
             step = None
             if not self.is_skipping:
-                step = self._note_step(optimizer, _has_closure(args, kwargs))
+                step = self._note_step(optimizer, torch_api.has_closure(args, kwargs))
             if self.listener:
                 self.listener.after_step(parameters_of(optimizer), step)
         self.threads.__exit__()
@@ -381,8 +384,3 @@ def _scalar(roots: list[torch.Tensor]) -> float | None:
         return None
     with torch_api.aside():
         return float(torch_api.parts(roots[0].detach())[0].real.sum())
-
-
-def _has_closure(args: Any, kwargs: Any) -> bool:
-    """The first of a step hook's `args` is the optimizer."""
-    return any(callable(argument) for argument in (*args[1:], *kwargs.values()))

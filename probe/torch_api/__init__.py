@@ -86,9 +86,11 @@ from .tensors import (
 )
 from .training import (
     GRAD_SCALER,
+    after_closure,
     call_after,
     call_before,
     disable_grad_scalers,
+    has_closure,
     is_still_scaled,
     is_training,
     module_depth,

@@ -3,6 +3,7 @@
 # pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
@@ -111,11 +112,43 @@ def watch_schedulers(patches: Patches, callback: Callable[[Any], None]) -> None:
         call_after(patches, kind, "__init__", callback)
 
 
-def watch_steps(patches: Patches, before: Callable[..., None], after: Callable[..., None]) -> None:
+def watch_steps(patches: Patches, before: Callable[..., Any], after: Callable[..., None]) -> None:
     # `torch.optim` deletes its attribute for this module.
     hooks = importlib.import_module("torch.optim.optimizer")
     patches.enter(hooks.register_optimizer_step_pre_hook(uncompiled(before)))
     patches.enter(hooks.register_optimizer_step_post_hook(uncompiled(after)))
+
+
+class _Prologue:
+    """A closure that is called once, before the update. It is then no part of the step."""
+
+    def __init__(self, closure: Callable[..., Any], then: Callable[[], None]) -> None:
+        self.closure = closure
+        self.then = then
+
+    def __call__(self, *args: Any) -> Any:
+        loss = self.closure(*args)
+        self.then()
+        return loss
+
+
+def has_closure(args: Any, kwargs: Any) -> bool:
+    """Whether a step may run the program's code amid its update. The first of a step hook's `args` is the optimizer."""
+    return any(callable(each) and type(each) is not _Prologue for each in (*args[1:], *kwargs.values()))
+
+
+def after_closure(args: Any, kwargs: Any, before_step: Callable[..., None]) -> tuple[Any, Any] | None:
+    """Arguments with which the step calls that hook after its closure, as if they were two calls of a plain loop.
+
+    None unless it is known to call a closure just once, as all of torch's own optimizers do but LBFGS.
+    """
+    optimizer, *others = (*args, *kwargs.values())
+    kind = type(optimizer)
+    is_known = kind.__module__.startswith("torch.optim.") and kind is not torch.optim.LBFGS
+    if not is_known or len(others) != 1 or set(kwargs) - {"closure"} or not has_closure(args, kwargs):
+        return None
+    then = functools.partial(uncompiled(before_step), optimizer, (optimizer,), {})
+    return (optimizer, _Prologue(others[0], then)), {}
 
 
 def skips_step(optimizer: Any) -> bool:

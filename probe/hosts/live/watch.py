@@ -248,12 +248,19 @@ class LiveWatch:
 
         return self.shield.call(traced, run, (roots, retain), {})
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        """Only a step that is traced gets other arguments."""
         if not self._is_followed():
-            return
+            return None
+        arguments = torch_api.after_closure(args, kwargs, self._trace_step) if self._tracing() else None
+        if arguments is None:
+            self._trace_step(optimizer, args, kwargs)
+        self.shield.safely(self._glance, optimizer)
+        return arguments
+
+    def _trace_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if stint := self._tracing():
             self.shield.charged(stint.before_step, optimizer, args, kwargs)
-        self.shield.safely(self._glance, optimizer)
 
     def _glance(self, optimizer: Any) -> None:
         steps = self.steps.get(optimizer)

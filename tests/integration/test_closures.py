@@ -1,0 +1,63 @@
+"""Lightning gives every step a closure. One that is called just once is no part of the step."""
+
+import pytest
+from harness import PRELUDE, printed, repair, repairs, write
+from watching import in_a_fork
+
+CASES = {case.id: case.values[0] for case in repairs()}
+WHOLE_STEP = (
+    PRELUDE
+    + """\
+net = mlp(3, 3)
+opt = {optimizer}
+for x in torch.randn(6, 5, 3):
+    def closure():
+        {clear}
+        loss = net(x).square().mean()
+        loss.backward()
+        return loss
+    print(opt.step(closure=closure).item())
+show(net)
+"""
+)
+ADAM = "torch.optim.Adam(net.parameters(), 0.1)"
+LBFGS = "torch.optim.LBFGS(net.parameters(), max_iter=3)"
+
+
+def with_empty_closures(text):
+    """As under Lightning's manual optimization."""
+    assert ".step()" in text
+    return text.replace(".step()", ".step(lambda: None)")
+
+
+def watched(folder, text, options):
+    return in_a_fork(write(folder, {"main.py": text, "setup.py": ""}), options, "")[:3]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["zero_grad between backward and step", "an optimizer for each task, and no clearing", "index tensor reused"],
+)
+def test_an_empty_closure_changes_no_repair(name, runner, tmp_path, capsys):
+    result, patched = repair(runner, tmp_path, with_empty_closures(CASES[name].written))
+    assert (result.status, result.findings[0].code) == ("verified", CASES[name].expected), result.details
+    assert printed(patched, capsys) == pytest.approx(printed(CASES[name].meant, capsys), rel=1e-5)
+
+
+def test_a_closure_that_never_clears_is_repaired(runner, tmp_path, capsys):
+    result, patched = repair(runner, tmp_path, WHOLE_STEP.format(optimizer=ADAM, clear="pass"))
+    assert (result.status, result.findings[0].code) == ("verified", "SG751"), result.details
+    meant = WHOLE_STEP.format(optimizer=ADAM, clear="opt.zero_grad()")
+    assert printed(patched, capsys) == pytest.approx(printed(meant, capsys), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "clear", "findings"),
+    [(ADAM, "pass", 1), (ADAM, "opt.zero_grad()", 0), (LBFGS, "opt.zero_grad()", 0)],
+    ids=["uncleared", "cleared", "several calls"],
+)
+def test_a_watched_closure_is_checked_and_trains_as_it_did(optimizer, clear, findings, tmp_path):
+    text = WHOLE_STEP.format(optimizer=optimizer, clear=clear)
+    output, warnings, raised = watched(tmp_path, text, {})
+    assert (output, raised) == (watched(tmp_path, text, None)[0], "")
+    assert warnings.count("\nSG751 ") == warnings.count("safegrad:") == findings, warnings
