@@ -26,7 +26,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if not (finding.facts.get("carried") or is_copied):
         return
     yield from _after_yields(finding, project)
-    for span in finding.stack("used" if is_copied else "spent"):
+    for span in finding.stack("used") if is_copied else _ending_steps(finding, project):
         holders = [holder for holder in finding.holders if holder.span == span]
         for syntax, node in project.find([span]):
             statement = syntax.statement(node)
@@ -38,6 +38,22 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
                     edit = insert_after(syntax, end_of_step(syntax, statement), text)
                 imports = module_name(syntax, "torch")[1] if "torch." in text else ()
                 yield Candidate(TITLE, (*imports, edit), rank, "detached")
+
+
+def _ending_steps(finding: Finding, project: Project) -> list[Span]:
+    """The calls that lead to the backward, less those that hold every step, as `trainer.fit()` does."""
+    calls = list(finding.stack("spent"))
+    while calls and all(calls[-1] in finding.stack(role) for role in ("made", "read")):
+        if any(_is_repeated(syntax, call) for syntax, call in project.find(calls[-1:])):
+            break
+        calls.pop()
+    return calls
+
+
+def _is_repeated(syntax: Syntax, node: ast.AST) -> bool:
+    return any(
+        isinstance(outer, ast.For | ast.While | ast.ListComp | ast.GeneratorExp) for outer in syntax.around(node)
+    )
 
 
 def _after_yields(finding: Finding, project: Project) -> Iterator[Candidate]:

@@ -1,4 +1,4 @@
-"""Lightning gives every step a closure. One that is called just once is no part of the step."""
+"""Steps as frameworks take them. A closure that is called just once, as by Lightning, is no part of the step."""
 
 import pytest
 from harness import PRELUDE, printed, repair, repairs, write
@@ -61,3 +61,33 @@ def test_a_watched_closure_is_checked_and_trains_as_it_did(optimizer, clear, fin
     output, warnings, raised = watched(tmp_path, text, {})
     assert (output, raised) == (watched(tmp_path, text, None)[0], "")
     assert warnings.count("\nSG751 ") == warnings.count("safegrad:") == findings, warnings
+
+
+FRAMEWORK = """\
+def fit(compute_loss, optimizer, batches):
+    for batch in batches:
+        optimizer.zero_grad()
+        compute_loss(batch).backward()
+        optimizer.step()
+"""
+CARRIES_STATE = """\
+import sys
+sys.path.append("../site-packages")
+from framework import fit
+
+net = mlp(3, 3)
+net.h = torch.zeros(5, 3)
+
+def compute_loss(x):
+    net.h = (net(x) + net.h).tanh()
+    return net.h.square().mean()
+
+fit(compute_loss, torch.optim.SGD(net.parameters(), 0.1), torch.randn(6, 5, 3))
+"""
+
+
+def test_no_edit_is_shown_after_the_call_that_holds_every_step(tmp_path):
+    write(tmp_path / "site-packages", {"framework.py": FRAMEWORK})
+    _, _, crash = watched(tmp_path / "project", PRELUDE + CARRIES_STATE, {})
+    assert "net.h = (net(x) + net.h.detach()).tanh()" in crash
+    assert "net.h = net.h.detach()" not in crash
