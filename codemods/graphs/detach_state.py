@@ -7,7 +7,7 @@ from typing import Any
 
 from ...analysis.findings import Finding, Holder
 from ...analysis.resets import owners_of, uncompiled
-from ...analysis.syntax import Syntax, dotted, names_bound, walk_scope
+from ...analysis.syntax import Comprehension, Loop, Syntax, dotted, names_bound, walk_scope
 from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Span
 from ..candidate import Candidate, Project
@@ -51,9 +51,7 @@ def _ending_steps(finding: Finding, project: Project) -> list[Span]:
 
 
 def _is_repeated(syntax: Syntax, node: ast.AST) -> bool:
-    return any(
-        isinstance(outer, ast.For | ast.While | ast.ListComp | ast.GeneratorExp) for outer in syntax.around(node)
-    )
+    return any(isinstance(outer, Loop | Comprehension) for outer in syntax.around(node))
 
 
 def _after_yields(finding: Finding, project: Project) -> Iterator[Candidate]:

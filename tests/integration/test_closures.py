@@ -91,3 +91,23 @@ def test_no_edit_is_shown_after_the_call_that_holds_every_step(tmp_path):
     _, _, crash = watched(tmp_path / "project", PRELUDE + CARRIES_STATE, {})
     assert "net.h = (net(x) + net.h.detach()).tanh()" in crash
     assert "net.h = net.h.detach()" not in crash
+
+
+def test_the_edit_is_shown_after_a_call_that_a_loop_repeats(tmp_path):
+    write(tmp_path / "site-packages", {"framework.py": FRAMEWORK})
+    repeated = """\
+import asyncio
+
+async def batches():
+    for x in torch.randn(6, 5, 3):
+        yield x
+
+async def train(net, optimizer):
+    async for x in batches():
+        fit(compute_loss, optimizer, [x])
+
+asyncio.run(train(net, torch.optim.SGD(net.parameters(), 0.1)))
+"""
+    definitions = CARRIES_STATE[: CARRIES_STATE.index("fit(compute_loss")]
+    _, _, crash = watched(tmp_path / "project", PRELUDE + definitions + repeated, {})
+    assert "net.h = net.h.detach()" in crash
