@@ -146,13 +146,19 @@ class Syntax:
             yield from ((block, decorator) for decorator in getattr(block, "decorator_list", ()))
             yield from ((block, item.context_expr) for item in getattr(block, "items", ()))
 
-    def unused_name(self, name: str) -> str:
+    def unused_name(self, *names: str, within: ast.AST | None = None) -> str:
+        """The first of the names that is free, and else the first with a number.
+
+        A variable has to be free only `within` the function or the expression that gets it. Without that, the name is
+        free in all the file, also as an attribute.
+        """
         taken: set[str | None] = set(self.imports)
-        for node in ast.walk(self.tree):
-            for field in ("id", "arg", "attr", "name"):
-                taken.add(getattr(node, field, None))
-        numbered = (f"{name}{number}" for number in range(2, 1000))
-        return next(candidate for candidate in (name, *numbered) if candidate not in taken)
+        for node in ast.walk(within or self.tree):
+            if within and isinstance(node, ast.Attribute | ast.keyword):
+                continue
+            taken.update(getattr(node, field, None) for field in ("id", "arg", "attr", "name"))
+        numbered = (f"{names[0]}_{number}" for number in range(2, 1000))
+        return next(candidate for candidate in (*names, *numbered) if candidate not in taken)
 
 
 def span_of(node: Any, file: SourceFile) -> Span:
@@ -216,6 +222,18 @@ def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
     if position < len(leading):
         return leading[position]
     return keyword(call, name)
+
+
+def passed_for(parameter: str, function: ast.AST, call: ast.Call) -> ast.expr | None:
+    """What a call of the function gives it for one of its parameters. A method gets `self` from before the dot."""
+    if not isinstance(function, Function) or parameter not in parameters_of(function):
+        return None
+    positional = [each.arg for each in positional_of(function)]
+    if positional[:1] in (["self"], ["cls"]):
+        del positional[0]
+    if parameter not in positional:
+        return keyword(call, parameter)
+    return argument(call, positional.index(parameter), parameter)
 
 
 def receiver(call: ast.Call) -> ast.expr:

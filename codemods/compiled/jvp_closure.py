@@ -13,7 +13,7 @@ import libcst as cst
 
 from ...analysis.findings import Finding
 from ...analysis.index import index_of
-from ...analysis.syntax import Closure, Syntax, called_name, dotted, keyword, parameters_of
+from ...analysis.syntax import Closure, Syntax, called_name, dotted, keyword, parameters_of, passed_for
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace, rewrite, set_keyword, with_keyword
@@ -194,11 +194,7 @@ def _through_helper(finding: Finding, project: Project, syntax: Syntax, function
     for _, caller in project.calls(finding.stack("jvp")[1:2], helper.name):
         if index_of(syntax.file).named(helper.name) != [caller.func]:
             continue
-        parameters = parameters_of(helper)
-        if isinstance(caller.func, ast.Attribute):
-            parameters = parameters[1:]  # without `self`
-        positional = dict(zip(parameters, caller.args, strict=False))
-        if argument := positional.get(parameter) or keyword(caller, parameter):
+        if argument := passed_for(parameter, helper, caller):
             return _Differentiated(argument, caller, helper)
     return None
 

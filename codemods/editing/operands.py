@@ -65,7 +65,7 @@ def named(syntax: Syntax, node: ast.expr, stem: str) -> tuple[str, tuple[Edit, .
     around = [ancestor for ancestor in syntax.ancestors(node) if isinstance(ancestor, ast.expr)]
     if hasattr(statement, "body") or any(isinstance(ancestor, DEFERRING) for ancestor in around):
         return atom(syntax.text(node)), ()
-    name = syntax.unused_name(stem)
+    name = syntax.unused_name(stem, f"this_{stem}", within=syntax.scope(node))
     text = syntax.text(node) if node.lineno == node.end_lineno else atom(syntax.text(node))
     return name, (insert_before(syntax, statement, f"{name} = {text}"),)
 

@@ -80,7 +80,8 @@ def _steps(finding: Finding, project: Project) -> Iterator[StepOnLoss]:
         if name := _name_inside(root):
             yield StepOnLoss(syntax, statements, name)
         if not dotted(root) and root.lineno == root.end_lineno:
-            yield StepOnLoss(syntax, statements, syntax.unused_name("loss"), syntax.text(root))
+            loss = syntax.unused_name("loss", "total_loss", "objective", within=syntax.scope(backward))
+            yield StepOnLoss(syntax, statements, loss, syntax.text(root))
 
 
 def _name_inside(root: ast.expr) -> str:

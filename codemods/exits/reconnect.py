@@ -65,6 +65,10 @@ def repairs(syntax: Syntax, node: ast.AST) -> Iterator[tuple[Edit, ...]]:
         if not isinstance(wrapped, ast.List | ast.ListComp | ast.Tuple):
             yield (_unwrap(syntax, node, wrapped),)
         yield (*imports, replace(syntax, node, _stacked(syntax, wrapped, torch)))
+        if not isinstance(wrapped, ast.List | ast.Tuple):
+            row = syntax.unused_name("row", "entries", within=wrapped)
+            rows = f"[{torch}.stack({row}) for {row} in {syntax.text(wrapped)}]"
+            yield (*imports, replace(syntax, node, f"{torch}.stack({rows})"))
 
 
 def _torch_calls(syntax: Syntax, call: ast.Call, torch: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import permutations, product
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, members, methods_of, parameters_of, walk_scope
+from ...analysis.syntax import Syntax, members, methods_of, names_read, parameters_of, walk_scope
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
@@ -29,10 +29,23 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             edits = [_placed(syntax, value, positions, ["{}"] * len(gradients), len(inputs)) for value in returns]
             yield Candidate("return None for the other inputs", tuple(edits), 10)
             continue
+        yield from _with_unreturned(syntax, backward, returns, len(inputs) - len(gradients))
         for rank, (positions, forms) in enumerate(_guesses(inputs, gradients)[:MOST_GUESSES]):
             edits = [_placed(syntax, value, positions, forms, len(inputs)) for value in returns]
             edits += _saving_shapes(syntax, backward, positions, forms)
             yield Candidate("return each gradient in the place and the shape of its input", tuple(edits), 20 + rank)
+
+
+def _with_unreturned(syntax: Syntax, backward: ast.AST, returns: list[ast.expr], missing: int) -> Iterator[Candidate]:
+    """A variable that `backward` computes and never reads is likely the gradient that it forgot to return."""
+    computed = [node.targets[0] for node in walk_scope(backward) if isinstance(node, ast.Assign)]
+    read = names_read(backward)
+    unread = dict.fromkeys(target.id for target in computed if isinstance(target, ast.Name) and target.id not in read)
+    if not unread or len(unread) > missing:
+        return
+    added = [*unread, *["None"] * (missing - len(unread))]
+    edits = [replace(syntax, value, ", ".join([*map(syntax.text, members(value)), *added])) for value in returns]
+    yield Candidate("return the gradient that is computed", tuple(edits), 15)
 
 
 def _placed(syntax: Syntax, value: ast.expr, positions: list[int], forms: list[str], count: int) -> Edit:

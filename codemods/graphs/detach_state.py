@@ -144,7 +144,7 @@ def _loops(syntax: Syntax, states: list[str], layout: Any, torch: str) -> Iterat
         return
     layers, suffix = parts
 
-    layer = syntax.unused_name("layer")
+    layer = syntax.unused_name("layer", "cell", "each_layer")
     header = f"for {layer} in {layers}:"
     line = f"{layer}{suffix} = {detached(layer + suffix, layout, torch)}"
     yield headed(syntax, header, line)

@@ -69,7 +69,7 @@ def _reset_calls(syntax: Syntax, method: ast.AST, states: list[str]) -> str | No
         return "\n".join(f"{owner}.{method.name}()" for owner in owners)
 
     root = _common_root(owners)
-    module = syntax.unused_name("module")
+    module = syntax.unused_name("module", "submodule", "each_module")
     call = headed(syntax, f'if hasattr({module}, "{method.name}"):', f"{module}.{method.name}()")
     return headed(syntax, f"for {module} in {root}.modules():", call)
 

@@ -22,6 +22,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         wrapper = dotted(wrapping.targets[0]) if isinstance(wrapping, ast.Assign) else ""
         for syntax, backward in statements_at(project, finding.stack("read")[:2]) if wrapper else ():
             torch, imports = module_name(syntax, "torch")
-            names = {"weight": syntax.unused_name("weight"), "wrapper": wrapper, "torch": torch}
+            weight = syntax.unused_name("weight", "parameter", "param", within=syntax.scope(backward))
+            names = {"weight": weight, "wrapper": wrapper, "torch": torch}
             edit = insert_after(syntax, backward, AVERAGING.format(unit=indent_unit(syntax), **names))
             yield Candidate("average the gradients by hand", (*imports, edit), 40)

@@ -15,7 +15,7 @@ TITLE = "write to a copy"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    if finding.facts.get("reading") in ("update", "scratch"):
+    if finding.facts.get("reading") in ("update", "scratch") or finding.facts.get("writer") == "step":
         return
     for syntax, writer in project.find(finding.stack("written")[:1]):
         name = written_variable(syntax, writer)

@@ -81,7 +81,8 @@ class Segments(Observer):
         # An outer segment's recomputation calls the inner ones again, unless it is switched off.
         self.faults.record["segments"] += self.trace.recorder.nested_leaves is None
         if places.name_of_line(frames) in self.switched_off:
-            return function(*args, **{name: value for name, value in kwargs.items() if name not in OPTIONS})
+            with torch.nn.modules.module.register_module_forward_hook(_update_again_in_backward):
+                return function(*args, **{name: value for name, value in kwargs.items() if name not in OPTIONS})
         if not torch.is_grad_enabled() or self.trace.sampler.is_asleep or not self._is_due(frames):
             return checkpoint(function, *args, **kwargs)
 
@@ -154,6 +155,24 @@ class Segments(Observer):
         self.reported[segment.frames] += 1
         intervention = (NO_CHECKPOINT, places.name_of_line(segment.frames))
         self.violations.add(kind, intervention, {"segment": segment.frames, **stacks}, facts=facts)
+
+
+def _update_again_in_backward(module: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    """Under any checkpoint, BatchNorm updates its statistics once more in the recomputation.
+
+    That comes with the checkpoint and is no part of the fault, so the run without one does it too.
+    """
+    keeps_statistics = module.training and vars(module).get("track_running_stats")
+    if not keeps_statistics or not args or getattr(output, "grad_fn", None) is None:
+        return
+    with torch_api.aside():
+        batch = args[0].detach().clone()
+
+    def update(*_: Any) -> None:
+        with torch_api.aside(), torch.no_grad():
+            module.forward(batch, *args[1:])
+
+    output.grad_fn.register_hook(update)
 
 
 def _reaches_gradients(segment: Segment, recomputed: list[Seen]) -> bool:

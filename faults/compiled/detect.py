@@ -57,9 +57,11 @@ class Eager(Observer):
     def on_operation(self, call: Call) -> None:
         if self.jvps:
             self._note_captured(call)
-        if not (call.is_tracked and self.faults.record["compiled"]):
+        if not self.faults.record["compiled"]:
             return
-        if any(result.requires_grad for result in call.results):
+        has_graph = call.is_tracked and any(result.requires_grad for result in call.results)
+        is_in_transform = any(torch_api.unwrapped(result) is not result for result in call.results)
+        if has_graph or is_in_transform:
             self._note_differentiable(call)
 
     def before_backward(self, backward: BackwardCall) -> None:
@@ -109,7 +111,8 @@ class Eager(Observer):
 
     def _note_differentiable(self, call: Call) -> None:
         frames = call.operation.frames
-        weights = [id(tensor) for tensor in call.inputs if isinstance(tensor, torch.nn.Parameter)]
+        inputs = map(torch_api.unwrapped, call.inputs)
+        weights = [id(tensor) for tensor in inputs if isinstance(tensor, torch.nn.Parameter)]
         if not self.active or self.disabled:
             _, used = self.eager_paths.setdefault(id(frames), (frames, set()))
             used.update(weights)

@@ -170,8 +170,8 @@ SG305 = Rule(
     explanation=(
         "A compiled backward has no derivative of its own. A gradient penalty needs one, and so do `jvp`, `hvp` "
         "and `hessian` of `torch.autograd.functional`. The fix gives those calls the plain module, which has the "
-        "same weights, and the other calls stay compiled. If there are no others, safegrad has no fix: take the "
-        "inner derivative with `torch.func`, inside the compiled code."
+        "same weights, and the other calls stay compiled. If there are no others, the inner derivative has to be "
+        "taken with `torch.func`, inside compiled code. safegrad writes that for a `jvp` only."
     ),
     before=(
         'fast = torch.compile(net, backend="aot_eager")\n'
@@ -189,7 +189,7 @@ SG305 = Rule(
             headline="{} is differentiated twice, which compiled code cannot be",
             located_by=("made",),
             errors=("support double backward",),
-            codemods=("compiled.plain_call",),
+            codemods=("compiled.plain_call", "compiled.forward_jvp"),
             is_compilers=True,
         ),
     ),

@@ -94,7 +94,9 @@ class LegalWrites(Observer):
         for view in call.inputs:
             made, writes = self.restricted_views.get(view), self.history.storage(view).writes
             if made and writes:
-                self.faults.add(VIEW, None, {"made": made, "written": writes[-1].frames, "used": call.operation.frames})
+                write, used = writes[-1], call.operation.frames
+                stacks: dict[Role, places.Frames] = {"made": made, "written": write.frames, "used": used}
+                self.faults.add(VIEW, None, stacks, facts={"writer": write.name})
                 return
 
     def _can_make_legal(self, kind: Kind) -> bool:
@@ -226,7 +228,7 @@ class LegalWrites(Observer):
             "written": write.frames,
             "module": write.module,
         }
-        self.faults.add(kind, (made.frames[:1], write.frames[:1]), stacks, found)
+        self.faults.add(kind, (made.frames[:1], write.frames[:1]), stacks, found, {"writer": write.name})
 
     def _copy_function_views(self, patches: Patches) -> None:
         # The descriptor, so that it can be bound to each subclass.
