@@ -9,7 +9,7 @@ from pathlib import Path
 from ..faults.registry import CODE_OF_KIND, SYMPTOMS
 from ..source.text import Sources
 from .checks import CHECKS
-from .comparing.compare import compare
+from .comparing.compare import compare, cut_off
 from .examination import Examination
 from .readings.names import AS_IT_IS, kinds, meaning
 from .readings.references import Reference
@@ -108,12 +108,19 @@ class Judge:
         _, best = min(tried, key=_rank_with_reference)
         has_open_question = any(each["certainty"] == "open" for each in self.examination.survey.noted)
         is_disputed = has_open_question or not any(reference.is_sound for reference, _ in tried)
-        if best.status == "refuted" and is_disputed and self.patched(sources).run.succeeded:
+        if best.status == "refuted" and is_disputed and self._may_follow_another_reading(sources, tried):
             # With each reading in doubt, or a further fault, the user may have meant one that nobody thought of.
             premise = "the program may mean several things, and the patch does none of those that safegrad tried"
             reason = f"{premise}: {best.reason}"
             return Verdict("unverified", best.device, reason, obligation="no rival")
         return best
+
+    def _may_follow_another_reading(self, sources: Sources, tried: list[tuple[Reference, Verdict]]) -> bool:
+        """Not if the patched program fails, or cuts off a weight that every reading trains."""
+        run = self.patched(sources).run
+        if not run.succeeded:
+            return False
+        return not set.intersection(*(cut_off(reference.run, run, reference.scope) for reference, _ in tried))
 
     def _against_each(self, sources: Sources, references: Iterable[Reference]) -> list[tuple[Reference, Verdict]]:
         """The sound references first, until one accepts the patch."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..running.runs import Run
 from .pairing import entries
-from .pairs import FLOAT32, NOISE_MARGIN, Aspect, Divergence, Gap, Pair, Scope, is_finite
+from .pairs import FLOAT32, NOISE_MARGIN, Aspect, Divergence, Gap, Pair, Parameter, Scope, is_finite
 
 # From the step at which the typical gradient is this noisy, a wrong patch could pass for noise.
 TOO_NOISY = 1e-4
@@ -95,6 +95,13 @@ def measure_noise(run: Run, jittered: Run, scope: Scope) -> Noise:
 def is_identical(reference: Run, run: Run, scope: Scope = TRAINING) -> bool:
     lined_up = entries(reference, run, scope)
     return all(isinstance(entry, Pair) and not entry.distance for entry in lined_up)
+
+
+def cut_off(reference: Run, run: Run, scope: Scope) -> set[Parameter]:
+    """The weights that the reference trains, and to which the run never gives a gradient."""
+    pairs = [entry for entry in entries(reference, run, scope) if isinstance(entry, Pair)]
+    trained = {pair.parameter for pair in pairs if pair.parameter and is_informative(pair)}
+    return trained - {pair.parameter for pair in pairs if pair.found[0] != 0}
 
 
 def compare(
