@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...probe import places, torch_api
-from ...probe.log.history import COMPACT, Operation, append, between, extent, tick
+from ...probe.log.history import COMPACT, Operation, append, between, extent, tensors_in, tick
 from ...probe.observer import Call, Trace
 from ...probe.patches import Patches
 from ...probe.torch_facts import SELF_UPDATING
@@ -120,13 +120,19 @@ class Snapshots(Overwrites):
     def _around_own_hooks(self, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> tuple[Any, Any]:
         """Only the innermost hooks run, so the program's own have to take the snapshot too."""
 
-        def pack_too(tensor: torch.Tensor) -> tuple[Saved, Any]:
+        def pack_too(tensor: torch.Tensor) -> tuple[Saved | None, Any]:
+            own = pack(tensor)
+            with torch_api.aside():
+                if _is_moved_away(tensor, own):
+                    return None, own
             saved = self.pack(tensor)
             saved.is_hooked = True
-            return saved, pack(tensor)
+            return saved, own
 
-        def unpack_too(packed: tuple[Saved, Any]) -> torch.Tensor:
+        def unpack_too(packed: tuple[Saved | None, Any]) -> torch.Tensor:
             saved, own = packed
+            if saved is None:
+                return unpack(own)
             as_saved = self.unpack(saved)
             if as_saved is saved.live:
                 return unpack(own)
@@ -253,6 +259,20 @@ class Snapshots(Overwrites):
 
 def _state(tensor: torch.Tensor) -> tuple[int, int]:
     return torch_api.address(tensor), torch_api.version(tensor)
+
+
+def _is_moved_away(tensor: torch.Tensor, packed: Any) -> bool:
+    """Whether a pack hook keeps a copy alone, as `save_on_cpu` does.
+
+    No write can reach that, and a snapshot would hold on to the very memory that the hook is there to free.
+    """
+    parts = packed if type(packed) in (tuple, list) else [packed]
+    copies = tensors_in(parts, depth=1)
+    labels = [part for part in parts if type(part) in (torch.device, torch.dtype, torch.Size, bool, type(None))]
+    if not copies or len(copies) + len(labels) < len(parts):
+        return False
+    own = set(torch_api.storage_identities(tensor))
+    return all(own.isdisjoint(torch_api.storage_identities(copy)) for copy in copies)
 
 
 def _is_restored(saved: Saved) -> bool:

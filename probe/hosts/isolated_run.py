@@ -154,6 +154,8 @@ class IsolatedRun:
 
         if self.record["stopped"] or self.record["failure"]:
             markers.leave(self.plan["folder"], "halted")
+            if is_rank():
+                markers.leave(self.plan["folder"], "deserter")
         if self.is_training:
             markers.withdraw(self.plan["folder"], "training")
             self.scratch.notes.add("trained", str(os.getpid()))

@@ -12,6 +12,7 @@ Marker = Literal[
     "group",  # launchers such as torchrun start process groups of their own, which have to be ended too
     "training",  # it has run a backward, and has yet to write its record
     "halted",  # it has failed, or was stopped at the horizon
+    "deserter",  # it has halted, and was a rank, so that its peers can finish no further collective
 ]
 
 

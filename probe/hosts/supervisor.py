@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import selectors
 import signal
@@ -44,6 +45,7 @@ class Supervisor:
         self.surveyed = self.started
         self.busy_at = self.started
         self.cpu_seconds = 0.0
+        self.peers_deadline = math.inf
         # Processes with torch and no probe. A fork is one for a moment, so it takes two surveys to be sure.
         self.suspects: set[int] = set()
         self.unprobed: dict[int, str] = {}  # with their commands
@@ -94,6 +96,9 @@ class Supervisor:
             self.busy_at = now
         self.cpu_seconds = cpu_seconds
         self.surveyed = now
+        if markers.having(self.folder, "deserter"):
+            # A slow step needs time to reach its own end, so the peers get as long again as the run has taken.
+            self.peers_deadline = min(self.peers_deadline, now + max(GRACE, now - self.started))
 
         without_probe = {process.pid for process in running} - markers.having(self.folder, "probed")
         suspects = set(filter(processes.has_torch, without_probe))
@@ -103,8 +108,13 @@ class Supervisor:
         self.suspects = suspects
 
     def _waits_in_vain(self) -> bool:
-        """As on a queue, for the result of a worker that has failed or was stopped."""
-        return self.surveyed > self.busy_at + PATIENCE and not self._still_training()
+        """As on a queue, for the result of a worker that has failed or was stopped.
+
+        gloo tells the peers of a rank that has gone. Under NCCL they spin in their collective for ten minutes.
+        """
+        if self._still_training():
+            return self.surveyed > self.peers_deadline
+        return self.surveyed > self.busy_at + PATIENCE
 
     def _let_others_report(self) -> None:
         """Ranks stop at the same step, but not at the same moment."""

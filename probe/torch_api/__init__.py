@@ -97,6 +97,7 @@ from .training import (
     module_members,
     modules_in,
     named_weights_in,
+    overflow_flag,
     own_buffers,
     own_children,
     own_parameters,

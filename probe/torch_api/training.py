@@ -151,10 +151,18 @@ def after_closure(args: Any, kwargs: Any, before_step: Callable[..., None]) -> t
     return (optimizer, _Prologue(others[0], then)), {}
 
 
-def skips_step(optimizer: Any) -> bool:
-    """GradScaler calls a fused optimizer even after an overflow, and leaves it to the kernel to do nothing."""
+def overflow_flag(optimizer: Any) -> torch.Tensor | None:
+    """GradScaler calls a fused optimizer even after an overflow, and leaves it to the kernel to do nothing.
+
+    During such a call, this is the number that tells the kernel. It is on the device, and zero if all is well.
+    """
     found_inf = vars(optimizer).get("found_inf")
-    return isinstance(found_inf, torch.Tensor) and bool(found_inf.any())
+    return found_inf if isinstance(found_inf, torch.Tensor) else None
+
+
+def skips_step(optimizer: Any) -> bool:
+    flag = overflow_flag(optimizer)
+    return flag is not None and bool(flag.any())
 
 
 def disable_grad_scalers(patches: Patches) -> None:

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 from harness import ALTERNATIVES, CRASHING, FIXED, PRELUDE, judge_of, repair, write
+from watching import in_a_fork
 
 from safegrad.verification.running.runner import Runner
 from safegrad.verification.running.runs import Horizon, Program, Setup
@@ -171,6 +172,93 @@ def test_a_step_waits_for_the_device_as_often_whatever_the_models_size(device, r
     texts = (on(device, PRELUDE + COUNTING[device] + DEEP.format(layers)) for layers in (1, 12))
     small, large = (int(run(runner_for(device), tmp_path, text).output.split()[-1]) for text in texts)
     assert 0 < small == large <= 4
+
+
+OVERFLOWING = """\
+net = mlp(3, 3)
+opt, scaler = torch.optim.Adam(net.parameters(), fused=True), torch.amp.GradScaler("cpu")
+for turn, x in enumerate(torch.randn(150, 5, 3), 1):
+    if turn == 50:
+        waits.clear()
+    opt.zero_grad()
+    scaler.scale(net(x).square().mean() * (1e38 if turn in (60, 61) else 1)).backward()
+    scaler.step(opt)
+    scaler.update()
+print(len(waits))
+opt.zero_grad()
+(net(x).sum() * torch.nan).backward()
+opt.step()
+"""
+
+
+def test_a_fused_optimizer_under_a_scaler_adds_no_wait_to_each_step(tmp_path):
+    write(tmp_path, {"main.py": PRELUDE + COUNTING["cpu"] + OVERFLOWING})
+    plain, _, _, _ = in_a_fork(tmp_path, None, "")
+    watched, warnings, _, _ = in_a_fork(tmp_path, {}, "")
+    assert int(watched) - int(plain) <= 8
+    # The two steps that the scaler has skipped are neither a fault nor counted.
+    assert warnings.count("SG60") == 1 and "step 149" in warnings, warnings
+
+
+CAPTURING = """\
+torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: step == 20
+net = mlp(3, 3)
+for step, x in enumerate(torch.randn(22, 5, 3)):
+    net(x).sum().backward()
+    net(x).mean().backward()
+"""
+
+
+def test_a_watch_says_once_that_it_cannot_see_the_replays_of_a_cuda_graph(tmp_path):
+    write(tmp_path, {"main.py": PRELUDE + "step = 0\n" + CAPTURING})
+    _, warnings, raised, _ = in_a_fork(tmp_path, {}, "")
+    line = PRELUDE.count("\n") + 5
+    said = f"safegrad: a CUDA graph captures the backward at main.py:{line}, and its replays are not watched\n"
+    assert (warnings, raised) == (said, "")
+
+
+OFFLOADING = """\
+from torch.multiprocessing.reductions import StorageWeakRef
+weight = nn.Parameter(torch.ones(5000))
+with torch.autograd.graph.saved_tensors_hooks(lambda t: (t.device, t.detach().clone()), lambda packed: packed[1]):
+    hidden = weight * 2
+    loss = hidden.sin().sum()
+memory = StorageWeakRef(hidden.untyped_storage())
+del hidden
+print(memory.expired())
+loss.backward()
+"""
+
+
+def test_a_tensor_that_the_program_offloads_is_freed(runner, tmp_path):
+    assert run(runner, tmp_path, PRELUDE + OFFLOADING).output.split()[-1] == "True"
+
+
+SPINNING = """\
+import multiprocessing
+import torch.distributed as dist
+def train(rank):
+    dist.init_process_group("gloo", "file:///dev/shm/" + NAME, rank=rank, world_size=2)
+    loss = mlp(3, 3)(torch.ones(3)).sum()
+    loss.backward()
+    dist.barrier()
+    if rank == 0:
+        loss.backward()
+    while True:  # as NCCL waits for a peer
+        pass
+ranks = [multiprocessing.get_context("fork").Process(target=train, args=(rank,)) for rank in range(2)]
+for rank in ranks:
+    rank.start()
+for rank in ranks:
+    rank.join()
+"""
+
+
+def test_a_run_ends_when_a_rank_has_failed_and_its_peer_spins(runner, tmp_path):
+    text = PRELUDE + f"NAME = 'safegrad-test-{os.getpid()}'\n" + SPINNING
+    done = runner.run(Program(("python", "main.py"), write(tmp_path, {"main.py": text})), {}, Setup(Horizon()))
+    assert done.code is not None, "it has run into the timeout"
+    assert "second time" in done.problem
 
 
 FORKING = """\

@@ -41,6 +41,7 @@ class LiveWatch:
         self.phases = Detours(self.shield, self._is_followed)  # these serve only the schedule
         self.is_on = False
         self.is_broken = False
+        self.has_met_capture = False
 
         self.steps: torch_api.ByIdentity[Steps] = torch_api.ByIdentity()  # by optimizer
         self.backwards = 0
@@ -143,6 +144,13 @@ class LiveWatch:
             self.shield.safely(self.schedule.end)
             self._stop_tracing()
 
+    def _note_capture(self) -> None:
+        """The replay of a CUDA graph runs no Python, so that silence from then on would mean nothing."""
+        if torch_api.is_capturing():
+            self.has_met_capture = True
+            backward = f"the backward at {places.describe(places.here())}"
+            print(f"safegrad: a CUDA graph captures {backward}, and its replays are not watched", file=sys.stderr)
+
     # Warnings
 
     def _note(self, fault: Fault) -> None:
@@ -209,6 +217,8 @@ class LiveWatch:
         if not (is_traced_inside or self._is_followed()):
             return run(roots, retain)
         previous = self.last_backward
+        if accumulates and not self.has_met_capture:
+            self.shield.safely(self._note_capture)
         if not is_nested and torch_api.numbers_nodes():
             self.shield.safely(self._note_backward, roots, accumulates or not retain)
 
@@ -280,11 +290,9 @@ class LiveWatch:
     def _note_step(self, optimizer: Any) -> None:
         """The gradients are looked at afterwards, since a closure computes them during the step."""
         steps = self.steps.get(optimizer)
-        if steps is None or torch_api.skips_step(optimizer):
-            return
-        if self.stint is None and FAMILY_OF_KIND[NOT_FINITE] not in self.warned:
-            self._note_not_finite(steps.first_not_finite(optimizer))
-        steps.count += 1
+        if steps is not None:
+            looks = self.stint is None and FAMILY_OF_KIND[NOT_FINITE] not in self.warned
+            self._note_not_finite(steps.note_step(optimizer, looks))
 
 
 def _is_between_steps(own_steps: int) -> bool:
