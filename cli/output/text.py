@@ -52,6 +52,7 @@ STATUS_STYLES = {
 # By the first column of a hunk's line.
 DIFF_STYLES = {"@": "cyan", "-": "red", "+": "green"}
 MOST_EFFECTS_SHOWN = 4
+MOST_CALLERS_SHOWN = 3
 
 IMPORTS = ("import ", "from ")
 
@@ -109,11 +110,12 @@ def result_lines(result: Result, sources: Sources, concise: bool = False, with_c
             # An editor marks this place, with a message that is about the finding's own expression.
             yield Line(f"{_location(finding.span, sources)}: {finding.code} {finding.message}", BAD)
             continue
-        location = _location(line_to_change(cause, result, sources), sources)
-        yield Line(f"{finding.code} {location}  {finding.message}", BAD)
+        # An edit that no run has judged does not move the heading.
+        heading = line_to_change(cause, result, sources) if result.verdict else finding.span
+        yield Line(f"{finding.code} {_location(heading, sources)}  {_headline(finding, heading, sources)}", BAD)
         yield from _cause_lines(cause, sources)
         if with_changes:
-            for label, text in change_rows(cause, result, sources):
+            for label, text in change_rows(cause, result, sources, heading):
                 yield _labelled(label, text, DIFF_STYLES.get(label))
     yield from verdict_lines(result, sources)
 
@@ -123,10 +125,33 @@ def _location(span: Span, sources: Sources) -> str:
     return f"{_place(span, sources)}:{column}"
 
 
-def _cause_lines(cause: Cause, sources: Sources) -> Iterator[Line]:
-    for role, span, action in evidence(cause.findings[0], sources):
+def _headline(finding: Finding, heading: Span, sources: Sources) -> str:
+    """An expression that is not on the heading's line is quoted with its own place."""
+    if _covers(finding.span, heading):
+        return finding.message
+    quoted = quote(finding.span, sources)
+    return finding.message.replace(quoted, f"{quoted} at {_place(finding.span, sources)}", 1)
+
+
+def _covers(lines: Span, other: Span) -> bool:
+    return lines.path == other.path and lines.line <= other.line <= lines.end_line
+
+
+def _evidence_lines(finding: Finding, sources: Sources) -> Iterator[Line]:
+    """What happens inside a function comes with its callers, each of which is named once."""
+    rows = list(evidence(finding, sources))
+    named = {_place(span, sources) for _, span, _ in rows if span}
+    for role, span, action in rows:
+        frames = dict.fromkeys(_place(frame, sources) for frame in finding.stack(role) if frame.path in sources)
+        callers = [frame for frame in frames if frame not in named][:MOST_CALLERS_SHOWN]
+        named.update(callers)
         place = f"{_place(span, sources)}  " if span else ""
-        yield _labelled(role, place + action)
+        called = f", called from {', '.join(callers)}" if callers else ""
+        yield _labelled(role, place + action + called)
+
+
+def _cause_lines(cause: Cause, sources: Sources) -> Iterator[Line]:
+    yield from _evidence_lines(cause.findings[0], sources)
     yield from _further_effects(cause, sources)
     notes = (note for finding in cause.findings for note in finding.notes)
     for note in dict.fromkeys(notes):
@@ -244,18 +269,18 @@ def line_to_change(cause: Cause, result: Result, sources: Sources) -> Span:
     for stack in cause.findings[0].stacks.values():
         evidence += stack[:1]
     for span in evidence:
-        if any(place.path == span.path and place.line <= span.line <= place.end_line for place in changed):
+        if any(_covers(place, span) for place in changed):
             return span
     first = changed[0]
     return replace(first, column=indentation(sources[first.path].lines[first.line - 1]))
 
 
-def change_rows(cause: Cause, result: Result, sources: Sources) -> Iterator[tuple[str, str]]:
+def change_rows(cause: Cause, result: Result, sources: Sources, heading: Span) -> Iterator[tuple[str, str]]:
     """Each row's label and text. The label is "at", "-", "+", or empty for a line that stays."""
     blocks = _joined(cause.changes)
     for block in blocks:
-        if len(blocks) > 1:
-            place = _in_original(block, result, sources)
+        place = _in_original(block, result, sources)
+        if len(blocks) > 1 or not _covers(place, heading):
             yield "at", sources[place.path].place(place.line)
         rows = _rows(block, *result.patch)
         dedented = textwrap.dedent("\n".join(text for _, text in rows)).split("\n")

@@ -44,6 +44,7 @@ def test_the_patch_stands_under_its_finding(fix):
 def test_a_finding_is_headed_by_the_line_to_change(fix):
     report = fix(CARRYING).stdout
     assert headings(report) == ["main.py:10:5"] and "used     main.py:7" in report
+    assert "`h` at main.py:7 carries a graph" in report
     assert "\n            opt.step()\n   +        h = h.detach()\n" in report
 
 

@@ -56,6 +56,19 @@ def test_a_critic_gets_its_samples_detached_and_the_generator_learns(advice, run
     assert repair(runner, tmp_path, PRELUDE + GAN)[1] == PRELUDE + DETACHED_GAN
 
 
+def test_a_fault_inside_a_helper_comes_with_its_callers(advice):
+    report = advice("""
+        def backward(loss):
+            loss.backward()
+
+        loss = mlp(3, 3)(torch.ones(3)).sum()
+        backward(loss)
+        backward(loss)
+        """)
+    first = PRELUDE.count("\n") + 6
+    assert re.search(rf"spent .*, called from main.py:{first}\n.*used .*, called from main.py:{first + 1}\n", report)
+
+
 def test_a_value_whose_weights_have_yet_to_learn_is_not_detached(advice):
     report, _ = advice("""
         body, head = mlp(3, 3), mlp(3, 1)
