@@ -1,5 +1,6 @@
 """Gives evidence, from a run or from the source alone, its rule, its place and its headline."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from .findings import Finding, Holder, Site
 from .syntax import syntax_of
 
 LONGEST_QUOTE = 60
+# The line break after an opening bracket, and that before a closing one.
+AT_A_BRACKET = re.compile(r"(?<=[(\[])[ \t]*[\r\n]\s*|[\r\n]\s*(?=[)\]])")
 
 
 def finding(
@@ -63,7 +66,7 @@ def quote(span: Span, sources: Sources) -> str:
     text = syntax.file.lines[span.line - 1]
     if node and not hasattr(node, "body"):
         text = syntax.text(node)
-    text = " ".join(text.split())
+    text = " ".join(AT_A_BRACKET.sub("", text).split())
     if len(text) > LONGEST_QUOTE:
         text = text[: LONGEST_QUOTE - len("...")] + "..."
     return f"`{text}`"

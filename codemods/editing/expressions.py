@@ -124,11 +124,21 @@ def with_argument(call: cst.Call, new: cst.Arg) -> cst.Call:
         return call.with_changes(args=[new])
     *others, last = call.args
     new = _ending_like(new, last)
-    last = last.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_arg=NO_SPACE)
+    # Where each argument has a line of its own, so does the new one, unless that parts a comment from its argument.
+    has_comment = "#" in cst.Module([]).code_for_node(last)
+    separator = others[-1].comma if others and not has_comment else cst.MaybeSentinel.DEFAULT
+    last = last.with_changes(comma=_without_comment(separator), whitespace_after_arg=NO_SPACE)
     if isinstance(last.value, cst.GeneratorExp):
         # Only a sole argument may share the call's parentheses.
         last = last.with_changes(value=parenthesized(last.value))
     return call.with_changes(args=[*others, last, new])
+
+
+def _without_comment(comma: cst.Comma | cst.MaybeSentinel) -> cst.Comma | cst.MaybeSentinel:
+    if not isinstance(comma, cst.Comma) or not isinstance(comma.whitespace_after, cst.ParenthesizedWhitespace):
+        return cst.MaybeSentinel.DEFAULT
+    line_break = comma.whitespace_after.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
+    return cst.Comma(whitespace_after=line_break)
 
 
 def without_keyword(call: cst.Call, name: str) -> cst.Call:

@@ -3,7 +3,9 @@
 import ast
 from collections.abc import Iterator, Sequence
 
-from ...analysis.syntax import Syntax, called_name, nodes_in
+from ...analysis.findings import Finding
+from ...analysis.syntax import Comprehension, Loop, Syntax, called_name, nodes_in
+from ...probe.vocabulary import Role
 from ...source.text import Edit, Span
 from ..candidate import Project
 from .statements import insert_before, remove, source_of
@@ -61,3 +63,20 @@ def optimizer_of(step: ast.Call) -> ast.expr | None:
     # `scaler.step(optimizer)` names the optimizer as its argument, and `optimizer.step(closure)` does not.
     named = [each for each in step.args[:1] if not isinstance(each, ast.Lambda) and "closure" not in ast.unparse(each)]
     return named[0] if named else step.func.value
+
+
+def calls_of_one_step(finding: Finding, project: Project, role: Role, earlier: Role) -> list[Span]:
+    """The stack of a role, less the outer calls that hold every step, as `trainer.fit()` does.
+
+    Such a call is in no loop, and holds both the `earlier` event and the backward that fails.
+    """
+    calls = list(finding.stack(role))
+    while calls and calls[-1] in finding.stack(earlier) and calls[-1] in finding.stack("read"):
+        if any(_is_repeated(syntax, call) for syntax, call in project.find(calls[-1:])):
+            break
+        calls.pop()
+    return calls
+
+
+def _is_repeated(syntax: Syntax, node: ast.AST) -> bool:
+    return any(isinstance(outer, Loop | Comprehension) for outer in syntax.around(node))

@@ -7,11 +7,12 @@ from typing import Any
 
 from ...analysis.findings import Finding, Holder
 from ...analysis.resets import owners_of, uncompiled
-from ...analysis.syntax import Comprehension, Loop, Syntax, dotted, names_bound, walk_scope
+from ...analysis.syntax import Syntax, dotted, names_bound, walk_scope
 from ...faults.left_graph.rule import DEEPCOPY
 from ...source.text import Span
 from ..candidate import Candidate, Project
 from ..editing.detaching import detached, detached_unless_none
+from ..editing.order import calls_of_one_step
 from ..editing.statements import end_of_step, headed, insert_after, insert_before, module_name
 
 TITLE = "detach the state between steps"
@@ -26,7 +27,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if not (finding.facts.get("carried") or is_copied):
         return
     yield from _after_yields(finding, project)
-    for span in finding.stack("used") if is_copied else _ending_steps(finding, project):
+    for span in finding.stack("used") if is_copied else calls_of_one_step(finding, project, "spent", "made"):
         holders = [holder for holder in finding.holders if holder.span == span]
         for syntax, node in project.find([span]):
             statement = syntax.statement(node)
@@ -38,20 +39,6 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
                     edit = insert_after(syntax, end_of_step(syntax, statement), text)
                 imports = module_name(syntax, "torch")[1] if "torch." in text else ()
                 yield Candidate(TITLE, (*imports, edit), rank, "detached")
-
-
-def _ending_steps(finding: Finding, project: Project) -> list[Span]:
-    """The calls that lead to the backward, less those that hold every step, as `trainer.fit()` does."""
-    calls = list(finding.stack("spent"))
-    while calls and all(calls[-1] in finding.stack(role) for role in ("made", "read")):
-        if any(_is_repeated(syntax, call) for syntax, call in project.find(calls[-1:])):
-            break
-        calls.pop()
-    return calls
-
-
-def _is_repeated(syntax: Syntax, node: ast.AST) -> bool:
-    return any(isinstance(outer, Loop | Comprehension) for outer in syntax.around(node))
 
 
 def _after_yields(finding: Finding, project: Project) -> Iterator[Candidate]:

@@ -17,6 +17,7 @@ from ...analysis.syntax import Function, Syntax, called_name, dotted, names_boun
 from ...source.text import Edit, Span
 from ..candidate import Candidate, Project
 from ..editing.expressions import replace
+from ..editing.order import calls_of_one_step
 from ..editing.statements import TRAINING_CALLS, insert_before, remove, source_of_each
 from .share_graph import keeping
 
@@ -26,12 +27,13 @@ COMPUTING = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.For | ast.If | ast.
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    spans = finding.spans("outdated")
+    building = _building_calls(finding, project)
+    spans = [span for span in finding.spans("outdated") if span not in building]
     if not spans:
         return
     if finding.facts.get("carried"):
         yield from _at_handover(finding, project)
-    for syntax, use in project.find(finding.stack("used")):
+    for syntax, use in project.find(calls_of_one_step(finding, project, "used", "stepped")):
         user = syntax.statement(use)
         repeated = _to_repeat(syntax, user, spans)
         if not repeated:
@@ -47,6 +49,15 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             yield Candidate(TITLE, (*removals, *edits), 30, "recomputed")
         if not drawing:
             yield Candidate(TITLE, edits, 32, "recomputed")
+
+
+def _building_calls(finding: Finding, project: Project) -> tuple[Span, ...]:
+    """For a value that a constructor computes, the calls that lead there. To repeat one would build a new model."""
+    made = finding.stack("made")
+    for depth, span in enumerate(made, 1):
+        if any(getattr(syntax.scope(node), "name", "") == "__init__" for syntax, node in project.find([span])):
+            return made[depth:]
+    return ()
 
 
 def _draws(statement: ast.stmt) -> bool:

@@ -86,7 +86,13 @@ class LegalWrites(Observer):
         facts: dict[Fact, Any] = {}
         if base.is_leaf and base.requires_grad and kind in (LEAF, UNTRACKED_VIEW):
             kind = LEAF
-            facts["reading"] = self.leaf_writes.reading(base, call.inputs[1:], write)
+            doubts = len(self.faults.record["doubts"])
+            reading = self.leaf_writes.reading(base, call.inputs[1:], write)
+            # Weights are initialised before their optimizer is built. A later write may be a part of the forward pass.
+            is_before_training = id(base) in self.trace.recorder.owners and not self.trace.ledger.has_had_gradient(base)
+            is_disputed = is_before_training or len(self.faults.record["doubts"]) > doubts
+            if reading != "update" or not is_disputed:
+                facts["reading"] = reading
         self.faults.add(kind, None, {"made": made, "written": write.frames, "module": write.module}, facts=facts)
 
     def _report_outdated_view(self, call: Call) -> None:

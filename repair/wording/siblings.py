@@ -6,7 +6,7 @@ No run shows that they are faulty or that a patch would be right there, so they 
 import ast
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Function, ScopeNode, Syntax, called_name, names_read, statements_in, syntax_of
@@ -41,12 +41,39 @@ def sibling_notes(result: Result, reference: Reference) -> list[str]:
                 span = syntax.span(node)
                 place = syntax.file.place(span.line)
                 notes.setdefault(span, f"{place} did not run, and {what}: {quote(span, before)}")
+            for other, node in _twin_functions(change, syntax, before):
+                span = other.span(node)
+                place = other.file.place(span.line)
+                if not _has_run(other, before, reference, node):
+                    notes.setdefault(span, f"{place} did not run, and has the same statement: {quote(span, before)}")
             for node in _twins(cause.findings, syntax, result):
                 span = syntax.span(node)
                 place = syntax.file.place(span.line)
                 notes.setdefault(span, f"{place} does the same to other values: {quote(span, before)}")
     named = [notes[span] for span in sorted(notes)[:MOST_NOTES]]
     return [f"note: {note}. It is not patched, and may have the same fault" for note in named]
+
+
+def _twin_functions(change: Hunk, syntax: Syntax, sources: Sources) -> Iterator[tuple[Syntax, ast.stmt]]:
+    """The patched statement in other functions of its name, as in the `forward` of a class that was copied."""
+    line = change.old.start
+    patched = syntax.node_at(Span(change.path, line, -1, line, -1)) if change.old else None
+    function = patched and syntax.scope(patched)
+    if not isinstance(patched, ast.stmt) or not isinstance(function, Function):
+        return
+    first_line = syntax.text(patched).splitlines()[0]
+    # This file first, since only a few are named.
+    files = sorted(sources.values(), key=lambda file: file.path != change.path)
+    twins = (
+        (other, statement)
+        for other in (syntax_of(file) for file in files if first_line in file.text)
+        for statement in statements_in(other.tree)
+        if type(statement) is type(patched) and ast.dump(statement) == ast.dump(patched)
+    )
+    for other, statement in islice(twins, MOST_NOTES):
+        scope = other.scope(statement)
+        if isinstance(scope, Function) and scope is not function and scope.name == function.name:
+            yield other, statement
 
 
 def _twins(findings: Sequence[Finding], syntax: Syntax, result: Result) -> Iterator[ast.AST]:

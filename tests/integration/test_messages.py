@@ -97,6 +97,13 @@ SIBLINGS = {
         "bank = [torch.zeros(5, 3)]\n",
         ["bank.append(h.exp())"],
     ),
+    "a twin class": (
+        "h = Wide().forward(x)\n",
+        "class Wide:\n    def forward(self, x):\n        h = net(x).tanh()\n        h *= 2\n        return h\n"
+        "class Deep:\n    def forward(self, x):\n        h = net(net(x)).tanh()\n        h *= 2\n        return h\n"
+        "    def other(self, h):\n        h *= 2\n",
+        ["h *= 2"],
+    ),
     "a copy": ("h = net(x).tanh()\nif mode:\n    h *= 2\nelse:\n    h = h.clone()\n    h *= 3\n", "", []),
     "another tensor": ("h = net(x).tanh()\nif mode:\n    h *= 2\nelse:\n    mode += 1\n", "", []),
     "a patch after both arms": (

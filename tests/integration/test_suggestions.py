@@ -21,6 +21,19 @@ for real in torch.randn(4, 5, 2):
 show(maker, critic)
 """
 DETACHED_GAN = GAN.replace("(critic(fake).mean() -", "(critic(fake.detach()).mean() -")
+PENALISED = """\
+class Model(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.penalty = self.weight.square().sum()
+    def fit(self):
+        opt = sgd(self)
+        for x in torch.randn(4, 5, 3):
+            opt.zero_grad()
+            (self(x).mean() + self.penalty).backward(retain_graph=True)
+            opt.step()
+model = Model()
+"""
 NAN_LABELS = """\
 class Known(nn.Module):
     each = nn.MSELoss(reduction="none")
@@ -57,7 +70,7 @@ def test_a_critic_gets_its_samples_detached_and_the_generator_learns(advice, run
 
 
 def test_a_fault_inside_a_helper_comes_with_its_callers(advice):
-    report = advice("""
+    report, _ = advice("""
         def backward(loss):
             loss.backward()
 
@@ -67,6 +80,19 @@ def test_a_fault_inside_a_helper_comes_with_its_callers(advice):
         """)
     first = PRELUDE.count("\n") + 6
     assert re.search(rf"spent .*, called from main.py:{first}\n.*used .*, called from main.py:{first + 1}\n", report)
+
+
+@pytest.mark.parametrize("call", ["model.fit()", "for epoch in range(2):\n    model.fit()"])
+def test_a_value_from_a_constructor_is_not_recomputed_by_building_the_model_again(call, advice):
+    report, _ = advice(PENALISED + call)
+    assert "SG202" in report and "+        model = " not in report, report
+
+
+@pytest.mark.parametrize("is_initialisation", [True, False])
+def test_a_write_to_a_weight_is_put_under_no_grad_only_if_it_cannot_be_part_of_the_loss(is_initialisation, advice):
+    lines = ["weight[0] = -1e4", "opt = torch.optim.SGD([weight], 0.1)"][:: 1 if is_initialisation else -1]
+    report, _ = advice("\n".join(["weight = nn.Parameter(torch.ones(3))", *lines]))
+    assert "SG401" in report and ("no_grad" in report) == is_initialisation
 
 
 def test_a_value_whose_weights_have_yet_to_learn_is_not_detached(advice):

@@ -11,6 +11,9 @@ AS_RUN = {
     AS_IT_IS: "as it was",
     "snapshot": "with every saved tensor kept as it was saved",
     "eager": "without compilation",
+    "no-checkpoint": "without checkpointing",
+    "legal-write": "with that write made in a way that autograd allows",
+    "finite": "with no gradient through the elements that have none",
 }
 
 
