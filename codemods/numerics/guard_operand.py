@@ -44,6 +44,9 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 def _clamps(name: str, dtype: str, exponent: float | None) -> list[str]:
     tiny = TINY.get(dtype, OTHERWISE)
+    if name == "div" and dtype.startswith(("int", "uint")):
+        # A count, as of the tokens under a mask.
+        return [".clamp(min=1)"]
     if name in AT_ZERO:
         # A small root of a small number is not small.
         is_small_root = exponent is not None and 0 < exponent < 0.5

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,7 @@ class Kept:
 class Pass:
     """One call of a Function."""
 
+    name: str  # of the class that defines its forward
     forward: places.Frames
     inputs: signature.Inputs
     kept: dict[str, list[Kept]] = field(default_factory=dict)  # by attribute
@@ -49,6 +51,7 @@ class Functions(Observer):
         self.shared: set[tuple[str, str]] = set()
         # By the id of the context of each forward under way: its Function, and the versions of what it has saved.
         self.saving: dict[int, tuple[str, dict[int, int]]] = {}
+        self.wrapped: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()  # each class's methods
 
     def install(self, patches: Patches) -> None:
         def declared(kind: type, **options: Any) -> None:
@@ -66,16 +69,20 @@ class Functions(Observer):
         arounds: dict[str, Callable[..., Any]] = {"backward": self._backward}
         arounds["setup_context" if is_split else "forward"] = self._setup_context if is_split else self._forward
         for name, around in arounds.items():
+            # Several Functions may inherit one method, also from a mixin that is no Function.
+            owner = next(base for base in kind.__mro__ if name in vars(base))
             defined = places.definition(getattr(kind, name))
-            if name in vars(kind) and defined and places.is_users(defined[0][0].co_filename):
-                patches.wrap(kind, name, _standing_in(functools.partial(around, kind.__qualname__, defined)))
+            wrapped = self.wrapped.setdefault(owner, set())
+            if name not in wrapped and defined and places.is_users(defined[0][0].co_filename):
+                wrapped.add(name)
+                patches.wrap(owner, name, _standing_in(functools.partial(around, owner.__qualname__, defined)))
 
     def _is_cured(self, kind: Kind, *arguments: Any) -> bool:
         return list(arguments) in self.violations.planned(kind)
 
     def _forward(self, name: str, defined: places.Frames, forward: Any, ctx: Any, *arguments: Any) -> Any:
         with torch_api.unobserved():
-            this = Pass(defined, signature.inputs_of(arguments))
+            this = Pass(name, defined, signature.inputs_of(arguments))
             versions = _versions(arguments)
         self.saving[id(ctx)] = (name, {})
         try:
@@ -108,7 +115,7 @@ class Functions(Observer):
     def _setup_context(self, name: str, defined: places.Frames, setup: Any, ctx: Any, *arguments: Any) -> None:
         setup(ctx, *arguments)
         with torch_api.unobserved():
-            self._keep(name, ctx, Pass(defined, signature.inputs_of(arguments[0])))
+            self._keep(name, ctx, Pass(name, defined, signature.inputs_of(arguments[0])))
 
     def _check_dirty(self, name: str, this: Pass, ctx: Any, tensor: torch.Tensor, position: int, result: Any) -> None:
         """Only a tensor that is returned can be marked, and a leaf never."""
@@ -133,10 +140,11 @@ class Functions(Observer):
     def _as_it_is(self, tensor: torch.Tensor) -> Kept:
         return Kept(torch_api.version(tensor), self.history.storage(tensor), tick())
 
-    def _backward(self, name: str, defined: places.Frames, backward: Any, ctx: Any, *gradients: Any) -> Any:
+    def _backward(self, _: str, defined: places.Frames, backward: Any, ctx: Any, *gradients: Any) -> Any:
         this: Pass | None = getattr(ctx, PASS, None)
         if this is None:
             return backward(ctx, *gradients)
+        name = this.name
         overwritten = dict(self._overwritten(ctx, this))
         before = {attribute: _versions(tensors_in(getattr(ctx, attribute, None))) for attribute in this.kept}
         if self._is_cured(WRITES_GRADIENT, name):

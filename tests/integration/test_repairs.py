@@ -27,6 +27,12 @@ def test_state_behind_the_stale_value_keeps_no_graph(runner, tmp_path):
     assert [name for name, buffer in variables["vq"].named_buffers() if buffer.requires_grad] == []
 
 
+def test_a_count_is_kept_at_one_and_not_at_a_tiny_number(runner, tmp_path):
+    assert "mask.sum(1).clamp(min=1)\n" in patched_case(
+        "a mean over a mask that is empty in some rows", runner, tmp_path
+    )
+
+
 def test_a_needless_edit_beside_a_needed_one_is_taken_back(runner, tmp_path):
     assert "row[:2] *= scale" in patched_case("rows that a loop scales", runner, tmp_path)
 
