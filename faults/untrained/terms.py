@@ -23,7 +23,21 @@ from ...probe.vocabulary import Fact, SiteRole
 from .rule import DISTURB, LOST_TERM
 
 # Between a loss and its terms lie only these, and products with constants.
-LINEAR = ("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "ToCopy", "Squeeze", "Stack", "Clone")
+LINEAR = (
+    "Add",
+    "Sub",
+    "Rsub",
+    "Neg",
+    "Sum",
+    "Nansum",
+    "Mean",
+    "ToCopy",
+    "Squeeze",
+    "Stack",
+    "Clone",
+    "Index",
+    "MaskedSelect",
+)
 SCALING = ("Mul", "Div")
 MOST_CONSTANTS = 1024
 MOST_STOPS = 8
@@ -43,8 +57,9 @@ class Terms(Observer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.owners = trace.recorder.owners
-        # These four hold what has happened since the last step.
+        # These five hold what has happened since the last step.
         self.cuts: dict[places.Frames, str] = {}
+        self.gathering: set[places.Frames] = set()  # of those, `torch.tensor([...])` where `torch.stack` would do
         self.unrecorded: dict[places.Frames, None] = {}
         self.constants: dict[Operation, Any] = {}  # what each addition took that has no graph
         self.stopped: set[Mark] = set()  # the values that have been detached, and have then entered a graph again
@@ -69,6 +84,8 @@ class Terms(Observer):
         # What has left the graph may be converted further, and wrapped again.
         if has_graph or self.cuts:
             self.cuts.setdefault(frames, call.operation.name if has_graph else f"then {call.operation.name}")
+        if has_graph and call.args and type(call.args[0]) in (list, tuple):
+            self.gathering.add(frames)
 
     def _follow_detached(self, call: Call) -> None:
         """Tells `soft + (hard - soft).detach()` from a term that is lost, and from a `detach` for a log."""
@@ -110,10 +127,14 @@ class Terms(Observer):
                 self.constants[operation] = (call.results[0].detach() - call.inputs[1].detach()).sum()
 
     def _may_be_a_term(self, total: torch.Tensor) -> bool:
-        """Terms for each sample count only where arrays have left torch, and a second run can show what they feed."""
+        """A term for each sample counts only after a cut that nobody writes in order to stop a gradient.
+
+        Arrays leave torch for many reasons, so only a second run can show what they feed.
+        """
         if total.numel() == 1:
             return True
-        return total.dim() <= 2 and not self.trace.is_live and any(map(_makes_an_array, self.cuts.values()))
+        has_arrays = not self.trace.is_live and any(map(_makes_an_array, self.cuts.values()))
+        return total.dim() <= 2 and (has_arrays or bool(self.gathering))
 
     def before_backward(self, backward: BackwardCall) -> None:
         if not backward.accumulates or not (self.cuts or self.unrecorded):
@@ -175,6 +196,7 @@ class Terms(Observer):
         if frames in self.for_each_sample:
             # `(old.detach() - new).mean()` is a usual way to write a divergence.
             lines = {tuple(cut["place"][:2]) for cut in cuts if _makes_an_array(cut["layout"])}
+            lines.update(tuple(place[:2]) for each in self.gathering for place in places.resolve(each[:1]))
             cuts, unrecorded = [cut for cut in cuts if tuple(cut["place"][:2]) in lines], {}
         sites: dict[SiteRole, list[RecordedSite]] = {
             "cuts": cuts,
@@ -192,6 +214,7 @@ class Terms(Observer):
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         self.cuts.clear()
+        self.gathering.clear()
         self.unrecorded.clear()
         self.constants.clear()
         self.stopped.clear()

@@ -12,6 +12,7 @@ from ...analysis.findings import Finding
 from ...analysis.syntax import Function, ScopeNode, Syntax, called_name, names_read, statements_in, syntax_of
 from ...analysis.wording import quote
 from ...codemods.editing.operands import application
+from ...codemods.editing.statements import is_training_call
 from ...faults.registry import SYMPTOMS
 from ...source.diffs import Hunk, span_before
 from ...source.text import Sources, Span
@@ -60,6 +61,9 @@ def _twin_functions(change: Hunk, syntax: Syntax, sources: Sources) -> Iterator[
     patched = syntax.node_at(Span(change.path, line, -1, line, -1)) if change.old else None
     function = patched and syntax.scope(patched)
     if not isinstance(patched, ast.stmt) or not isinstance(function, Function):
+        return
+    # Any two loops have the same `optimizer.step()`.
+    if is_training_call(patched):
         return
     first_line = syntax.text(patched).splitlines()[0]
     # This file first, since only a few are named.
