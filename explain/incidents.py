@@ -206,9 +206,9 @@ def _likeliest_edits(finding: Finding, sources: Sources, is_guess: bool) -> list
 
 
 def _is_last_chance(finding: Finding) -> bool:
-    """Whether the weights behind a spent value learn through the backward that has failed, or not at all."""
+    """Whether the weights behind a stale value learn through the backward that has failed, or not at all."""
     facts = finding.facts
-    return bool(facts.get("is_owned")) and facts.get("has_trained") is False and not facts.get("carried")
+    return bool(facts.get("is_owned")) and not facts.get("has_trained") and not facts.get("carried")
 
 
 def _is_supported(candidate: Candidate, finding: Finding) -> bool:
@@ -219,7 +219,7 @@ def _is_supported(candidate: Candidate, finding: Finding) -> bool:
     if not _is_last_chance(finding):
         return True
     # Any edit that lets one loss have two backward passes counts it twice.
-    is_same_loss = facts.get("user") == "backward" and not facts.get("by_grad")
+    is_same_loss = facts.get("user") == "backward" and bool(finding.stack("spent")) and not facts.get("by_grad")
     return not is_same_loss and candidate.gives not in ("detached", "cut")
 
 

@@ -13,7 +13,17 @@ from collections.abc import Iterator
 
 from ...analysis.findings import Finding
 from ...analysis.slicing import backward_slice, flow_of
-from ...analysis.syntax import Function, Syntax, called_name, dotted, names_bound, names_read, nodes_in, parameters_of
+from ...analysis.syntax import (
+    Function,
+    Syntax,
+    called_name,
+    dotted,
+    names_bound,
+    names_read,
+    nodes_in,
+    parameters_of,
+    walk_scope,
+)
 from ...source.text import Edit, Span
 from ..candidate import Candidate, Project
 from ..editing.expressions import replace
@@ -35,7 +45,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         yield from _at_handover(finding, project)
     for syntax, use in project.find(calls_of_one_step(finding, project, "used", "stepped")):
         user = syntax.statement(use)
-        repeated = _to_repeat(syntax, user, spans)
+        repeated = _to_repeat(syntax, user, spans) if _spans_a_step(finding, syntax, user) else []
         if not repeated:
             yield from _from_other_method(finding, project, syntax, user)
             continue
@@ -58,6 +68,19 @@ def _building_calls(finding: Finding, project: Project) -> tuple[Span, ...]:
         if any(getattr(syntax.scope(node), "name", "") == "__init__" for syntax, node in project.find([span])):
             return made[depth:]
     return ()
+
+
+def _spans_a_step(finding: Finding, syntax: Syntax, user: ast.stmt) -> bool:
+    """Whether the step can come between two statements of the user's function. If not, each call computes afresh."""
+    scope = syntax.scope(user)
+    stepping = finding.stack("stepped") or finding.stack("spent")
+    if (
+        not stepping
+        or not isinstance(scope, Function)
+        or any(isinstance(node, ast.Yield) for node in walk_scope(scope))
+    ):
+        return True
+    return any(map(syntax.span(scope).contains, stepping))
 
 
 def _draws(statement: ast.stmt) -> bool:

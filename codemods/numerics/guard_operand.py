@@ -1,10 +1,11 @@
 """Keeps an operation's input off its singular point."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax
+from ...analysis.syntax import Syntax, argument, called_name
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
@@ -32,7 +33,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         divides = name in ("div", "reciprocal", "xlogy") and len(applied.operands) > 1
         operand = applied.operands[1 if divides else 0]
         for rank, suffix in enumerate(_clamps(name, dtype, finding.facts.get("value"))):
-            yield Candidate(TITLE, (with_suffix(syntax, operand, suffix),), 20 + rank)
+            yield Candidate(TITLE, (_clamped(syntax, operand, suffix),), 20 + rank)
         if name == "std":
             variance = f"{atom(syntax.text(operand))}.var({', '.join(applied.others(syntax))})"
             yield Candidate(TITLE, (replace(syntax, node, f"{variance}.clamp(min=1e-12).sqrt()"),), 20)
@@ -40,6 +41,17 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             yield Candidate(EXACTLY, tuple(_off_the_origin(syntax, *applied.operands[:2])), 30)
         for rank, edits in enumerate(_exact_guards(syntax, name, operand)):
             yield Candidate(EXACTLY, edits, 30 + rank)
+
+
+def _clamped(syntax: Syntax, operand: ast.expr, suffix: str) -> Edit:
+    """An operand that ends in `.clamp(min=0)` gets a higher floor, and no second clamp."""
+    floor = re.fullmatch(r"\.clamp\(min=(.+)\)", suffix)
+    if floor and isinstance(operand, ast.Call) and called_name(operand) in ("clamp", "clamp_min", "clip"):
+        is_function = syntax.qualified(operand.func).startswith("torch.")
+        present = argument(operand, int(is_function), "min")
+        if isinstance(present, ast.Constant) and present.value == 0:
+            return replace(syntax, present, floor[1])
+    return with_suffix(syntax, operand, suffix)
 
 
 def _clamps(name: str, dtype: str, exponent: float | None) -> list[str]:

@@ -123,8 +123,9 @@ def _layout(value: Any, found: list[torch.Tensor], depth: int) -> Any:
         found.append(value)
         return "tensor"
     for container in CONTAINERS:
-        if depth and issubclass(kind, container) and len(value) <= MOST_MEMBERS:
-            members = dict.values(value) if container is dict else value
+        # A subclass may give `len` and `iter` another meaning, or none.
+        if depth and issubclass(kind, container) and container.__len__(value) <= MOST_MEMBERS:
+            members = dict.values(value) if container is dict else container.__iter__(value)
             name = container.__name__ if kind is container else "subclass"
             return [name, [_layout(member, found, depth - 1) for member in members]]
     return "other"

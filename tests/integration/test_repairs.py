@@ -33,6 +33,11 @@ def test_a_count_is_kept_at_one_and_not_at_a_tiny_number(runner, tmp_path):
     )
 
 
+def test_a_clamp_at_zero_gets_a_higher_floor(runner, tmp_path):
+    assert ".clamp(min=1e-12).sqrt()" in (patched := patched_case("a root of a clamped distance", runner, tmp_path))
+    assert patched.count("clamp") == 1
+
+
 def test_a_needless_edit_beside_a_needed_one_is_taken_back(runner, tmp_path):
     assert "row[:2] *= scale" in patched_case("rows that a loop scales", runner, tmp_path)
 

@@ -95,6 +95,22 @@ def test_a_write_to_a_weight_is_put_under_no_grad_only_if_it_cannot_be_part_of_t
     assert "SG401" in report and ("no_grad" in report) == is_initialisation
 
 
+def test_a_loss_that_another_optimizers_step_has_outdated_is_not_detached(advice):
+    report, _ = advice("""
+        actor, critic = mlp(3, 2), mlp(2, 1)
+        actor_opt, critic_opt = sgd(actor), sgd(critic)
+        for x in torch.randn(4, 5, 3):
+            actor_loss = critic(actor(x)).mean()
+            critic_opt.zero_grad()
+            critic(x[:, :2]).square().mean().backward()
+            critic_opt.step()
+            actor_opt.zero_grad()
+            actor_loss.backward()
+            actor_opt.step()
+        """)
+    assert "SG202" in report and "detach" not in report, report
+
+
 def test_a_value_whose_weights_have_yet_to_learn_is_not_detached(advice):
     report, _ = advice("""
         body, head = mlp(3, 3), mlp(3, 1)
