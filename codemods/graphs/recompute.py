@@ -74,11 +74,8 @@ def _spans_a_step(finding: Finding, syntax: Syntax, user: ast.stmt) -> bool:
     """Whether the step can come between two statements of the user's function. If not, each call computes afresh."""
     scope = syntax.scope(user)
     stepping = finding.stack("stepped") or finding.stack("spent")
-    if (
-        not stepping
-        or not isinstance(scope, Function)
-        or any(isinstance(node, ast.Yield) for node in walk_scope(scope))
-    ):
+    is_generator = any(isinstance(node, ast.Yield) for node in walk_scope(scope))
+    if not stepping or not isinstance(scope, Function) or is_generator:
         return True
     return any(map(syntax.span(scope).contains, stepping))
 

@@ -60,9 +60,10 @@ def _clamps(name: str, dtype: str, exponent: float | None) -> list[str]:
         # A count, as of the tokens under a mask.
         return [".clamp(min=1)"]
     if name in AT_ZERO:
-        # A small root of a small number is not small.
-        is_small_root = exponent is not None and 0 < exponent < 0.5
-        return [f".clamp(min={number})" for number in (reversed(tiny) if is_small_root else tiny)]
+        floors = [f".clamp(min={number})" for number in tiny]
+        # A small root of a small number is not small. `relu` gives exactly zero, and passes no gradient there.
+        may_be_small_root = name == "pow" and (exponent is None or 0 < exponent < 0.5)
+        return [".relu()", *reversed(floors)] if may_be_small_root else floors
     margin = {"float16": "1e-3", "bfloat16": "1e-2", "float64": "1e-15"}.get(dtype, "1e-7")
     if name in AT_ONE:
         return [f".clamp(-1 + {margin}, 1 - {margin})"]

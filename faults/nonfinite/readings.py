@@ -26,8 +26,13 @@ LOSS_IS_NAN = "the loss itself depends on a NaN that comes with the data"
 LOSS_STAYS_NAN = "another term leaves the loss NaN and the gradients finite, as a mean over no labels does"
 CHANGES_LOSS = "the program has a use of its own for those NaN: with numbers in their place, an earlier loss changes"
 NO_LIMIT = "the result is undefined there, and training depends on the number that takes its place"
-OTHER_LIMIT = "the loss depends on a quotient 0 / 0, which the patch takes as zero, and whose limit may be another"
 EMPTY_ROWS = "the loss depends on rows that are masked whole, which the patch lets attend to every key alike"
+# The operations whose undefined result has a usual value. That is a guess, so the user is asked.
+USUAL_VALUES = {
+    "div": "the loss depends on a quotient 0 / 0, which the patch takes as zero, and whose limit may be another",
+    "pow": "the loss depends on a power of a negative number, which the patch takes as zero; the sign may be the slip",
+    **dict.fromkeys(("softmax", "log_softmax", "attention"), EMPTY_ROWS),
+}
 
 
 class NotFiniteReadings(Readings):
@@ -109,11 +114,11 @@ def _judged(before: Experiment, part: Part) -> Part:
     filled = [violation for violation in part.violations if violation["facts"].get("matters")]
     if not filled or agree(cured, _with(cured, OTHER_FILLER), replace(LOOSELY, readouts=False, losses=True)).is_equal:
         return part
-    if all(violation["facts"]["user"] in ("softmax", "log_softmax", "attention") for violation in filled):
-        return replace(part, doubts=(*part.doubts, Doubt(EMPTY_ROWS)))
-    if all(violation["facts"]["user"] == "div" for violation in filled):
-        return replace(part, doubts=(*part.doubts, Doubt(OTHER_LIMIT)))
-    return replace(part, flaw=Flaw("evidence", NO_LIMIT))
+    operations = dict.fromkeys(violation["facts"]["user"] for violation in filled)
+    if not operations.keys() <= USUAL_VALUES.keys():
+        return replace(part, flaw=Flaw("evidence", NO_LIMIT))
+    doubts = dict.fromkeys(Doubt(USUAL_VALUES[operation]) for operation in operations)
+    return replace(part, doubts=(*part.doubts, *doubts))
 
 
 READINGS = NotFiniteReadings()

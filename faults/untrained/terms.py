@@ -152,6 +152,9 @@ class Terms(Observer):
     def _is_fresh(self, leaf: torch.Tensor) -> bool:
         if self.from_nothing.get(leaf) == torch_api.version(leaf):
             return False
+        # A hook may carry the gradient on, as the one of a gradient cache runs the encoder's backward.
+        if torch_api.has_gradient_hook(leaf):
+            return False
         return id(leaf) not in self.owners and not self.ledger.has_had_gradient(leaf) and type(leaf) is torch.Tensor
 
     def _note_constants(self, top: list[Node]) -> None:

@@ -73,6 +73,7 @@ from .tensors import (
     address,
     base_of,
     has_bits,
+    has_gradient_hook,
     has_values,
     is_lazy,
     is_plain,

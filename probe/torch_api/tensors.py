@@ -29,6 +29,10 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def has_gradient_hook(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a compiler's stand-in, without values."""
     tensor = unwrapped(tensor)
