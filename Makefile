@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 
-.PHONY: demo quick test lint docs launchers corpus mutants outcomes harmless bench gpu versions
+.PHONY: demo quick test lint docs launchers field corpus mutants outcomes harmless bench gpu versions
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
 $(READY): pyproject.toml setup.py
@@ -39,6 +39,9 @@ docs: $(READY)
 launchers: $(READY)
 	"$(BIN)/pip" install --quiet torch==2.13.0 --editable ".[launchers]"
 	"$(BIN)/pytest" -m launcher
+
+field: $(READY)
+	"$(BIN)/python" bench/field/measure.py
 
 corpus: $(READY)
 	"$(BIN)/python" bench/corpus.py
