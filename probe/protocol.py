@@ -105,6 +105,7 @@ class Plan(TypedDict):
     # The size of the gradient at each step of a reference, by `step_key`. The run stops where its own is far from that.
     expected: dict[str, float]
     forks_ranks: bool  # see `hosts.zygote`
+    libraries: dict[str, list[str]]  # to import before the fork; see `hosts.libraries`
     cuda_on_cpu: bool
     is_alone: bool  # whether the program is only isolated, and nothing is recorded but how it ends
     interventions: list[Intervention]  # none: the program runs as it is, compiled and with autograd's checks on
@@ -301,6 +302,7 @@ class Record(TypedDict):
     ran: list[Place]  # statements and conditional parts; line 0 marks a module that ran uninstrumented
     constructing: list[Place]  # those of them that ran only inside a constructor
     differentiated: dict[str, list[int]]  # the lines whose operations a backward ran through
+    libraries: dict[str, list[str]]  # see `hosts.libraries`
     packages: dict[str, str]  # for files outside the project that a fault names: their package and its version
 
 
@@ -360,6 +362,7 @@ def live_plan() -> Plan:
         device="auto",
         expected={},
         forks_ranks=False,
+        libraries={},
         cuda_on_cpu=False,
         is_alone=False,
         interventions=["live"],
@@ -454,5 +457,6 @@ def blank_record() -> Record:
         ran=[],
         constructing=[],
         differentiated={},
+        libraries={},
         packages={},
     )

@@ -27,7 +27,7 @@ from ..protocol import Plan, Stack, confines_files
 from ..recording.recorder import is_rank
 from ..session import Session
 from ..tracing.instrument import instrument
-from . import markers
+from . import libraries, markers
 from .children import pass_probe_on
 from .exits import Exits
 
@@ -150,6 +150,7 @@ class IsolatedRun:
             self.session.fail(error)
         self.record["opened"] = sorted(self.scratch.opened)
         self.record["packages"] = _packages(self._faulty_files() - set(self.plan["files"]))
+        self.record["libraries"] = libraries.in_use(self.overlay.files)
         self._write_record()
 
         if self.record["stopped"] or self.record["failure"]:

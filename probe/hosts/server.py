@@ -22,7 +22,7 @@ from ..isolation import confinement, gates
 from ..isolation.notes import Notes
 from ..patches import Patches
 from ..protocol import PLAN_VARIABLE, Plan
-from . import processes
+from . import libraries, processes
 from .supervisor import Supervisor
 
 Request = dict[str, Any]
@@ -124,6 +124,7 @@ def _serve_slot(answers: TextIO, launch: Launch) -> NoReturn:
                 continue
             with open(request["environment"][PLAN_VARIABLE], encoding="utf-8") as stream:
                 plan = json.load(stream)
+            libraries.preload(plan["libraries"])
             channel, far_end = socket.socketpair()
             child = os.fork()
             if child == 0:

@@ -1,5 +1,7 @@
 """Runs that go beside each other, and ranks that are forked."""
 
+import sys
+
 import pytest
 from harness import write
 
@@ -111,3 +113,24 @@ def test_the_options_of_the_interpreter_do_not_keep_a_process_from_being_forked(
 
 def test_a_process_starts_afresh_if_it_is_given_a_variable_that_torch_reads_at_import(runner, tmp_path):
     assert runner.run(*order(tmp_path, SPAWNING, "TORCH_SHOW_CPP_STACKTRACES")).output.endswith("False True hello 3\n")
+
+
+IMPORTING = "import os\n{}\nimport pandas\nprint(pandas.IMPORTER == os.getpid())\n"
+LIBRARY = "import os\nimport numpy\nIMPORTER = os.getpid()\n"
+
+
+@pytest.mark.parametrize(
+    ("library", "preparation", "is_spared"),
+    [
+        (LIBRARY, "", True),
+        (LIBRARY, "os.environ['PANDAS_COPY_ON_WRITE'] = '1'", False),
+        (LIBRARY + "numpy.float\n", "import numpy\nnumpy.float = float", False),
+    ],
+    ids=["as usual", "with a setting", "with a shim"],
+)
+def test_a_second_run_is_spared_the_import_of_a_large_library(library, preparation, is_spared, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(write(tmp_path / "installed", {"pandas/__init__.py": library})))
+    program = Program(("python", "main.py"), write(tmp_path / "project", {"main.py": IMPORTING.format(preparation)}))
+    with Runner({}, sys.executable, "cpu", Horizon(), timeout=300) as runner:
+        imported_itself = [runner.run(program, {}, Setup(Horizon())).output.split()[-1] for _ in range(2)]
+    assert imported_itself == ["True", str(not is_spared)]

@@ -81,6 +81,7 @@ class Runner:
         self.likely: list[Order] = []  # the likeliest first
         self.ahead: list[Job] = []  # those of them that have been started
         self.footprints: dict[Program, list[room.Footprint]] = {}
+        self.libraries: defaultdict[Program, dict[str, list[str]]] = defaultdict(dict)  # see `probe/hosts/libraries.py`
         self.adjustments: defaultdict[Program, Adjustments] = defaultdict(Adjustments)
         self.updated: defaultdict[Program, set[str]] = defaultdict(set)  # see `probe/isolation/borrowing.py`
 
@@ -133,6 +134,8 @@ class Runner:
             with self._nothing_likely():
                 job = self._start(order)
                 run = self._wait_for(job)
+        for record in run.records.values():
+            self.libraries[program].update(record["libraries"])
         if job.updated - self.updated[program]:
             self._copy_from_now_on(program, job.updated)
             return self.run(program, sources, setup)
@@ -237,6 +240,7 @@ class Runner:
             expected=dict(setup.expected),
             forks_ranks=sys.platform == "linux" and _may_start_ranks(program, sources),
             cuda_on_cpu=program.cuda_on_cpu,
+            libraries=self.libraries[program],
             is_alone=setup.is_alone,
             interventions=sorted(setup.interventions),
             intended=sorted(program.intended),
