@@ -130,10 +130,18 @@ Announce = Callable[[Examination], None]
 
 
 def examine(
-    runner: Runner, program: Program, sources: Sources, families: Families, announce: Announce, wishes: Wishes
+    runner: Runner,
+    program: Program,
+    sources: Sources,
+    families: Families,
+    announce: Announce,
+    wishes: Wishes,
+    earlier: Examination | None = None,
 ) -> Examination:
+    """The runs that were made for an `earlier` examination, as of a patch that it has judged, are not repeated."""
     horizon = ENDLESS if runner.until_failure else runner.horizon
-    original = Experiment(runner, program, sources, Setup(horizon, window=NO_WINDOW))
+    cache = earlier.original.cache if earlier else {}
+    original = Experiment(runner, program, sources, Setup(horizon, window=NO_WINDOW), cache=cache)
     if original.run.lacks_cuda:
         original = replace(original, program=replace(program, cuda_on_cpu=True))
     return replace(_examine(original, families, 0, announce, wishes), wishes=wishes)

@@ -34,7 +34,11 @@ class UntrainedReadings(Readings):
 
 def _part_for_dead_ends(before: Experiment, suspects: list[Violation]) -> Part:
     """Those count whose values the training depends on."""
-    runs = [before.again(aimed(DISTURB, each["sites"]["cuts"][0]["place"], 0)) for each in suspects[:MOST_CUTS]]
+    disturbances = [aimed(DISTURB, each["sites"]["cuts"][0]["place"], 0) for each in suspects[:MOST_CUTS]]
+    # Most are only logged, and one run clears them all.
+    if is_identical(before.run, before.again(*disturbances).run, TRAINING):
+        return Part(tuple(suspects), before, is_confirmed=False)
+    runs = [before.again(disturbance) for disturbance in disturbances]
     with anticipating(*runs):
         feeding = [each for each, run in zip(suspects, runs) if not is_identical(before.run, run.run, TRAINING)]
     if not feeding:

@@ -87,12 +87,13 @@ def examine(
     announce: Announce = lambda _: None,
     settings: Settings | None = None,
     unpatched: Sources | None = None,
+    earlier: Examination | None = None,
 ) -> Examination:
     """`unpatched` is the program as the user has it, if these sources have a patch already."""
     wishes = Wishes(settings.chosen, partial(_is_wanted, sources, settings)) if settings else Wishes()
     if unpatched is not None:
         wishes = replace(wishes, is_patched=True, is_the_patchs=partial(_is_the_patchs, unpatched, sources))
-    examined = examination.examine(runner, program, sources, _families, announce, wishes)
+    examined = examination.examine(runner, program, sources, _families, announce, wishes, earlier)
     log.readings(examined.references)
     return examined
 

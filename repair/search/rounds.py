@@ -91,7 +91,7 @@ class Rounds:
     def _judge_of(self, repair: Repair, patched: Sources) -> Judge:
         first = repair.examination
         examination = examine(
-            first.original.runner, first.program, patched, settings=self.settings, unpatched=repair.start
+            first.original.runner, first.program, patched, settings=self.settings, unpatched=repair.start, earlier=first
         )
         judge = Judge(examination, self.settings.chosen)
         judge.others = repair.judge.others
