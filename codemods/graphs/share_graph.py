@@ -11,6 +11,7 @@ from ...analysis.syntax import Syntax, called_name
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
+from ..editing.flags import set_by_caller
 from ..editing.statements import replace_statements
 
 KEEP = "keep the graph for the second backward"
@@ -37,7 +38,10 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         is_enough = finding.facts.get("needs_freed") and not finding.expressions("outdated")
         # One call that meets its own graph again usually lacks a forward, and not the graph.
         is_two_calls = finding.stack("spent") != finding.stack("read")
-        yield at_old_weights(finding, KEEP, edits, 19 if is_enough and is_two_calls else 50)
+        rank = 19 if is_enough and is_two_calls else 50
+        for edit in set_by_caller(project, finding.stack("spent"), "retain_graph", "True"):
+            yield at_old_weights(finding, KEEP, (edit,), rank)
+        yield at_old_weights(finding, KEEP, edits, rank)
 
 
 def at_old_weights(finding: Finding, title: str, edits: tuple[Edit, ...], rank: int) -> Candidate:

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from ...analysis.findings import Finding
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
+from ..editing.flags import set_by_caller
 
 TITLE = "checkpoint without re-entering autograd"
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
+    for edit in set_by_caller(project, finding.stack("segment"), "use_reentrant", "False"):
+        yield Candidate(TITLE, (edit,), 9)
     for syntax, call in project.calls(finding.stack("segment")[:1], "checkpoint", "checkpoint_sequential"):
         yield Candidate(TITLE, (set_keyword(syntax, call, "use_reentrant", "False"),), 10)

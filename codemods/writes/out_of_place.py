@@ -23,6 +23,7 @@ from ..editing.expressions import (
     set_keyword,
     start_of,
 )
+from ..editing.flags import set_by_caller
 
 TITLE = "write out of place"
 # Dropping the underscore from these does not give the same operation out of place.
@@ -45,6 +46,9 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
 
 
 def inplace_off(finding: Finding, project: Project) -> Iterator[Candidate]:
+    for role in ("module", "written"):
+        for edit in set_by_caller(project, finding.stack(role), "inplace", "False"):
+            yield Candidate("turn `inplace` off", (edit,), 14)
     for edit in _settings_off(finding, project):
         yield Candidate("turn `inplace` off", (edit,), 15)
 

@@ -27,15 +27,10 @@ def test_state_behind_the_stale_value_keeps_no_graph(runner, tmp_path):
     assert [name for name, buffer in variables["vq"].named_buffers() if buffer.requires_grad] == []
 
 
-def test_a_count_is_kept_at_one_and_not_at_a_tiny_number(runner, tmp_path):
-    assert "mask.sum(1).clamp(min=1)\n" in patched_case(
-        "a mean over a mask that is empty in some rows", runner, tmp_path
-    )
-
-
-def test_a_clamp_at_zero_gets_a_higher_floor(runner, tmp_path):
-    assert ".clamp(min=1e-12).sqrt()" in (patched := patched_case("a root of a clamped distance", runner, tmp_path))
-    assert patched.count("clamp") == 1
+@pytest.mark.parametrize("case", cases("idioms.txt"))
+def test_of_the_patches_that_train_alike_the_idiomatic_one_is_written(case, runner, tmp_path):
+    chosen = None if case.expected == "unasked" else case.expected
+    assert repair(runner, tmp_path, case.written, chosen=chosen)[1] == case.meant
 
 
 def test_a_needless_edit_beside_a_needed_one_is_taken_back(runner, tmp_path):
