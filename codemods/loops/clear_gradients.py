@@ -47,13 +47,15 @@ def _loops_without(syntax: Syntax, backward: ast.stmt, finding: Finding, project
 
 
 def _added(finding: Finding, project: Project) -> Iterator[Candidate]:
-    for syntax, call in project.calls(finding.stack("step")[:1], "step"):
+    # Lightning and accelerate wrap the optimizer, so the innermost frames may be theirs.
+    own_step = [span for span in finding.stack("step") if span.path in project.sources][:1]
+    for syntax, call in project.calls(own_step, "step"):
         optimizer = optimizer_of(call) if called_name(call) == "step" else None
         if optimizer is None:
             continue
         step = syntax.statement(call)
         text = f"{atom(syntax.text(optimizer))}.zero_grad()"
-        for _, backward, _ in in_one_scope(project, finding.stack("backward"), finding.stack("step")[:1]):
+        for _, backward, _ in in_one_scope(project, finding.stack("backward"), own_step):
             pair = siblings(syntax, backward, step)
             # A step under a condition of its own may wait for several backward passes.
             if pair:
