@@ -73,7 +73,7 @@ def _place(span: Span, sources: Sources) -> str:
     return f"{shown(span.path)}:{span.line}"
 
 
-def evidence(finding: Finding, sources: Sources) -> Iterator[tuple[str, Span | None, str]]:
+def evidence(finding: Finding, sources: Sources) -> Iterator[tuple[Role, Span | None, str]]:
     """What happened to the tensor, and where."""
     for role in ROLES:
         writer = finding.facts.get("writer") if role == "written" else None
