@@ -290,6 +290,7 @@ class Record(TypedDict):
     reaches: list[Reach]
     unused: list[str]  # backward calls whose gradients no step ever consumed
     undone: list[str]  # writes to saved tensors that the program took back after the backward
+    shields_writes: bool  # whether a saved tensor was overwritten of which the program's own hook keeps a copy
     graphs: list[GraphSize]
     readouts: list[Readout]
     printed: list[Printed]
@@ -445,6 +446,7 @@ def blank_record() -> Record:
         reaches=[],
         unused=[],
         undone=[],
+        shields_writes=False,
         graphs=[],
         readouts=[],
         printed=[],

@@ -35,6 +35,14 @@ class Saved:
         return self.snapshot.live
 
 
+@dataclass(eq=False, **COMPACT)
+class MovedAway:
+    """A saved tensor of which the program's own hook keeps a copy."""
+
+    keeper: torch.Tensor  # empty, with the tensor's version counter
+    version: int  # when it was saved
+
+
 class Snapshots(Overwrites):
     is_for_judge = True
 
@@ -120,18 +128,20 @@ class Snapshots(Overwrites):
     def _around_own_hooks(self, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> tuple[Any, Any]:
         """Only the innermost hooks run, so the program's own have to take the snapshot too."""
 
-        def pack_too(tensor: torch.Tensor) -> tuple[Saved | None, Any]:
+        def pack_too(tensor: torch.Tensor) -> tuple[Saved | MovedAway, Any]:
             own = pack(tensor)
             with torch_api.aside():
                 if _is_moved_away(tensor, own):
-                    return None, own
+                    return MovedAway(torch_api.version_keeper(tensor), torch_api.version(tensor)), own
             saved = self.pack(tensor)
             saved.is_hooked = True
             return saved, own
 
-        def unpack_too(packed: tuple[Saved | None, Any]) -> torch.Tensor:
+        def unpack_too(packed: tuple[Saved | MovedAway, Any]) -> torch.Tensor:
             saved, own = packed
-            if saved is None:
+            if isinstance(saved, MovedAway):
+                with torch_api.aside():
+                    self.faults.record["shields_writes"] |= torch_api.version(saved.keeper) != saved.version
                 return unpack(own)
             as_saved = self.unpack(saved)
             if as_saved is saved.live:

@@ -84,6 +84,7 @@ from .tensors import (
     storage_identities,
     unwrapped,
     version,
+    version_keeper,
 )
 from .training import (
     GRAD_SCALER,

@@ -29,6 +29,14 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def version_keeper(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that has the version of `tensor` from now on, and none of its memory if that is plain."""
+    keeper = tensor.detach()
+    if type(keeper) is torch.Tensor and is_plain(keeper):
+        keeper.data = keeper.new_empty(0)
+    return keeper
+
+
 def has_gradient_hook(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

@@ -352,7 +352,7 @@ def test_a_crash_is_explained_below_its_traceback(kernel):
     traceback, _, explanation = crashed.text.partition("safegrad: the crash at step 1\n")
     assert "modified by an inplace operation" in traceback
     assert "probe" not in traceback
-    assert explanation.startswith(f"SG101 cell {net}:11:9")
+    assert explanation.startswith(f"SG101 cell {net}:10:13")
     assert f"read     cell {crashed.number}:4" in explanation
     assert "   -        h *= 2\n   +        h = h * 2\n" in explanation
     assert "that edit is unverified" in explanation
@@ -410,7 +410,7 @@ def test_terminal_ipython(tmp_path):
     variables = {**os.environ, "IPYTHONDIR": str(tmp_path / "ipython")}
     command = [sys.executable, "-c", dedent(program)]
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=PATIENCE)
-    assert "the crash at step 1\nSG101 cell 3:9:9" in done.stderr
+    assert "the crash at step 1\nSG101 cell 3:8:13" in done.stderr
     assert "verified on cpu" in done.stdout
     assert "%%safegrad_update 3\nclass Net" in done.stdout
 

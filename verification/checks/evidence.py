@@ -68,9 +68,12 @@ class Evidence(Check):
 
 def _hides_fault_behind_hook(trial: Trial) -> bool:
     """Any saved-tensor hook turns off torch's version check, so a patch that adds one silences the fault."""
-    if not _has_hooked_fault(trial.observed.run):
-        return False
-    return not any(map(_has_hooked_fault, trial.faulty_runs))
+    patched, faulty = trial.observed.run, trial.faulty_runs
+    if _has_hooked_fault(patched):
+        return not any(map(_has_hooked_fault, faulty))
+    # A hook that keeps copies is the snapshot itself, for every tensor. In a correct program that is mere offloading.
+    is_newly_shielded = patched.shows("shields_writes") and not any(run.shows("shields_writes") for run in faulty)
+    return is_newly_shielded and any(run.faults for run in faulty)
 
 
 def _has_hooked_fault(run: Run) -> bool:

@@ -118,7 +118,7 @@ class Run:
         in_processes = [reason for record in self.records.values() for reason in record["unobserved"]]
         return [*self.unrecorded, *in_processes]
 
-    def shows(self, flag: Literal["parted", "is_sampled", "slept", "overslept"]) -> bool:
+    def shows(self, flag: Literal["parted", "is_sampled", "slept", "overslept", "shields_writes"]) -> bool:
         """Whether any process's record says so."""
         return any(record[flag] for record in self.records.values())
 
