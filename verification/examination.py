@@ -12,7 +12,7 @@ from .comparing.agreement import departure
 from .readings.family import Families
 from .readings.gathering import mixed_references, references_of, set_aside
 from .readings.references import Flaw, Reference
-from .readings.survey import STILL_FAULTY, Survey, Wishes, survey
+from .readings.survey import STILL_FAULTY, Survey, Wishes, survey, survey_of_failure
 from .running.excuses import unrelated_failures
 from .running.experiments import Experiment
 from .running.runner import Runner
@@ -156,6 +156,9 @@ def reexamine(examination: Examination, families: Families, reach: int) -> Exami
 
 def _examine(original: Experiment, families: Families, reach: int, announce: Announce, wishes: Wishes) -> Examination:
     plain = original.run
+    if explained := _failed_by_violations(original, families, reach, wishes):
+        announce(explained)
+        return explained
     if _is_beyond_help(plain):
         return Examination(original.cross_checked())
     base = _past_the_faults(original, reach)
@@ -187,6 +190,24 @@ def _examine(original: Experiment, families: Families, reach: int, announce: Ann
     examination = Examination(original, base, references, families=families, survey=found)
     announce(examination)
     return examination
+
+
+def _failed_by_violations(original: Experiment, families: Families, reach: int, wishes: Wishes) -> Examination | None:
+    """NaN ends many a program with an error that is not autograd's, from a loss, a distribution or its own check."""
+    plain = original.run
+    if plain.succeeded or plain.code is None or not _is_foreign(plain):
+        return None
+    if plain.failure and (plain.failure["origin"] != "program" or plain.failure["kind"] == NO_CUDA):
+        return None
+    # Looking takes a traced run from the start, which is too slow for a mere guess.
+    if plain.iterations >= LATE and not plain.first_not_finite:
+        return None
+    horizon = _observed_horizon(original, max(reach, plain.iterations + 1))
+    bare = original.varied("snapshot", horizon=horizon, window=0)
+    found = survey_of_failure(bare, plain, families, wishes)
+    if found.reference is None:
+        return None
+    return Examination(original, bare, (found.reference,), families=families, survey=found)
 
 
 def _crashed_by_violations(

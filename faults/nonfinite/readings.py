@@ -43,7 +43,7 @@ class NotFiniteReadings(Readings):
 
         cured = before
         for cured in _attempts(before):
-            if cured.run.succeeded and not _is_broken(cured.run) and _blamed(cured.run):
+            if cured.run.succeeded and not _broken(cured.run) and _blamed(cured.run):
                 return _judged(before, Part(_blamed(cured.run), cured, scope=LOOSELY))
 
         diverged = [violation for violation in cured.run.violations if violation["kind"] == DIVERGED]
@@ -56,11 +56,20 @@ class NotFiniteReadings(Readings):
         is_fault = bool(_blamed(cured.run)) or not suspects[0]["facts"].get("skipped")
         return replace(diagnosis, violations=found, flaw=Flaw("evidence", reason), is_confirmed=is_fault)
 
+    def part_for_failure(self, before: Experiment, failed: Run) -> Part | None:
+        """NaN is to blame if the program gets further without it, or has trained on it."""
+        mended = _with(before, MEND_GRADIENTS, MEND_VALUES, WIDEN).run
+        if _blamed(mended) and (mended.succeeded or mended.problem != failed.problem):
+            return self.part_for(before, list(_blamed(mended)))
+        if failed.first_not_finite and (suspects := _broken(before.run)):
+            return self.part_for(before, suspects)
+        return None
+
 
 def _attempts(before: Experiment) -> Iterator[Experiment]:
     """The least that may do comes first. Later ones are run only if they are asked for."""
     losses = _losses(before.run)[: _first_broken(before.run)]
-    if all(map(math.isfinite, losses)):
+    if all(map(math.isfinite, losses)) and _broken(before.run):
         yield _with(before, MEND_GRADIENTS)
     wide = _with(before, MEND_GRADIENTS, MEND_VALUES, WIDEN)
     if wide.run.succeeded and any(violation["kind"] in (OVERFLOW, DIVERGED) for violation in wide.run.violations):
@@ -74,8 +83,10 @@ def _with(experiment: Experiment, *interventions: str) -> Experiment:
 
 
 def _first_broken(run: Run) -> int:
-    """How many backward passes there are up to the first step that is not finite."""
-    broken = (violation for violation in run.violations if violation["kind"] == NOT_FINITE)
+    """How many backward passes there are up to the first step that is not finite, or in all if NaN ends it sooner."""
+    broken = [violation for violation in run.violations if violation["kind"] == NOT_FINITE]
+    if not broken:
+        return len(_losses(run))
     first = min(broken, key=lambda violation: violation["iteration"])
     record = next(record for record in run.records.values() if record["backwards"])
     iterations = [backward["iteration"] for backward in record["backwards"]]
@@ -90,8 +101,9 @@ def _losses(run: Run) -> list[float]:
     return [backward["loss"] or 0.0 for backward in backwards]
 
 
-def _is_broken(run: Run) -> bool:
-    return any(each["kind"] in (NOT_FINITE, DIVERGED) and "read" in each["stacks"] for each in run.violations)
+def _broken(run: Run) -> list[Violation]:
+    """The steps that have consumed a gradient that is not finite."""
+    return [each for each in run.violations if each["kind"] in (NOT_FINITE, DIVERGED) and "read" in each["stacks"]]
 
 
 def _blamed(run: Run) -> tuple[Violation, ...]:

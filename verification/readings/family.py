@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ...probe.protocol import Violation
 from ...probe.vocabulary import Intervention
 from ..running.experiments import Experiment
+from ..running.runs import Run
 from .parts import Part, part_by_interventions
 from .references import Doubt, Reference
 
@@ -51,6 +52,10 @@ class Readings:
     def part_for(self, before: Experiment, suspects: list[Violation]) -> Part:
         """For violations of this family, which `before` shows. They share a reading."""
         return part_by_interventions(before, suspects)
+
+    def part_for_failure(self, before: Experiment, failed: Run) -> Part | None:
+        """For a program that has failed with no error of autograd's, if a fault of this family is why."""
+        return None
 
 
 # Gives every family's family. They are slow to import, and a program without a fault has no use for them.

@@ -93,6 +93,15 @@ def survey(base: Experiment, families: Families, wishes: Wishes) -> Survey:
     return _concluded(current, taken, [part for part in set_aside if part not in taken], wishes)
 
 
+def survey_of_failure(base: Experiment, failed: Run, families: Families, wishes: Wishes) -> Survey:
+    """For a program that has failed with no error of autograd's, as at a check for NaN."""
+    for family in families():
+        part = family.part_for_failure(base, failed)
+        if part and all(map(wishes.is_wanted, part.violations)):
+            return _concluded(part.experiment if _can_be_taken(part, wishes) else base, [part], [], wishes)
+    return Survey()
+
+
 def _next_suspects(run: Run, seen: set[Aimed], wishes: Wishes) -> list[Violation]:
     """Those of one family that share a reading and a certainty."""
 
