@@ -4,10 +4,11 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import called_name, keyword
+from ...analysis.syntax import Syntax, called_name, keyword, parameters_of, receiver
+from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import drop_keyword, replace
-from ..editing.statements import indent_unit, indented, module_name, replace_statements, source_of, wrap
+from ..editing.statements import indent_unit, indented, module_name, remove, replace_statements, source_of, wrap
 
 UPDATE_TITLE = "update under `no_grad`"
 SCRATCH_TITLE = "do not make the scratch tensor a leaf"
@@ -24,12 +25,23 @@ def _not_a_leaf(finding: Finding, project: Project) -> Iterator[Candidate]:
     rank = 10 if finding.facts.get("reading") == "scratch" else 60
     for syntax, call in project.calls(finding.stack("made")[:1], ""):
         if keyword(call, "requires_grad"):
-            edit = drop_keyword(syntax, call, "requires_grad")
-        elif called_name(call) == "requires_grad_" and isinstance(call.func, ast.Attribute):
-            edit = replace(syntax, call, syntax.text(call.func.value))
-        else:
-            continue
-        yield Candidate(SCRATCH_TITLE, (edit,), rank)
+            yield Candidate(SCRATCH_TITLE, (drop_keyword(syntax, call, "requires_grad"),), rank)
+        elif called_name(call) == "requires_grad_" and _is_made_here(syntax, receiver(call)):
+            yield Candidate(SCRATCH_TITLE, (_without_call(syntax, call),), rank)
+
+
+def _is_made_here(syntax: Syntax, tensor: ast.expr) -> bool:
+    """A function that marks what it is given, as a hook does, is there for that, and has other callers."""
+    if isinstance(tensor, ast.Name):
+        return tensor.id not in parameters_of(syntax.scope(tensor))
+    return isinstance(tensor, ast.Call)
+
+
+def _without_call(syntax: Syntax, call: ast.Call) -> Edit:
+    statement = syntax.statement(call)
+    if isinstance(statement, ast.Expr) and statement.value is call:
+        return remove(syntax, [statement])
+    return replace(syntax, call, syntax.text(receiver(call)))
 
 
 def _under_no_grad(finding: Finding, project: Project) -> Iterator[Candidate]:

@@ -37,7 +37,7 @@ AFTER_THE_CLONE = 30
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
-    if finding.facts.get("reading") in ("update", "scratch"):
+    if finding.facts.get("reading") == "update":
         return
     if finding.facts.get("writer") == "broadcast":
         return

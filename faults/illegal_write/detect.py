@@ -48,6 +48,7 @@ class LegalWrites(Observer):
     def install(self, patches: Patches) -> None:
         if "legal-write" in self.interventions:
             watch_segments(patches, self.history)
+            self.stand_ins.install(patches)
             self.unbatched.install(patches)
         if "copy-function-views" in self.interventions:
             self._copy_function_views(patches)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...probe import torch_api
 from ...probe.log.history import map_tensors
 from ...probe.observer import Call
+from ...probe.patches import Patches
 
 
 class StandIn(NamedTuple):
@@ -22,6 +23,17 @@ class StandIn(NamedTuple):
 class StandIns:
     def __init__(self) -> None:
         self.by_base: dict[int, StandIn] = {}  # by its id
+
+    def install(self, patches: Patches) -> None:
+        """The tensor may be the loss itself, as in `total[0] = ...; total.backward()`."""
+
+        def from_copies(differentiate: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with torch_api.unobserved():
+                roots = map_tensors(self.of, args[:1])
+            return differentiate(*roots, *args[1:], **kwargs)
+
+        patches.wrap(torch.autograd, "backward", from_copies)
+        patches.wrap(torch.autograd, "grad", from_copies)
 
     def add(self, stand_in: StandIn) -> None:
         self.by_base[id(stand_in.base)] = stand_in
