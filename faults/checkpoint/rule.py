@@ -28,7 +28,8 @@ SG821 = Rule(
     explanation=(
         "A reentrant checkpoint joins the graph only through the tensors that it takes and returns directly. If none "
         "of its inputs requires grad, as behind a frozen embedding, the weights inside get nothing. The fix passes "
-        "`use_reentrant=False`. Turning checkpointing off is never a fix."
+        "`use_reentrant=False`. For a checkpoint inside transformers, it changes the option that turns it on, or adds "
+        "`enable_input_require_grads()`. Turning checkpointing off is never a fix."
     ),
     before=_FIRST_LAYER.format(True),
     after=_FIRST_LAYER.format(False),
@@ -37,7 +38,7 @@ SG821 = Rule(
             CUT_SEGMENT,
             headline="{} is reentrant and returns no graph, so the weights inside get no gradient",
             located_by=("segment",),
-            codemods=("segments.not_reentrant",),
+            codemods=("segments.not_reentrant", "segments.library_option"),
             reading="no-checkpoint",
             may_crash=True,
             must_differ=True,
