@@ -76,6 +76,16 @@ def user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_in_constructor() -> bool:
+    """Asked at each statement under an `__init__`, which may be a whole library's import."""
+    frame = sys._getframe(1)
+    while frame is not None and frame is not floor:
+        if frame.f_code.co_name == "__init__" and is_users(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def caller() -> FrameType:
     """The innermost frame that is not the probe's."""
     frame = sys._getframe(1)

@@ -54,7 +54,7 @@ def load(paths: Sequence[Path], exclusion: Exclusion | None = None) -> tuple[Sou
     sources = {}
     for path, file in files.items():
         try:
-            _ = file.tree
+            file.check_syntax()
             sources[path] = file
         except InputError as error:
             problems[path] = str(error)

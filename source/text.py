@@ -5,6 +5,7 @@ import contextlib
 import io
 import re
 import resource
+import symtable
 import tokenize
 import warnings
 from collections.abc import Iterable, Mapping
@@ -95,6 +96,15 @@ class SourceFile:
             return parse(self.text)
         except SyntaxError as error:
             raise InputError(f"{self.place(error.lineno)}: syntax error: {error.msg}") from None
+
+    def check_syntax(self) -> None:
+        """Raises what `tree` would. Most of a large project's trees are never needed, and take thrice as long."""
+        refuse_if_out_of_memory(self.path, self.text)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                symtable.symtable(self.text, "", "exec")
+        except (SyntaxError, RecursionError, MemoryError, SystemError, ValueError):
+            _ = self.tree
 
     def place(self, line: int | None) -> str:
         """`train.py:3`, or `train.ipynb:cell 2:3`."""

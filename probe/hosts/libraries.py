@@ -6,6 +6,7 @@ nor the project, since it would keep the functions that the probe is yet to repl
 
 from __future__ import annotations
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -49,3 +50,5 @@ def preload(libraries: dict[str, list[str]]) -> None:
             # It needs something that the program does first, such as `np.float = float`.
             for name in set(sys.modules) - before:
                 del sys.modules[name]
+        # As for torch: a collection in a run would copy all their memory.
+        gc.freeze()

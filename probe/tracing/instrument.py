@@ -12,6 +12,7 @@ A statement keeps a plain twin, which runs in its place while tracing sleeps:
 from __future__ import annotations
 
 import ast
+from functools import cache
 from typing import Any, TypeVar
 
 from ..protocol import conditional_parts
@@ -26,7 +27,9 @@ ROUTINE = "__safegrad_routine__"
 TAPPED = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp)
 TWINNED = (ast.Assign, ast.AugAssign, ast.Expr, ast.Return)
 LOOPS = (ast.For, ast.While)
-UNTOUCHED_FIELDS = ("annotation", "returns", "pattern", "type_params")
+LEAVES = (ast.Name, ast.Constant, ast.alias)
+UNTOUCHED_FIELDS = ("annotation", "returns", "pattern", "type_params", "ctx", "op", "ops", "attr", "type_comment")
+LOAD = ast.Load()
 
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -36,7 +39,8 @@ def instrument(tree: ast.Module, path: str) -> ast.Module:
     twins = _twins(nodes)
     for node in nodes:
         conditional = conditional_parts(node)
-        for field, value in _fields(node):
+        for field in _fields(type(node)):
+            value = getattr(node, field, None)
             if isinstance(value, list):
                 children = []
                 for child in value:
@@ -48,12 +52,14 @@ def instrument(tree: ast.Module, path: str) -> ast.Module:
 
 
 def _children_first(tree: ast.Module) -> list[ast.AST]:
-    """Without recursion: a long sum is a deep tree."""
+    """The nodes that hold others. Without recursion: a long sum is a deep tree."""
     order: list[ast.AST] = [tree]
     for node in order:
-        for _, value in _fields(node):
-            members = value if isinstance(value, list) else [value]
-            order += [member for member in members if isinstance(member, ast.AST)]
+        for field in _fields(type(node)):
+            value = getattr(node, field, None)
+            for member in value if isinstance(value, list) else (value,):
+                if _fields(type(member)):
+                    order.append(member)
     return order[::-1]
 
 
@@ -78,8 +84,8 @@ def _rewritten(node: Any, path: str, conditional: list[ast.expr], twins: dict[An
         reported = [_call(RAN, node, _place(node, path)), *_rewritten(node, path, [], twins)]
         return [_at(node, ast.BoolOp(ast.Or(), reported))]
     if isinstance(node, ast.stmt) and not _must_come_first(node):
-        return _reporting(node, twins[node], path)
-    if isinstance(node, TAPPED) and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+        return _reporting(node, twins.get(node), path)
+    if isinstance(node, TAPPED) and isinstance(getattr(node, "ctx", LOAD), ast.Load):
         # The place comes last, so that the instruction after an operation names it: see `places`.
         return [_call(TAP, node, node, _place(node, path))]
     return [node]
@@ -133,7 +139,7 @@ def _place(node: Any, path: str) -> ast.expr:
 
 
 def _name(node: ast.AST, name: str) -> ast.expr:
-    return _at(node, ast.Name(name, ast.Load()))
+    return _at(node, ast.Name(name, LOAD))
 
 
 def _constant(node: ast.AST, value: Any) -> ast.expr:
@@ -150,8 +156,12 @@ def _at(original: Any, node: Node) -> Node:
     return node
 
 
-def _fields(node: ast.AST) -> list[tuple[str, Any]]:
-    return [(field, value) for field, value in ast.iter_fields(node) if field not in UNTOUCHED_FIELDS]
+@cache
+def _fields(kind: type) -> tuple[str, ...]:
+    """Those that may hold code to rewrite."""
+    if not issubclass(kind, ast.AST) or issubclass(kind, LEAVES):
+        return ()
+    return tuple(field for field in kind._fields if field not in UNTOUCHED_FIELDS)
 
 
 def _must_come_first(statement: ast.stmt) -> bool:

@@ -56,7 +56,7 @@ class Taps(Observer):
     def note_ran(self, place: Place) -> None:
         if place in self.outside_constructors:
             return
-        if any(frame.f_code.co_name == "__init__" for frame in places.user_frames()):
+        if places.is_in_constructor():
             self.in_constructors.add(place)
         else:
             self.outside_constructors.add(place)
