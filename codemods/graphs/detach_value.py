@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from ...analysis.findings import Finding, Site
 from ...analysis.syntax import Assignment, Syntax, argument, called_name, dotted
 from ...faults.left_graph.rule import DEEPCOPY
+from ...probe.torch_facts import writes_values
 from ..candidate import Candidate, Project, Treatment
 from ..editing.detaching import detach
 from ..editing.expressions import call_on
+from ..editing.statements import module_name, wrap
 
 AS_CONSTANT = "detach the value where it is a constant"
+AS_STORED = "detach the value as it is stored"
 MOST_SITES = 4
 MOST_ENTRIES = 8
 UNTRAINS_PENALTY = 40  # for a detach that an earlier loss would feel too
@@ -35,6 +38,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         return
 
     if is_carried:
+        yield from _at_write(finding, project, "constant" if finding.facts.get("has_trained") else "detached")
         for syntax, node, site in _stores(finding, project)[::-1][:1]:
             yield Candidate("detach the value as it is computed", detach(syntax, node, site), 10, "constant")
     is_input = is_constant or finding.facts.get("by_grad")
@@ -88,6 +92,19 @@ def _is_computed_with(syntax: Syntax, node: ast.expr) -> bool:
     return not isinstance(parent, ast.Attribute) or parent.attr not in WITHOUT_GRAPH
 
 
+def _at_write(finding: Finding, project: Project, gives: Treatment) -> Iterator[Candidate]:
+    """For state that gets its graph from a write, as in `self.queue[i] = keys` and `self.mean.lerp_(mean, 0.1)`."""
+    for syntax, node in project.find(finding.stack("made")[:1]):
+        statement = syntax.statement(node)
+        match statement:
+            case ast.Assign(targets=[ast.Subscript() as target], value=value) if node in (statement, target):
+                yield Candidate(AS_STORED, (call_on(syntax, value, "detach"),), 9, gives)
+            case ast.Expr(value=ast.Call() as call) if call is node and writes_values(called_name(call)):
+                torch, imports = module_name(syntax, "torch")
+                edit = wrap(syntax, [statement], f"with {torch}.no_grad():")
+                yield Candidate("update the state under `no_grad`", (*imports, edit), 9, gives)
+
+
 def _at_reset(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, call in project.calls(finding.stack("used")[:1], *RESETTING_CALLS):
         if isinstance(call.func, ast.Attribute):
@@ -106,7 +123,7 @@ def _at_stores(finding: Finding, project: Project, is_carried: bool) -> Iterator
         is_where_made = any(site.span.contains(span) for span in finding.stack("made"))
         if is_where_made and finding.facts.get("has_trained"):
             rank += UNTRAINS_PENALTY
-        yield Candidate("detach the value as it is stored", edits, rank, "detached")
+        yield Candidate(AS_STORED, edits, rank, "detached")
 
 
 def _is_differentiated_by(finding: Finding, project: Project) -> bool:

@@ -9,7 +9,7 @@ from ...analysis.syntax import Syntax, called_name, dotted, keyword, statements_
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import set_keyword
-from ..editing.order import optimizer_of, steps_after
+from ..editing.order import in_one_scope, optimizer_of, steps_after, with_its_conditions
 from ..editing.statements import move_after
 from .share_graph import at_old_weights, keeping
 
@@ -32,7 +32,7 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
                 yield at_old_weights(finding, RESTRICT, (*kept, edit), 40)
             continue
 
-        for move in _delays(finding, project, syntax, syntax.statement(backward)):
+        for move in _delays(finding, project):
             yield Candidate("step after the backward", move, 41, "consume")
             # Unless the backward is restricted, the delayed step would consume its gradient too.
             if called_name(backward) != "backward" or keyword(backward, "inputs"):
@@ -41,18 +41,20 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
                 yield at_old_weights(finding, WAIT_AND_RESTRICT, (*kept, *move, edit), 44)
 
 
-def _delays(finding: Finding, project: Project, syntax: Syntax, backward: ast.stmt) -> Iterator[tuple[Edit, ...]]:
-    for step_syntax, node in project.find(finding.stack("stepped")):
-        step = step_syntax.statement(node)
-        if step_syntax is syntax and backward in syntax.following(step):
-            yield move_after(syntax, step, backward)
+def _delays(finding: Finding, project: Project) -> Iterator[tuple[Edit, ...]]:
+    """The backward may stand under a condition, or in a helper, that the step does not."""
+    for syntax, step, backward in in_one_scope(project, finding.stack("stepped"), finding.stack("read")):
+        step = with_its_conditions(syntax, step)
+        for statement in syntax.enclosing(backward):
+            if statement in syntax.following(step):
+                yield move_after(syntax, step, statement)
 
 
 def _restrictions(syntax: Syntax, backward: ast.Call) -> Iterator[Edit]:
     """Each way to set a backward's `inputs` to the parameters of the next optimizer to step."""
     if called_name(backward) != "backward" or keyword(backward, "inputs"):
         return
-    step = next(steps_after(syntax, syntax.statement(backward)), None)
+    step = next(steps_after(syntax, with_its_conditions(syntax, syntax.statement(backward))), None)
     optimizer = optimizer_of(step) if step else None
     if optimizer is None:
         return

@@ -1,7 +1,6 @@
 """Keeps an operation's input off its singular point."""
 
 import ast
-import re
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
@@ -14,11 +13,14 @@ from ..editing.statements import module_name
 
 TITLE = "keep the input off the singular point"
 EXACTLY = "send no gradient through the singular point"
-AT_ZERO = ("sqrt", "rsqrt", "pow", "log", "log2", "log10", "reciprocal", "div", "xlogy")
+AT_ZERO = ("sqrt", "rsqrt", "pow", "log", "log2", "log10", "reciprocal", "div", "xlogy", "kl_div")
+SINGULAR_IN_THE_SECOND = ("div", "reciprocal", "xlogy", "kl_div")
 AT_ONE = ("acos", "asin", "atanh", "erfinv")
 # What is added to a sum of squares is its root's square, so these are very small. Half precision has neither.
 TINY = {"float16": ("1e-7",)}
 OTHERWISE = ("1e-12", "1e-30")
+CLAMPS = ("clamp", "clamp_min", "clip")
+EDGES = ("0", "0.0", "1", "1.0")
 LARGEST_EXPONENT = {"float16": "10", "float64": "700"}
 
 
@@ -30,28 +32,52 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         if applied is None:
             continue
         yield from _cleaned(syntax, applied, finding.facts.get("positions", ()), name)
-        divides = name in ("div", "reciprocal", "xlogy") and len(applied.operands) > 1
-        operand = applied.operands[1 if divides else 0]
+        is_second = name in SINGULAR_IN_THE_SECOND and len(applied.operands) > 1
+        operand = applied.operands[1 if is_second else 0]
         for rank, suffix in enumerate(_clamps(name, dtype, finding.facts.get("value"))):
-            yield Candidate(TITLE, (_clamped(syntax, operand, suffix),), 20 + rank)
-        if name == "std":
-            variance = f"{atom(syntax.text(operand))}.var({', '.join(applied.others(syntax))})"
-            yield Candidate(TITLE, (replace(syntax, node, f"{variance}.clamp(min=1e-12).sqrt()"),), 20)
-        if name == "atan2":
+            yield Candidate(TITLE, _clamped(syntax, operand, suffix), 20 + rank)
+        if square := _square(syntax, name, applied):
+            yield Candidate(TITLE, (replace(syntax, node, f"{square}.clamp(min=1e-12).sqrt()"),), 20)
+        if name in ("atan2", "hypot"):
             yield Candidate(EXACTLY, tuple(_off_the_origin(syntax, *applied.operands[:2])), 30)
         for rank, edits in enumerate(_exact_guards(syntax, name, operand)):
             yield Candidate(EXACTLY, edits, 30 + rank)
 
 
-def _clamped(syntax: Syntax, operand: ast.expr, suffix: str) -> Edit:
-    """An operand that ends in `.clamp(min=0)` gets a higher floor, and no second clamp."""
-    floor = re.fullmatch(r"\.clamp\(min=(.+)\)", suffix)
-    if floor and isinstance(operand, ast.Call) and called_name(operand) in ("clamp", "clamp_min", "clip"):
-        is_function = syntax.qualified(operand.func).startswith("torch.")
-        present = argument(operand, int(is_function), "min")
-        if isinstance(present, ast.Constant) and present.value == 0:
-            return replace(syntax, present, floor[1])
-    return with_suffix(syntax, operand, suffix)
+def _clamped(syntax: Syntax, operand: ast.expr, suffix: str) -> tuple[Edit, ...]:
+    """An operand that is clamped to the very edge, as by `.clamp(-1, 1)`, gets tighter bounds and no second clamp."""
+    statement = syntax.statement(operand)
+    if isinstance(statement, ast.AugAssign) and operand is statement.target:
+        target = syntax.text(operand)
+        return (replace(syntax, statement, f"{target} = {target}{suffix}.pow({syntax.text(statement.value)})"),)
+
+    guard = ast.parse(f"x{suffix}", mode="eval").body
+    if isinstance(operand, ast.Call) and isinstance(guard, ast.Call) and called_name(operand).rstrip("_") in CLAMPS:
+        first = int(syntax.qualified(operand.func).startswith("torch."))
+        edits = []
+        for position, side in enumerate(("min", "max")):
+            wanted, present = argument(guard, position, side), argument(operand, first + position, side)
+            if wanted and not (present and ast.unparse(present).lstrip("-") in EDGES):
+                break
+            if wanted and present:
+                edits.append(replace(syntax, present, ast.get_source_segment(f"x{suffix}", wanted) or ""))
+        else:
+            if edits:
+                return tuple(edits)
+    return (with_suffix(syntax, operand, suffix),)
+
+
+def _square(syntax: Syntax, name: str, applied: Application) -> str | None:
+    """Code for the square of an operation that takes a root inside, where no guard can reach it."""
+    operand = atom(syntax.text(applied.operands[0]))
+    if name == "std":
+        return f"{operand}.var({', '.join(applied.others(syntax))})"
+    if name == "norm":
+        # After the operand comes the order of the norm.
+        options = [syntax.text(each) for each in applied.operands[2:]]
+        options += [syntax.text(each) for each in applied.keywords if each.arg not in ("p", "ord")]
+        return f"{operand}.square().sum({', '.join(options)})"
+    return None
 
 
 def _clamps(name: str, dtype: str, exponent: float | None) -> list[str]:

@@ -121,7 +121,7 @@ class Logs:
             subtracted = self._applied(right)
             if _is_one(left) and subtracted and subtracted.name == "sigmoid":
                 return self._functional("logsigmoid", f"-{atom(self._text(subtracted.operands[0]))}")
-            return None
+            return self._of_squashing(subtracted) if _is_one(left) and subtracted else None
         if exponent := self._beside_one(applied):
             return self._functional("softplus", exponent)
         if self.log_of(left) is None and self.log_of(right) is None:
@@ -130,6 +130,15 @@ class Logs:
         if applied.name == "add":
             return f"{self._module('torch')}.logaddexp({first}, {second})"
         return f"{first} {'+' if applied.name == 'mul' else '-'} {atom(second)}"
+
+    def _of_squashing(self, square: Application) -> str | None:
+        """For `1 - tanh(u) ** 2`, the Jacobian of a policy that squashes its actions."""
+        is_square = square.name == "square" or [*map(ast.unparse, square.operands[1:])] in (["2"], ["2.0"])
+        squashed = self._applied(square.operands[0])
+        if square.name not in ("pow", "square") or not is_square or not squashed or squashed.name != "tanh":
+            return None
+        u = atom(self._text(squashed.operands[0]))
+        return f"2 * ({self._module('math')}.log(2) - {u} - {self._functional('softplus', f'-2 * {u}')})"
 
     def _beside_one(self, applied: Application) -> str | None:
         """The `x` of `1 + exp(x)`."""

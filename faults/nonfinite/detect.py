@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from ...probe.vocabulary import Fact
 from . import gradients
 from .interventions import Values, Widening
 from .origins import Origins, Suspect
-from .rule import DIVERGED, MEND_GRADIENTS, MEND_VALUES, NOT_FINITE, OTHER_FILLER, WIDEN
+from .rule import DIVERGED, MEND_FORMULAS, MEND_GRADIENTS, MEND_VALUES, NOT_FINITE, OTHER_FILLER, WIDEN
 
 RUNAWAY = 100  # the factor by which weights grow only when training diverges
 FEWEST_SKIPS = 3
@@ -118,6 +119,17 @@ class Mending(Intervener, Blaming):
         has_other_filler = bool(self.planned(OTHER_FILLER))
         self.values = Values(self.origins, has_other_filler) if self.planned(MEND_VALUES) else None
         self.widening = Widening(self.violations) if self.planned(WIDEN) else None
+
+    def install(self, patches: Patches) -> None:
+        super().install(patches)
+        if self.planned(MEND_FORMULAS):
+            torch_api.wrap_function_backward(patches, self._traced)
+
+    def _traced(self, backward: Callable[..., Any], *arguments: Any) -> Any:
+        """torch takes the tracker off its stack for a backward, and a custom one may divide by zero like any code."""
+        tracker: Any = self.trace.recorder.listener
+        with contextlib.nullcontext() if torch_api.is_entered(tracker) else tracker:
+            return backward(*arguments)
 
     def _run(self, call: Call, suspect: Suspect, run: Callable[[Call], Any]) -> Any:
         if call.is_tracked:

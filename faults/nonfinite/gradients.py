@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,9 +44,24 @@ def hook_nodes(call: Call, suspect: Suspect, origins: Origins, patches: Patches)
             return
         # The hook lives as long as the node, and would keep what checkpointing or the backward frees.
         suspect = replace(suspect, operand=None)
-    for node in unmarked(map(node_of, call.results)):
+    _hook(unmarked(map(node_of, call.results)), suspect, origins, patches)
+
+
+def _hook(nodes: Iterable[Node], suspect: Suspect, origins: Origins, patches: Patches) -> None:
+    for node in nodes:
         children = [child for child, _ in node.next_functions]
-        node.register_hook(patches.hook(functools.partial(_mended, suspect, origins, children)))
+        node.register_hook(patches.hook(functools.partial(_after_node, suspect, origins, patches, children)))
+
+
+def _after_node(
+    suspect: Suspect, origins: Origins, patches: Patches, children: list[Node], given: Gradients, taken: Gradients
+) -> Any:
+    """Under `create_graph` a node makes further nodes, whose NaN is the same operation's: `norm` has it only there."""
+    if torch.is_grad_enabled():
+        with torch_api.aside():
+            made, older = ([node_of(each) for each in side if each is not None] for side in (given, taken))
+            _hook(unmarked(made, older), suspect, origins, patches)
+    return _mended(suspect, origins, children, given, taken)
 
 
 def _mended(suspect: Suspect, origins: Origins, children: list[Node], given: Gradients, taken: Gradients) -> Any:

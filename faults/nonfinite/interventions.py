@@ -130,7 +130,7 @@ class Wide:
 class Widening:
     """Computes in float64 from each operation that saturates to the one that brings its value back into range.
 
-    A whole run in float64 would draw other random numbers, and might never meet the overflow.
+    A whole run in float64 takes another course, and might never meet the overflow.
     """
 
     def __init__(self, violations: ViolationLog) -> None:

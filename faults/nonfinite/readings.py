@@ -13,7 +13,18 @@ from ...verification.readings.parts import Part
 from ...verification.readings.references import Doubt, Flaw
 from ...verification.running.experiments import Experiment
 from ...verification.running.runs import Run
-from .rule import DIVERGED, MEND_GRADIENTS, MEND_VALUES, NOT_FINITE, OTHER_FILLER, OVERFLOW, SINGULAR, UNDEFINED, WIDEN
+from .rule import (
+    DIVERGED,
+    MEND_FORMULAS,
+    MEND_GRADIENTS,
+    MEND_VALUES,
+    NOT_FINITE,
+    OTHER_FILLER,
+    OVERFLOW,
+    SINGULAR,
+    UNDEFINED,
+    WIDEN,
+)
 
 # A guard moves the values at a singular point a little. This rounding error allows 1e-4 of a tensor's norm.
 LOOSELY = Scope(readouts=True, slack=1.8e-6)
@@ -75,7 +86,11 @@ def _attempts(before: Experiment) -> Iterator[Experiment]:
     if wide.run.succeeded and any(violation["kind"] in (OVERFLOW, DIVERGED) for violation in wide.run.violations):
         yield wide
     else:
-        yield _with(before, MEND_GRADIENTS, MEND_VALUES)
+        mended = _with(before, MEND_GRADIENTS, MEND_VALUES)
+        yield mended
+        has_formulas = any("def backward" in file.text for file in before.sources.values())
+        if has_formulas and _blamed((with_formulas := _with(mended, MEND_FORMULAS)).run):
+            yield with_formulas
 
 
 def _with(experiment: Experiment, *interventions: str) -> Experiment:

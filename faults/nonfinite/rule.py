@@ -12,6 +12,7 @@ DIVERGED = Kind("diverged")
 # The cures. The others build on the first.
 MEND_GRADIENTS = "mend gradients"
 MEND_VALUES = "mend values"
+MEND_FORMULAS = "mend the values in custom backward passes"
 WIDEN = "widen"
 OTHER_FILLER = "use the other filler"
 

@@ -18,6 +18,7 @@ from .autograd import (
     saved_by,
     saved_unchecked,
     wrap_checkpoint_hooks,
+    wrap_function_backward,
     wrap_own_hooks,
 )
 from .compiler import (

@@ -128,6 +128,11 @@ def intercept_backward(patches: Patches, around: Callable[..., Any], create_grap
     patches.replace(torch.autograd.Variable, "_execution_engine", Engine())
 
 
+def wrap_function_backward(patches: Patches, around: Callable[..., Any]) -> None:
+    """Sends the backward of each custom Function through `around(backward, ctx, *gradients)`."""
+    patches.wrap(torch.autograd.function.BackwardCFunction, "apply", around)
+
+
 class DefaultHooks(threading.local):
     """As a context, hooks that stand aside for `torch.func.grad` and its kin, which refuse to run under any."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ WIDE_TYPES = {
     torch.complex32: torch.complex128,
     torch.complex64: torch.complex128,
 }
+DRAWING = ("rand", "randn", "rand_like", "randn_like", "uniform_", "normal_", "kaiming_uniform_", "exponential_")
 WIDE_NAMES = {"half": "double", "bfloat16": "double", "float": "double", "chalf": "cdouble", "cfloat": "cdouble"}
 WIDE_METHODS = {getattr(torch.Tensor, narrow): getattr(torch.Tensor, wide) for narrow, wide in WIDE_NAMES.items()}
 
@@ -72,6 +74,26 @@ class Widening(Observer):
             kwargs[key] = value if key == "out" else _argument(value)
         call.set_arguments(args, kwargs)
         call.function = WIDE_METHODS.get(call.function, call.function)
+
+    def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        """A float64 takes more random bits than a float32, so the program would get other data and other weights."""
+        name = call.operation.name
+        if name not in DRAWING or torch_api.in_transform() or call.kwargs.get("out") is not None:
+            return run(call)
+        if not is_in_place(name):
+            options = {**call.kwargs, "dtype": torch.float32, "requires_grad": False}
+            wanted = call.kwargs.get("dtype") or (call.inputs[0].dtype if call.inputs else torch.float64)
+            if wanted != torch.float64:
+                return run(call)
+            return call.function(*call.args, **options).double().requires_grad_(call.kwargs.get("requires_grad", False))
+
+        target = call.inputs[0]
+        if target.dtype != torch.float64 or (target.requires_grad and torch.is_grad_enabled() and call.args):
+            return run(call)
+        narrow = torch.empty_like(target, dtype=torch.float32)
+        args, kwargs = map_tensors(lambda _: narrow, (call.args, call.kwargs))
+        with torch.no_grad():
+            return target.copy_(call.function(*args, **kwargs))
 
 
 def _argument(value: Any) -> Any:

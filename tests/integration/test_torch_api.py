@@ -32,6 +32,12 @@ PATCHES = {
         "default = torch_api.DefaultHooks(hooks)\ndefault.install(patches)\npatches.enter(default)\n"
         "torch.func.grad(lambda x: x.sin().sum())(w.detach())\nassert not seen\nw.sin()\nassert len(seen) == 1"
     ),
+    "wrap_function_backward": (
+        "torch_api.wrap_function_backward(patches, lambda backward, ctx, grad: 2 * backward(ctx, grad))\n"
+        "class Same(torch.autograd.Function):\n"
+        "    forward = backward = staticmethod(lambda ctx, x: x.clone())\n"
+        "Same.apply(w).sum().backward()\nassert w.grad == 2"
+    ),
     "replace_aot": (
         "torch_api.replace_aot(patches, min, max)\nfrom functorch.compile import aot_function, aot_module\n"
         "assert (aot_function, aot_module) == (min, max)"

@@ -103,7 +103,7 @@ def _agree_widened(reference: Experiment, other: Experiment, scope: Scope, narro
 
     if difference.is_jump:
         doubt = _unrepeatable(reference, difference, scope)
-        # In float64 the program draws other random numbers.
+        # In float64 the program may draw other random numbers.
         # So the user's own precision words the difference, if it shows the same.
         if narrow.difference is not None and narrow.difference.aspect == difference.aspect:
             return Agreement(narrow, doubt)

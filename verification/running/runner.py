@@ -246,7 +246,7 @@ class Runner:
             intended=sorted(program.intended),
             jitter=setup.jitter,
             nudge=setup.planned_nudge(),
-            # In float64, a program draws other random numbers.
+            # In float64, a program has other gradients.
             gradients=str(self.gradient_folder / f"{setup.gradients}-{'float64' in setup.interventions}"),
             disturbed=sorted(setup.disturbed),
         )
