@@ -1,5 +1,6 @@
 """Turns what the probe recorded into findings."""
 
+import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from ..analysis import wording
 from ..analysis.findings import Finding, Holder, Site
+from ..analysis.syntax import syntax_of
 from ..probe.protocol import OUR_ORIGINS, Fault, Place, Record
 from ..probe.vocabulary import OTHER, Role, SiteRole
 from ..source.text import Sources, Span, shown
@@ -114,11 +116,25 @@ def _finding(fault: Fault, sources: Sources, run: Run | None) -> Finding | None:
     sites: dict[SiteRole, tuple[Site, ...]] = {}
     for site_role, recorded in fault["sites"].items():
         sites[site_role] = tuple(Site(span_of(site["place"]), site["layout"]) for site in recorded)
+    if facts.get("carried"):
+        sites["reads"] = (*sites.get("reads", ()), *_updated_attribute(stacks.get("used", ()), sites, sources))
 
     finding = wording.finding(fault["kind"], sources, stacks, sites, holders, facts, fault["step"])
     if finding is None:
         return None
     return replace(finding, notes=_notes(finding, sources, run))
+
+
+def _updated_attribute(
+    used: tuple[Span, ...], sites: dict[SiteRole, tuple[Site, ...]], sources: Sources
+) -> Iterator[Site]:
+    """No tap sees the read of `self.total` in `self.total += term`, since that would have to evaluate it twice."""
+    for span in used[:1]:
+        if span.path in sources and not any(span.contains(read.span) for read in sites.get("reads", ())):
+            syntax = syntax_of(sources[span.path])
+            statement = syntax.node_at(span)
+            if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Attribute):
+                yield Site(syntax.span(statement.target))
 
 
 def holder_of(place: Place, text: str, calls: Iterable[Any]) -> Holder:

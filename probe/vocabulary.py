@@ -136,6 +136,7 @@ Fact = Literal[
     "rewrapped",  # the term of the loss was told to require grad anew
     "exhausted",  # the iterator of weights that a clipping is given is used up
     "nested",  # the container holds further ones
+    "mixed",  # it also holds what a container of `torch.nn` refuses: a function, or a key that is no name
     "matters",  # a NaN was replaced by a number for which nothing speaks
 ]
 

@@ -14,7 +14,7 @@ from ..editing.expressions import atom, replace
 from ..editing.statements import NotApplicable, module_name, remove
 
 MOST_CUTS = 6  # every subset of them is offered
-REWRAPPING = {"tensor", "as_tensor", "Tensor", "FloatTensor", "from_numpy", "Variable"}
+REWRAPPING = {"tensor", "as_tensor", "new_tensor", "Tensor", "FloatTensor", "from_numpy", "Variable"}
 LEAVING = (*TO_PYTHON, "detach", "cpu", "clone")
 SAME_IN_TORCH = {"sum", "mean", "prod", "exp", "log", "sqrt", "abs", "sin", "cos", "tanh", "square", "stack", "dot"}
 

@@ -26,8 +26,12 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, node in project.find(finding.stack("made")):
         yield from _unmemoised(syntax, syntax.scope(node))
 
-    for syntax, value, _ in project.expressions(finding.expressions("stores")):
-        store = syntax.parents[value]
+    stores = [
+        (syntax, syntax.parents[value]) for syntax, value, _ in project.expressions(finding.expressions("stores"))
+    ]
+    # The value may be wrapped before it is stored, as in `self.prior = Normal(0, self.rho.exp())`.
+    stores += [(syntax, syntax.statement(node)) for syntax, node in project.find(finding.stack("made")[:1])]
+    for syntax, store in dict.fromkeys(stores):
         if not isinstance(store, ast.Assign) or isinstance(store.targets[0], ast.Name | ast.Tuple):
             continue
         function = syntax.scope(store)

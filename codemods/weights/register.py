@@ -4,11 +4,11 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, called_name, dotted, is_true, keyword
+from ...analysis.syntax import Syntax, called_name, dotted, is_true, keyword, words_in
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, end_of, insert_at, replace, rewritten, start_of, without_keyword
-from ..editing.statements import nn_name
+from ..editing.statements import insert_after, nn_name
 
 LISTS = ast.List | ast.ListComp | ast.Tuple
 DICTS = ast.Dict | ast.DictComp
@@ -30,11 +30,26 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
                 edit = replace(syntax, value, f"{nn}.Parameter({text})")
                 yield Candidate("make the final value the parameter", (*imports, edit), rank)
             continue
+        if finding.facts.get("mixed"):
+            if not finding.facts.get("nested") and isinstance(node, ast.Attribute):
+                edit = _registered_beside(syntax, node, nn, is_dict=container == "ModuleDict")
+                yield Candidate("list its modules in a ModuleList too", (*imports, edit), 10)
+            continue
         edits = list(_wrapped(syntax, value, f"{nn}.{container}"))
         if finding.facts.get("nested"):
             for inner in _inner_containers(syntax, value, dotted(node)):
                 edits += _wrapped(syntax, inner, f"{nn}.Module{'Dict' if isinstance(inner, DICTS) else 'List'}")
         yield Candidate(f"hold them in a {container}", (*imports, *edits), 10)
+
+
+def _registered_beside(syntax: Syntax, holder: ast.Attribute, nn: str, is_dict: bool) -> Edit:
+    """For a container that has to stay plain. The line goes after the last statement that may fill it."""
+    assignment = syntax.statement(holder)
+    last = [each for each in (assignment, *syntax.following(assignment)) if holder.attr in words_in(each)][-1]
+    name = syntax.unused_name(f"{holder.attr}_modules")
+    members = syntax.text(holder) + (".values()" if is_dict else "")
+    modules = f"{nn}.ModuleList(m for m in {members} if isinstance(m, {nn}.Module))"
+    return insert_after(syntax, last, f"{syntax.text(holder.value)}.{name} = {modules}")
 
 
 def _wrapped(syntax: Syntax, value: ast.expr, kind: str) -> Iterator[Edit]:

@@ -2,13 +2,15 @@
 
 import ast
 from collections.abc import Iterator
+from itertools import takewhile
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, called_name, keyword, parameters_of, receiver
+from ...probe.torch_facts import writes_values
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import drop_keyword, replace
-from ..editing.statements import indent_unit, indented, module_name, remove, replace_statements, source_of, wrap
+from ..editing.statements import module_name, remove, wrap
 
 UPDATE_TITLE = "update under `no_grad`"
 SCRATCH_TITLE = "do not make the scratch tensor a leaf"
@@ -49,12 +51,17 @@ def _under_no_grad(finding: Finding, project: Project) -> Iterator[Candidate]:
         torch, imports = module_name(syntax, "torch")
         header = f"with {torch}.no_grad():"
         statement = syntax.statement(writer)
-
-        # Updates in a row can share one block.
-        above = syntax.preceding(statement)[-1:]
-        if above and syntax.text(above[0]).startswith(header):
-            text = source_of(syntax, above)
-            text += indented(source_of(syntax, [statement]), indent_unit(syntax))
-            joined = replace_statements(syntax, [*above, statement], text)
-            yield Candidate(UPDATE_TITLE, (joined,), 9)
+        yield Candidate(UPDATE_TITLE, (*imports, wrap(syntax, _in_a_row(syntax, statement), header)), 9)
         yield Candidate(UPDATE_TITLE, (*imports, wrap(syntax, [statement], header)), 10)
+
+
+def _in_a_row(syntax: Syntax, update: ast.stmt) -> list[ast.stmt]:
+    """The update and the writes right beside it. Each of their findings gets this same edit, so they share a block."""
+    before = takewhile(_is_update, reversed(syntax.preceding(update)))
+    return [*reversed(list(before)), update, *takewhile(_is_update, syntax.following(update))]
+
+
+def _is_update(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.AugAssign):
+        return not isinstance(statement.value, ast.Constant) or not isinstance(statement.value.value, int)
+    return isinstance(statement, ast.Expr) and writes_values(called_name(statement.value))

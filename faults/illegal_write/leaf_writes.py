@@ -43,6 +43,10 @@ class LeafWrites:
         if self.ledger.has_had_gradient(leaf) and not in_forward:
             self._doubt_update(leaf, write, carries_gradient=bool(sources))
             return "update"
+        # A copy that is overwritten whole would leave the parameter unused.
+        if sources and is_parameter and write.name == "copy_":
+            self._doubt(write, "sets a parameter from a value that has a graph, which `no_grad` would lose")
+            return "update"
         if sources:
             return "copy" if is_parameter else "scratch"
         if in_forward and not is_parameter:

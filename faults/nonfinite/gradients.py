@@ -21,6 +21,8 @@ from .rule import NOT_FINITE, SINGULAR, UNDEFINED
 
 # These nodes choose between their gradient and zero, and so may stop a NaN.
 GATES = ("MaskedFill", "Where", "Relu", "Threshold", "Clamp", "Maximum", "Minimum")
+# These can give a gradient that is not finite for finite inputs.
+LIKELY = WITH_POLES - {"mul"} | DOMAINS.keys() | {"xlogy", "kl_div", "hypot", "atan2", "erfinv", "norm", "std"}
 
 Gradients = Sequence["torch.Tensor | None"]
 
@@ -40,7 +42,7 @@ def with_whole_operands(call: Call, run: Callable[[Call], Any]) -> Any:
 def hook_nodes(call: Call, suspect: Suspect, origins: Origins, patches: Patches) -> None:
     if not origins.mends:
         # Each hook costs time in the backward, so only the likely operations get one.
-        if not suspect.positions and canonical(call.operation.name) not in WITH_POLES - {"mul"} | DOMAINS.keys():
+        if not suspect.positions and canonical(call.operation.name) not in LIKELY:
             return
         # The hook lives as long as the node, and would keep what checkpointing or the backward frees.
         suspect = replace(suspect, operand=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -37,11 +38,10 @@ class Registering(Intervener):
         if key in self.containers and isinstance(value, (*PLAIN, torch.Tensor)):
             line = places.here()[:1]
             if self.first_lines.setdefault(key, line) == line:
-                try:
-                    value = _registered(value, self.containers[key])
-                except TypeError:
-                    # No container of torch takes records such as `{"column": 3, "layer": layer}`.
-                    assign(module, f"{name}_layers", nn.ModuleList(modules_among(value)))
+                if container := self.containers[key]:
+                    value = _registered(value, container)
+                else:
+                    assign(module, f"{name}_modules", ModulesAmong(value))
         assign(module, name, value)
 
 
@@ -69,6 +69,18 @@ class ModuleList(nn.ModuleList):
 class ModuleDict(nn.ModuleDict):
     def add_module(self, name: str, module: Any) -> None:
         super().add_module(name, _as_modules(module))
+
+
+class ModulesAmong(nn.ModuleList):
+    """Stands beside a container that has to stay plain, as `[layer, torch.tanh]` does, and that may yet be filled."""
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.find = functools.partial(modules_among, plain)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        self.extend(self.find()[len(self) :])
+        return super().named_modules(*args, **kwargs)
 
 
 class Adopting(Intervener):

@@ -112,6 +112,7 @@ class Registration(Observer):
             container = _container(value, members)
             is_nested = isinstance(value, PLAIN) and any(isinstance(item, PLAIN) for item in _items(value))
             facts: dict[Fact, Any] = {"container": container, "nested": is_nested}
+            facts["mixed"] = container.startswith("Module") and _is_mixed(value, MOST_NESTED)
             when = hidden[0].when if hidden else When(1, 1)
             suspicion = _suspicion(module, members, key in self.filled_later)
             if has_none or _is_converted(value, weights, declared):
@@ -121,7 +122,8 @@ class Registration(Observer):
             if self.strays.has_inputs() and not any(isinstance(weight, nn.Parameter) for weight in weights):
                 suspicion = MAY_BE_AN_INPUT
             stacks: dict[Role, places.Frames] = {"assigned": self.assignments[key]}
-            self.violations.add(UNREGISTERED, (REGISTER, *key, container), stacks, None, facts, suspicion, when)
+            intervention = (REGISTER, *key, None if facts["mixed"] else container)
+            self.violations.add(UNREGISTERED, intervention, stacks, None, facts, suspicion, when)
 
 
 def _assignment(kind: type, name: str) -> places.Frames:
@@ -153,6 +155,14 @@ def _members(value: Any, depth: int) -> Iterator[Any]:
     elif issubclass(type(value), PLAIN) and depth:
         for item in _items(value):
             yield from _members(item, depth - 1)
+
+
+def _is_mixed(value: Any, depth: int) -> bool:
+    if not issubclass(type(value), PLAIN) or not depth:
+        return value is not None and not issubclass(type(value), nn.Module)
+    keys = dict.keys(value) if issubclass(type(value), dict) else ()
+    has_odd_key = any(type(key) is not str or not key or "." in key or hasattr(nn.ModuleDict, key) for key in keys)
+    return has_odd_key or any(_is_mixed(item, depth - 1) for item in _items(value))
 
 
 def modules_among(container: Any) -> list[nn.Module]:

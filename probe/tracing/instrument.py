@@ -53,7 +53,7 @@ def instrument(tree: ast.Module, path: str) -> ast.Module:
 
 def _children_first(tree: ast.Module) -> list[ast.AST]:
     """The nodes that hold others. Without recursion: a long sum is a deep tree."""
-    order: list[ast.AST] = [tree]
+    order: list[Any] = [tree]
     for node in order:
         for field in _fields(type(node)):
             value = getattr(node, field, None)

@@ -94,7 +94,7 @@ class Repair:
     def _offers(self, references: Iterable[Reference]) -> list[Offer]:
         """One for each way to train. The reading that the settings prefer comes first."""
         offers: list[Offer] = []
-        ordered = sorted(references, key=lambda reference: reference.name != self.settings.prefer)
+        ordered = sorted(references, key=self._precedence)
         for done, reference in enumerate(ordered, 1):
             self.attempts.readings_to_come = len(ordered) - done
             if any(_adds_nothing(reference, offer.reference) for offer in offers):
@@ -110,6 +110,11 @@ class Repair:
                     self.unverified.append(offer)
             self.refusals += search.refusals
         return offers
+
+    def _precedence(self, reference: Reference) -> tuple[bool, bool]:
+        """A reset trains as a detach does only for a total in the loss, which the detach would let grow for ever."""
+        restarts_a_total = reference.name == "reset" and reference.is_sound
+        return reference.name != self.settings.prefer, not restarts_a_total
 
     def _refused_for_harm(self, patch: Patch) -> bool:
         harm = self.harm(patch.sources)
