@@ -34,6 +34,7 @@ def with_sites(finding: Finding, sources: Sources) -> Finding:
 
 def _sites(finding: Finding, project: Project) -> Iterator[tuple[SiteRole, tuple[Site, ...]]]:
     if SYMPTOMS[finding.kind].piles_up:
+        yield "reads", tuple(_totals(finding, project))
         yield "reads", tuple(_kept_values(finding.facts["names"][0].rpartition(".")[2], project))
     for syntax, node in list(project.find(finding.stack("saved")))[:1]:
         if finding.facts.get("output"):
@@ -120,6 +121,14 @@ def _put_away(node: ast.AST) -> list[ast.expr]:
     if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute | ast.Subscript):
         return [node.value]
     return []
+
+
+def _totals(finding: Finding, project: Project) -> Iterator[Site]:
+    """The whole right side of `mean = 0.9 * mean + 0.1 * value`."""
+    for syntax, node in project.find(finding.stack("added")[:1]):
+        statement = syntax.statement(node)
+        if isinstance(statement, ast.Assign) and statement.value is node:
+            yield Site(syntax.span(node))
 
 
 def _kept_values(holder: str, project: Project) -> Iterator[Site]:

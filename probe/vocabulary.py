@@ -54,6 +54,7 @@ Role = Literal[
     "saved",  # the one that saved it for backward
     "written",  # the one that wrote to it
     "used",  # the one that used it
+    "added",  # the one that added it to a total
     "read",  # the backward that fails
     "spent",  # an earlier backward
     "stepped",  # a step in between

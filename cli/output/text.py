@@ -34,6 +34,7 @@ ROLES: tuple[Role, ...] = (
     "stepped",
     "written",
     "used",
+    "added",
     "backward",
     "cleared",
     "clipped",

@@ -20,6 +20,8 @@ from .detach_value import STORING_CALLS
 
 MOST_SITES = 5
 AT_THE_CALL = -1
+# These may return the very tensor, so that its last read is the one before them.
+MOVING = ("cpu", "cuda", "to", "float", "double", "contiguous", "type")
 
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
@@ -60,6 +62,9 @@ def _target(assignment: Assignment) -> str:
 def _passes_on(syntax: Syntax, node: ast.expr) -> bool:
     """Whether the value goes somewhere else. False for the `loss` of `loss.backward()`, or of `if loss > 0`."""
     parent = syntax.parents[node]
+    call = syntax.parents.get(parent)
+    if isinstance(call, ast.Call) and call.func is parent and called_name(call) in MOVING:
+        return _passes_on(syntax, call)
     return not isinstance(parent, ast.Attribute | ast.Expr | ast.Compare | ast.FormattedValue)
 
 

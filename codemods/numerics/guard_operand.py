@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import Syntax, argument, called_name
+from ...analysis.syntax import Syntax, argument, called_name, dotted
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
@@ -32,6 +32,8 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
         if applied is None:
             continue
         yield from _cleaned(syntax, applied, finding.facts.get("positions", ()), name)
+        if name == "entry" and isinstance(node, ast.BinOp):
+            yield from _kept_as_nan(syntax, node, applied.tensors_at(finding.facts.get("positions", ())))
         is_second = name in SINGULAR_IN_THE_SECOND and len(applied.operands) > 1
         operand = applied.operands[1 if is_second else 0]
         for rank, suffix in enumerate(_clamps(name, dtype, finding.facts.get("value"))):
@@ -112,6 +114,13 @@ def _cleaned(syntax: Syntax, applied: Application, positions: list[int], name: s
         if not isinstance(getattr(tensor, "ctx", None), ast.Store):
             edit = with_suffix(syntax, tensor, ".nan_to_num(0, 0, 0)")
             yield Candidate("zero the elements that are masked, before the operation", (edit,), 12)
+
+
+def _kept_as_nan(syntax: Syntax, operation: ast.BinOp, labels: list[ast.expr]) -> Iterator[Candidate]:
+    """For a program that finds the missing labels by their NaN further on, as `nanmean` does."""
+    for label in filter(dotted, labels):
+        edit = with_suffix(syntax, operation, f'.masked_fill({syntax.text(label)}.isnan(), float("nan"))')
+        yield Candidate("send no gradient through the missing labels", (edit,), 13)
 
 
 def _exact_guards(syntax: Syntax, name: str, operand: ast.expr) -> Iterator[tuple[Edit, ...]]:

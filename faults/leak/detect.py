@@ -11,7 +11,7 @@ from ...probe.log.history import Read, nodes_alive, sites, tick
 from ...probe.observer import BackwardCall, Call, Observer, Trace
 from ...probe.places import line_of
 from ...probe.tracing.fault_log import PROVEN, Suspicion, When
-from ...probe.vocabulary import Fact, is_aimed
+from ...probe.vocabulary import Fact, Role, is_aimed
 from .interventions import Releasing
 from .piles import Pile, is_still_held, piles
 from .rule import LEAK
@@ -97,9 +97,9 @@ class Leaks(Observer):
             facts: dict[Fact, object] = {"names": [pile.holder], "detail": f"`{pile.holder}` holds them"}
             intervention = (LEAK, pile.holder, places.name_of_line(made))
             found = sites(_stores_first(pile))
-            self.violations.add(
-                LEAK, intervention, {"made": made}, {"reads": found}, facts, self._suspicion(watched), watched.when
-            )
+            stacks: dict[Role, places.Frames] = {"made": made, "added": pile.added}
+            suspicion = self._suspicion(watched)
+            self.violations.add(LEAK, intervention, stacks, {"reads": found}, facts, suspicion, watched.when)
 
     def _suspicion(self, watched: Watched) -> Suspicion:
         pile = watched.pile

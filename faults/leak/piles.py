@@ -29,6 +29,7 @@ class Pile:
     tops: list[Mark]  # a backward that uses the pile runs through one of these
     tensors: list[Reference]  # those of a container
     is_spent: bool  # whether a backward has freed a part of its graphs, so that no later one could use them
+    added: places.Frames = ()  # the operation that adds to a total
 
 
 def piles(known: Container[places.Frames], backwards: Sequence[int]) -> Iterator[Pile]:
@@ -99,7 +100,7 @@ def _in_total(holder: str, total: torch.Tensor, backwards: Sequence[int]) -> Pil
             value = alike[-1]
             break
     values = [value, alike[-1]] if _line(_mark(value).operation.frames) != _line(frames) else [alike[-1]]
-    return Pile(holder, list(map(_mark, values)), links, [], _is_spent(alike[0]))
+    return Pile(holder, list(map(_mark, values)), links, [], _is_spent(alike[0]), frames)
 
 
 def _line(frames: places.Frames) -> Any:

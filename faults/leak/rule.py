@@ -30,7 +30,7 @@ SG861 = Rule(
             LEAK,
             piles_up=True,
             headline="{} is kept with its graph on each pass, and no backward uses it",
-            located_by=("reads", "made"),
+            located_by=("reads", "added", "made"),
             codemods=("graphs.keep_detached",),
             reading="release",
         ),

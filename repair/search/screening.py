@@ -10,7 +10,7 @@ from ...faults.registry import SYMPTOMS
 from ...probe.protocol import DEFAULT_STEPS, STEPS_PAST_FAULT
 from ...probe.vocabulary import Intervention, Role
 from ...source.text import Sources
-from ...verification.comparing.agreement import agree
+from ...verification.comparing.agreement import agree, departure
 from ...verification.comparing.aliases import first_cut_alias
 from ...verification.judge import Judge
 from ...verification.readings.references import Reference
@@ -155,7 +155,7 @@ class Screen:
 
 
 class ViolationScreen(Screen):
-    """A intervention may hide what it interventions, so a candidate's violations are looked for without any."""
+    """An intervention may hide what it cures, so a candidate's violations are looked for without any."""
 
     def first_run(self, sources: Sources, may_cure_all: bool) -> Experiment:
         return Trial(self.judge.examination, self.reference, self.judge.patched(sources)).observed
@@ -181,7 +181,15 @@ class ViolationScreen(Screen):
     def judged(self, sources: Sources, may_cure_all: bool) -> Assessment:
         if difference := self._difference(self.first_run(sources, may_cure_all)):
             return self._differing(difference)
-        return Assessment(self.judge.against(sources, self.reference), [])
+        verdict = self.judge.against(sources, self.reference)
+        observed = self.first_run(sources, may_cure_all)
+        if verdict.status == "refuted" and observed.run.has_silent_fault:
+            # While the gradients were NaN, nothing could show that a write changes them.
+            deciding = self.deciding(sources)
+            silent = self._findings(sources, observed.run, deciding.run)
+            if silent and deciding.run.succeeded and departure(observed, deciding):
+                return self._refuted(remaining_fault(silent[0], sources), [])
+        return Assessment(verdict, [])
 
 
 # What can be to blame for a fault, and how that is worded. The first that is known counts.

@@ -159,3 +159,19 @@ def test_a_view_that_a_step_has_outdated_is_blamed_on_its_maker_and_the_step(adv
         ("used", "row.norm()"),
     ]
     assert patched is None
+
+
+def test_a_running_mean_is_named_where_it_is_updated(tmp_path):
+    program = """\
+net, mean = mlp(3, 3), torch.zeros(3)
+opt = sgd(net)
+for x in torch.randn(8, 5, 3):
+    y = net(x)
+    mean = 0.9 * mean + 0.1 * y.mean(0)
+    opt.zero_grad()
+    y.square().mean().backward()
+    opt.step()
+"""
+    _, warnings, _, _ = in_a_fork(write(tmp_path, {"main.py": PRELUDE + program}), {}, "")
+    assert f"SG861 main.py:{PRELUDE.count(chr(10)) + 5}:" in warnings
+    assert "mean = (0.9 * mean + 0.1 * y.mean(0)).detach()" in warnings
