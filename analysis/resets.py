@@ -18,11 +18,14 @@ from .index import Index, index_of
 from .slicing import feeding, own_flow
 from .syntax import (
     Assignment,
+    Function,
     Loop,
     Syntax,
     called_by,
     dotted,
     last_name,
+    names_bound,
+    parameters_of,
     statements_in,
     syntax_of,
     targets_of,
@@ -46,6 +49,25 @@ def resets_of(finding: Finding, sources: Sources) -> Iterator[Span]:
             scope = index.syntax.scope(read)
             beside = (reset for reset in _resets(index, read.id) if index.syntax.scope(reset) is scope)
             yield from map(index.syntax.span, beside)
+
+
+def overwritten_arguments(finding: Finding, sources: Sources) -> Iterator[tuple[Syntax, ast.Name]]:
+    """The `batch` of `batch[key] = layer(batch[key])`, where that is a parameter and so the caller's container."""
+    found = set()
+    for span in (*finding.stack("made"), *finding.spans("stores")):
+        if span.path not in sources:
+            continue
+        syntax = syntax_of(sources[span.path])
+        node = syntax.node_at(span)
+        for target in targets_of(syntax.statement(node)) if node else ():
+            container = target.value if isinstance(target, ast.Subscript) else None
+            if not isinstance(container, ast.Name) or container in found:
+                continue
+            function = syntax.scope(target)
+            is_parameter = isinstance(function, Function) and container.id in parameters_of(function)
+            if is_parameter and container.id not in names_bound(*function.body):
+                found.add(container)
+                yield syntax, container
 
 
 def is_in_a_loop(reset: Span, sources: Sources) -> bool:

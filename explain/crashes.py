@@ -58,6 +58,9 @@ def old_value(post_mortem: PostMortem, failure: Failure, sources: Sources) -> li
     for holder in (holder_of(*holder) for holder in post_mortem["old"]):
         name = _names(holder.expression)[-1]
         in_reach = _in_reach(holder, statements, Project(sources))
+        if len(_names(holder.expression)) > 1:
+            classes = post_mortem["classes"][holder.expression]
+            in_reach = [each for each in in_reach if name in each.attributes and not _is_for_others(each, classes)]
         stores = [each for each in in_reach if name in each.binds]
         uses = [use for each in in_reach if each not in stores for use in _uses(each, name)]
         if stores and uses:
@@ -100,6 +103,12 @@ def _finding(
     earlier = post_mortem["spent"] if kind == SPENT else post_mortem["stepped"]
     stacks = {**stacks, cause: tuple(map(span_of, earlier)), "read": tuple(map(span_of, failure["stack"]))}
     return wording.finding(kind, sources, stacks, holders=holders, facts=facts, step=failure["step"])
+
+
+def _is_for_others(statement: Statement, classes: list[str]) -> bool:
+    """Whether its `self` is of another class, which merely has an attribute of the same name."""
+    around = [node.name for node in statement.enclosing if isinstance(node, ast.ClassDef)]
+    return bool(around) and around[0] not in classes
 
 
 def _names(expression: str) -> list[str]:

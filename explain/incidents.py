@@ -75,7 +75,7 @@ def explained(incident: Incident, sources: Sources, settings: Settings) -> Expla
     explanation = replace(explanation, is_possible=not failure and bool(first.facts.get("possible")))
     if suggested := _suggestion(found, sources, is_guess):
         return replace(explanation, suggestion=suggested)
-    if failure and not incident["faults"]:
+    if failure and not incident["faults"] and not first.stack("made"):
         first = replace(first, notes=(*first.notes, *_suspects(first, failure, sources)))
         return replace(explanation, findings=(first, *found[1:]))
     return explanation

@@ -36,7 +36,7 @@ def _sites(finding: Finding, project: Project) -> Iterator[tuple[SiteRole, tuple
     if SYMPTOMS[finding.kind].piles_up:
         yield "reads", tuple(_totals(finding, project))
         yield "reads", tuple(_kept_values(finding.facts["names"][0].rpartition(".")[2], project))
-    for syntax, node in list(project.find(finding.stack("saved")))[:1]:
+    for syntax, node in project.find(finding.stack("saved")[:1]):
         if finding.facts.get("output"):
             yield "results", (Site(syntax.span(node)),)
         else:

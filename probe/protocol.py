@@ -290,6 +290,7 @@ class Record(TypedDict):
     reaches: list[Reach]
     unused: list[str]  # backward calls whose gradients no step ever consumed
     undone: list[str]  # writes to saved tensors that the program took back after the backward
+    trains_on_evaluation: bool  # whether a backward ran through values from before a return to training mode
     shields_writes: bool  # whether a saved tensor was overwritten of which the program's own hook keeps a copy
     graphs: list[GraphSize]
     readouts: list[Readout]
@@ -324,6 +325,7 @@ class PostMortem(TypedDict):
     old: list[RecordedHolder]  # they hold an old value that the loss was computed from
     renewed: list[RecordedHolder]  # they hold the successor of one
     overwritten: list[RecordedHolder]  # they share memory with the saved tensor that torch complains of
+    classes: dict[str, list[str]]  # for each old one, those of the objects on the way to it
     spent: Stack  # the previous backward
     stepped: Stack  # the last step of the optimizer that has that tensor, if one has
 
@@ -446,6 +448,7 @@ def blank_record() -> Record:
         reaches=[],
         unused=[],
         undone=[],
+        trains_on_evaluation=False,
         shields_writes=False,
         graphs=[],
         readouts=[],

@@ -84,6 +84,10 @@ BINARY = frozenset(("mul", "div", "pow", "atan2", "xlogy", "hypot"))
 WITH_POLES = frozenset(
     (*LOGARITHMS, "mul", "div", "reciprocal", "rsqrt", "atanh", "logit", "exp", "expm1", "sinh", "cosh")
 )
+# These skip NaN, and give it only where nothing else is left.
+SKIPPING_NAN = frozenset(("nanmean", "nanmedian", "nanquantile"))
+# These are NaN for too few values.
+STATISTICS = frozenset((*SKIPPING_NAN, "mean", "std", "var"))
 SOFTMAXES = frozenset(("softmax", "log_softmax"))
 # Each element or row of their gradients belongs to that of the input alone, so it can be zeroed without the others.
 WITH_EDGES = frozenset(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, uncalled
 from ..candidate import Candidate, Project
+from ..editing.expressions import replace
 from ..editing.statements import insert_after, remove, remove_decorator, source_of, unwrap
 
 TITLE = "record the forward pass"
@@ -13,6 +14,10 @@ TITLE = "record the forward pass"
 
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, node in project.find(finding.spans("unrecorded")):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "sample":
+            # A distribution has its `no_grad` inside.
+            edit = replace(syntax, node.func, syntax.text(node.func).removesuffix("sample") + "rsample")
+            yield Candidate("draw with `rsample`, which records a graph", (edit,), 69, "reconnected")
         for block, context in syntax.contexts(node):
             if not is_no_grad(syntax, context):
                 continue

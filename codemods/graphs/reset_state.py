@@ -7,12 +7,12 @@ import ast
 from collections.abc import Iterator
 
 from ...analysis.findings import Finding
-from ...analysis.resets import first_values, lists_behind, owners_of, resets_of
+from ...analysis.resets import first_values, lists_behind, overwritten_arguments, owners_of, resets_of
 from ...analysis.syntax import Function, Loop, Syntax, parameters_of
 from ...source.text import Span
 from ..candidate import Candidate, Project
 from ..editing.expressions import renamed
-from ..editing.statements import end_of_step, headed, insert_after, insert_before
+from ..editing.statements import end_of_step, first_statement, headed, insert_after, insert_before
 
 MOST_CALLS = 2  # more modules than this are reset in a loop
 
@@ -20,6 +20,7 @@ MOST_CALLS = 2  # more modules than this are reset in a loop
 def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     if not finding.facts.get("carried"):
         return
+    yield from _own_container(finding, project)
     resets = list(resets_of(finding, project.sources))
     for span in finding.stack("spent"):
         holders = [holder for holder in finding.holders if holder.span == span]
@@ -32,6 +33,14 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             backward = syntax.statement(node)
             for title, text in _ways(project, syntax, backward, states, resets):
                 yield from _placed(title, syntax, backward, text)
+
+
+def _own_container(finding: Finding, project: Project) -> Iterator[Candidate]:
+    for syntax, argument in overwritten_arguments(finding, project.sources):
+        function = syntax.scope(argument)
+        assert isinstance(function, Function)
+        edit = insert_before(syntax, first_statement(function), f"{argument.id} = {argument.id}.copy()")
+        yield Candidate("write to a copy of the argument", (edit,), 9, "reset")
 
 
 def _ways(

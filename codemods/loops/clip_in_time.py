@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from ...analysis.findings import Finding
-from ...analysis.syntax import called_name, dotted, parameters_of
+from ...analysis.syntax import Syntax, called_name, calls_in, dotted, parameters_of
 from ...faults.loop_order.rule import SCALED_CLIP
 from ...probe.torch_facts import CLIPPERS
 from ...source.text import Edit
@@ -46,7 +46,7 @@ def _moved(finding: Finding, project: Project) -> Iterator[Candidate]:
     clips = finding.stack("clipped")
     yield from _out_of_method(finding, project)
     for syntax, clip, step in in_one_scope(project, clips[:1], finding.stack("step")):
-        moved = with_its_conditions(syntax, clip)
+        moved = _with_its_option(syntax, clip, step)
         yield Candidate("clip just before the step", move_before(syntax, moved, step), 10)
         if unscaling := _unscaling(step, syntax.text):
             text = f"{unscaling}\n{source_of(syntax, [moved])}"
@@ -56,6 +56,15 @@ def _moved(finding: Finding, project: Project) -> Iterator[Candidate]:
             yield Candidate(
                 "clip after the backward", move_after(syntax, with_its_conditions(syntax, clip), pair[1]), 12
             )
+
+
+def _with_its_option(syntax: Syntax, clip: ast.stmt, step: ast.stmt) -> ast.stmt:
+    """An `if` that turns the clipping on moves whole, as with an `assert` on the limit."""
+    outer, _ = siblings(syntax, clip, step) or (clip, step)
+    calls = set(map(called_name, calls_in(outer)))
+    if isinstance(outer, ast.If) and calls.isdisjoint(("backward", "step", "zero_grad")):
+        return outer
+    return with_its_conditions(syntax, clip)
 
 
 def _out_of_method(finding: Finding, project: Project) -> Iterator[Candidate]:

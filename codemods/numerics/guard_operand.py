@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from ...analysis.findings import Finding
 from ...analysis.syntax import Syntax, argument, called_name, dotted
+from ...faults.nonfinite.rule import UNDEFINED
+from ...probe.torch_facts import STATISTICS
 from ...source.text import Edit
 from ..candidate import Candidate, Project
 from ..editing.expressions import atom, replace
@@ -30,6 +32,9 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
     for syntax, node in project.find(finding.stack("used")[:1]):
         applied = application(syntax, node)
         if applied is None:
+            continue
+        if name in STATISTICS and finding.kind == UNDEFINED and isinstance(node, ast.Call):
+            yield Candidate("take it as zero", (with_suffix(syntax, node, ".nan_to_num()"),), 11)
             continue
         yield from _cleaned(syntax, applied, finding.facts.get("positions", ()), name)
         if name == "entry" and isinstance(node, ast.BinOp):

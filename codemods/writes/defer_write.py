@@ -17,5 +17,6 @@ def propose(finding: Finding, project: Project) -> Iterator[Candidate]:
             if writer not in syntax.parents:  # It is in another file.
                 continue
             for statement in syntax.enclosing(writer):
-                if backward in syntax.following(statement):
+                also_saves = any(map(syntax.span(statement).contains, finding.stack("saved")))
+                if backward in syntax.following(statement) and not also_saves:
                     yield Candidate("write after the backward", move_after(syntax, statement, backward), 60)

@@ -16,6 +16,7 @@ from ...probe.protocol import Fault, Place, RecordedSite
 from ...probe.recording import holders
 from ...probe.torch_facts import CUTS
 from ...probe.vocabulary import Fact, Role, SiteRole
+from .evaluations import Evaluations
 from .interventions import ConstantLosses
 from .rule import DEEPCOPY, GRAD_MODE_OFF, NO_GRAPH, NUMPY, SKIP, ZERO
 from .switched_off import SwitchedOff
@@ -44,6 +45,12 @@ class Exits(Observer):
             torch_api.scale_without_gradients(patches)
         if self.trace.is_live:
             self.switched_off.mode.install(patches)
+            torch_api.call_before(patches, torch.nn.Module, "train", self._forget_evaluation)
+
+    def _forget_evaluation(self, module: Any, mode: bool = True) -> None:
+        """Its `no_grad` is nearly always meant, and no second run can ask."""
+        if mode and not torch_api.is_training(module):
+            self.unrecorded.clear()
 
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if "pass-constant-loss" in self.interventions:
@@ -194,4 +201,4 @@ def _is_refused(sink: Call) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-OBSERVERS = (ConstantLosses, Exits)
+OBSERVERS = (ConstantLosses, Exits, Evaluations)

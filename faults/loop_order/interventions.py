@@ -291,8 +291,10 @@ class Reordering(Intervener):
         parts = [part for part in (*self.idle_clips, *(each[1:] for each in self.first_clips)) if part[1] == line]
         weights = []
         for number, _, _, positions, _, _ in parts:
-            own = parameters_of(self.recorder.optimizer(number))
-            weights += [own[position] for position in positions]
+            # A program may build a new optimizer for each round.
+            if optimizer := self.recorder.optimizer(number):
+                own = parameters_of(optimizer)
+                weights += [own[position] for position in positions]
         _, _, function, _, arguments, keywords = parts[0]
         with self.loop.torch_writing():
             norm = ORIGINALS[function](list(dict.fromkeys(weights)), *arguments, **keywords)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,16 @@ from ...probe.observer import Call
 from ...probe.patches import Patches
 from ...probe.protocol import RecordedSite
 from ...probe.torch_api import ByIdentity
-from ...probe.torch_facts import DOMAINS, LOGARITHMS, SOFTMAXES, WITH_EDGES, canonical, is_in_place
+from ...probe.torch_facts import (
+    DOMAINS,
+    LOGARITHMS,
+    SKIPPING_NAN,
+    SOFTMAXES,
+    STATISTICS,
+    WITH_EDGES,
+    canonical,
+    is_in_place,
+)
 from ...probe.tracing.fault_log import ViolationLog
 from ...probe.vocabulary import Fact, Role
 from .origins import Origins, Suspect, broadcasts, is_checked, is_finite
@@ -49,6 +58,9 @@ class Values:
         if name == "attention":
             return self._attention(call, suspect, run)
         result = run(call)
+        is_statistic = name in SKIPPING_NAN or (name in STATISTICS and not suspect.positions)
+        if is_statistic and not call.is_tracked and is_checked(result):
+            return self._statistic(suspect, result)
         if name not in WITH_EDGES or is_in_place(call.operation.name) or not is_checked(result):
             return result
         elements = result.detach().isnan()
@@ -57,6 +69,13 @@ class Values:
         if name in SOFTMAXES and call.args:
             return self._softmax(suspect, result, call.args[0], lambda scores: _again(call, scores))
         return self._elementwise(name, call, suspect, result, elements)
+
+    def _statistic(self, suspect: Suspect, result: Any) -> Any:
+        """Of data, as the mean of a window that is masked whole, or the deviation of a batch of one."""
+        empty = result.isnan()
+        if empty.any():
+            self.origins.blame(UNDEFINED, replace(suspect, origins=()), empty, matters=True)
+        return result.masked_fill(empty, float(self.has_other_filler))
 
     def _softmax(self, suspect: Suspect, result: Any, scores: Any, softmax: Callable[[Any], Any]) -> Any:
         """A row that is masked whole attends to all alike, as under a finite mask. The other filler is zero."""

@@ -12,7 +12,7 @@ from ...probe import places, torch_api
 from ...probe.log.history import Operation
 from ...probe.observer import Call
 from ...probe.protocol import RecordedSite
-from ...probe.torch_facts import canonical
+from ...probe.torch_facts import SKIPPING_NAN, STATISTICS, canonical
 from ...probe.tracing.fault_log import ViolationLog
 from ...probe.vocabulary import Fact, Kind, Role
 from .rule import MEND_GRADIENTS, UNDEFINED
@@ -60,7 +60,9 @@ class Origins:
             known = self.known.get(tensor) or ()
             if call.is_tracked and not tensor.requires_grad and bool(tensor.isnan().any()):
                 facts: dict[Fact, Any] = {"user": "entry", "positions": [position], "detail": "its input holds NaN"}
-                known = (Origin("entry", call.operation, facts),)
+                # A run that mends has mended what an operation made, unless that is how the data marks its gaps.
+                made = () if self.mends else tuple(origin for origin in known if origin.kind == "made")
+                known = (*made, Origin("entry", call.operation, facts))
             origins += [origin for origin in known if origin not in origins]
 
         name = canonical(call.operation.name)
@@ -74,9 +76,12 @@ class Origins:
             if is_finite(result):
                 continue
             origins = suspect.origins if suspect else ()
-            if any(map(_is_infinite_number, (*call.args, *call.kwargs.values()))):
+            numbers = [each for each in (*call.args, *call.kwargs.values()) if isinstance(each, float)]
+            if any(map(math.isinf, numbers)):
                 origins = (*origins, Origin("fill", call.operation, {}))
-            elif suspect and not suspect.positions:
+            elif any(map(math.isnan, numbers)):
+                pass  # It marks a missing value, as data does.
+            elif suspect and (not suspect.positions or canonical(call.operation.name) in SKIPPING_NAN):
                 origins = (Origin("made", call.operation, _facts(suspect, ~result.detach().isfinite())),)
             elif suspect and not self.mends and _are_fills(origins) and (nan := result.detach().isnan()).any():
                 origins = (*origins, Origin("undefined", call.operation, _facts(suspect, nan)))
@@ -86,7 +91,7 @@ class Origins:
         """`elements` marks those of the result or of the gradient that are not finite."""
         first = next((origin for origin in suspect.origins if origin.kind != "fill"), None)
         frames = (first or suspect).operation.frames
-        if first and first.kind == "undefined":
+        if first and (first.kind == "undefined" or first.facts["user"] in STATISTICS):
             kind = UNDEFINED
         facts: dict[Fact, Any] = {**(first.facts if first else _facts(suspect, elements)), "matters": matters}
         fills = [origin.operation.frames for origin in suspect.origins if origin.kind == "fill"]
@@ -124,16 +129,14 @@ def _are_fills(origins: tuple[Origin, ...]) -> bool:
     return bool(origins) and all(origin.kind == "fill" for origin in origins)
 
 
-def _is_infinite_number(argument: Any) -> bool:
-    return isinstance(argument, float) and math.isinf(argument)
-
-
 def _facts(suspect: Suspect, elements: torch.Tensor) -> dict[Fact, Any]:
     name = canonical(suspect.operation.name)
     share = f"{int(elements.sum())} of {elements.numel()} elements"
     detail = f"`{name}` is the first operation to fail, for {share}"
     operand = suspect.operand
-    if operand is not None and torch_api.is_plain(operand) and elements.any() and broadcasts(operand, elements):
+    if name in STATISTICS:
+        detail += ", where it has too few values"
+    elif operand is not None and torch_api.is_plain(operand) and elements.any() and broadcasts(operand, elements):
         example = operand.expand(elements.shape)[elements].flatten()[0].item()
         detail += f", where its {'divisor' if name == 'div' else 'input'} is {example:.9g}"
     return {

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...probe.protocol import Violation
+from ...probe.torch_facts import STATISTICS
 from ...probe.vocabulary import aimed
 from ...verification.comparing.agreement import agree
 from ...verification.comparing.pairs import Scope
@@ -37,12 +38,14 @@ LOSS_IS_NAN = "the loss itself depends on a NaN that comes with the data"
 LOSS_STAYS_NAN = "another term leaves the loss NaN and the gradients finite, as a mean over no labels does"
 CHANGES_LOSS = "the program has a use of its own for those NaN: with numbers in their place, an earlier loss changes"
 NO_LIMIT = "the result is undefined there, and training depends on the number that takes its place"
+TOO_FEW = "the patch takes a statistic of too few values as zero, and they may be meant to be skipped"
 EMPTY_ROWS = "the loss depends on rows that are masked whole, which the patch lets attend to every key alike"
 # The operations whose undefined result has a usual value. That is a guess, so the user is asked.
 USUAL_VALUES = {
     "div": "the loss depends on a quotient 0 / 0, which the patch takes as zero, and whose limit may be another",
     "pow": "the loss depends on a power of a negative number, which the patch takes as zero; the sign may be the slip",
     **dict.fromkeys(("softmax", "log_softmax", "attention"), EMPTY_ROWS),
+    **dict.fromkeys(STATISTICS, TOO_FEW),
 }
 
 
@@ -139,13 +142,18 @@ def _judged(before: Experiment, part: Part) -> Part:
             return replace(part, flaw=Flaw("nothing else changed", CHANGES_LOSS))
 
     filled = [violation for violation in part.violations if violation["facts"].get("matters")]
-    if not filled or agree(cured, _with(cured, OTHER_FILLER), replace(LOOSELY, readouts=False, losses=True)).is_equal:
-        return part
     operations = dict.fromkeys(violation["facts"]["user"] for violation in filled)
+    # A batch that is too small for a statistic may be meant to be skipped, whatever number it would take.
+    if STATISTICS.isdisjoint(operations) and (not filled or _is_indifferent_to_filler(cured)):
+        return part
     if not operations.keys() <= USUAL_VALUES.keys():
         return replace(part, flaw=Flaw("evidence", NO_LIMIT))
     doubts = dict.fromkeys(Doubt(USUAL_VALUES[operation]) for operation in operations)
     return replace(part, doubts=(*part.doubts, *doubts))
+
+
+def _is_indifferent_to_filler(cured: Experiment) -> bool:
+    return agree(cured, _with(cured, OTHER_FILLER), replace(LOOSELY, readouts=False, losses=True)).is_equal
 
 
 READINGS = NotFiniteReadings()

@@ -48,8 +48,8 @@ SG602 = Rule(
         "An operation makes NaN that reaches the gradients: 0 × inf, 0 / 0, a softmax row that is masked whole, or an "
         "input that rounding has pushed out of its domain. The fix gives those elements their limit. Where there is "
         "none, and training depends on the number that takes its place, safegrad names the operation. It asks "
-        "before it takes 0 / 0 or the power of a negative number as zero, or a masked row as uniform, and patches "
-        "nothing else."
+        "before it takes 0 / 0, the power of a negative number or a statistic of too few values as zero, or a masked "
+        "row as uniform, and patches nothing else."
     ),
     before='log_p = net(x).masked_fill(x > x.mean(1, True), float("-inf")).log_softmax(1)\n'
     "loss = (log_p.exp() * log_p).sum()\n" + _STEP,

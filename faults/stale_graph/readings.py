@@ -17,7 +17,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from ...analysis.findings import Finding
-from ...analysis.resets import is_in_a_loop, resets_of
+from ...analysis.resets import is_in_a_loop, overwritten_arguments, resets_of
 from ...probe.protocol import Fault
 from ...probe.vocabulary import Aimed, Intervention
 from ...source.text import Span, shown
@@ -54,7 +54,7 @@ class StaleGraphReadings(Readings):
         references = list(known)
         if stale := _stale_faults(base.run):
             references = _every_reading(base, known, stale) if everything else _by_defaults(base, known, stale)
-            references = [reference.doubted(*_unused_resets(base, references)) for reference in references]
+            references = [reference.doubted(*_doubts_of_state(base, references)) for reference in references]
             if _step_may_move(base.run):
                 doubt = Doubt(STEP_MAY_MOVE, is_about_the_program=True)
                 references = [reference.doubted(doubt) for reference in references]
@@ -140,7 +140,7 @@ def _for_state(base: Experiment, known: list[Reference], stale: list[Fault]) -> 
     if outdated and cut.is_sound:
         others.append(reference_from("replay,cut", base.varied("cut-state", "replay")))
 
-    if cut.is_sound and not any(_unused_resets(base, [cut])):
+    if cut.is_sound and not _doubts_of_state(base, [cut]):
         state = _names_of_state(base)
         # Where no step comes between the backward passes, each may be meant to reach back through the state.
         retained = [reference for reference in known if reference.flaw is None]
@@ -212,6 +212,20 @@ def _names_of_state(base: Experiment) -> str:
 
 def _written_resets(base: Experiment) -> list[Span]:
     return [reset for finding in _carried(base) for reset in resets_of(finding, base.sources)]
+
+
+def _doubts_of_state(base: Experiment, references: list[Reference]) -> list[Doubt]:
+    """What the source holds against the default, that state is meant to carry over."""
+    return [*_unused_resets(base, references), *_overwritten_arguments(base)]
+
+
+def _overwritten_arguments(base: Experiment) -> Iterator[Doubt]:
+    """A function that stores its results in its argument may not know that the caller goes on to use that."""
+    for finding in _carried(base):
+        for syntax, argument in overwritten_arguments(finding, base.sources):
+            place = syntax.file.place(argument.lineno)
+            reason = f"{place} writes into the caller's `{argument.id}`, which may be meant to stay as it was"
+            yield Doubt(reason, "reset", concerns_output=True, is_about_the_program=True)
 
 
 def _unused_resets(base: Experiment, references: list[Reference]) -> Iterator[Doubt]:

@@ -150,7 +150,7 @@ class Terms(Observer):
                 self._note_fresh(backward.graph, top, fresh)
 
     def _is_fresh(self, leaf: torch.Tensor) -> bool:
-        if self.from_nothing.get(leaf) == torch_api.version(leaf):
+        if not leaf.requires_grad or self.from_nothing.get(leaf) == torch_api.version(leaf):
             return False
         # A hook may carry the gradient on, as the one of a gradient cache runs the encoder's backward.
         if torch_api.has_gradient_hook(leaf):

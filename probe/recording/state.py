@@ -28,6 +28,8 @@ class State:
         self.labels: torch_api.ByIdentity[str] = torch_api.ByIdentity()  # of modules; a compiler's have an empty one
         self.counts: Counter[str] = Counter()
         self.kept: list[Reference] = []
+        self.on_trial: list[Reference] = []
+        self.seen: set[str] = set()  # the labels of both
         self.optimizers: deque[tuple[int, Reference]] = deque(maxlen=MOST_KEPT)
         self.schedulers: deque[Any] = deque(maxlen=MOST_KEPT)
         self.names: set[str] = set()
@@ -53,8 +55,15 @@ class State:
         return {label: module for module, label in self.labels.items() if label}
 
     def keep_alive(self) -> None:
-        """A model that is local to `main` would be gone by the time the process ends."""
-        self.kept = list(map(self.hold, self.modules().values()))
+        """A model that is local to `main` would be gone by the time the process ends.
+
+        A module that each step makes anew, with a graph in it, must not pile up. It is kept only until the next.
+        """
+        self.on_trial = []
+        modules = self.modules()
+        self.kept = [self.hold(module) for label, module in modules.items() if label in self.seen]
+        self.on_trial = [self.hold(module) for label, module in modules.items() if label not in self.seen]
+        self.seen = set(modules)
 
     def at_step(self, step: int) -> list[Tensor]:
         """Weights outside the optimizers can be a whole frozen model, so they are read at steps 1, 2, 4, 8 and on."""

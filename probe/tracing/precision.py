@@ -78,6 +78,10 @@ class Widening(Observer):
     def run_operation(self, call: Call, run: Callable[[Call], Any]) -> Any:
         """A float64 takes more random bits than a float32, so the program would get other data and other weights."""
         name = call.operation.name
+        if name == "normal" and len(call.inputs) == len(call.args) == 2 and not torch.is_grad_enabled():
+            # This is `Normal.sample`, which has to draw what `rsample` does.
+            mean, scale = torch.broadcast_tensors(*call.args)
+            return mean + scale * torch.randn(mean.shape, dtype=torch.float32, device=mean.device, **call.kwargs)
         if name not in DRAWING or torch_api.in_transform() or call.kwargs.get("out") is not None:
             return run(call)
         if not is_in_place(name):

@@ -175,3 +175,17 @@ for x in torch.randn(8, 5, 3):
     _, warnings, _, _ = in_a_fork(write(tmp_path, {"main.py": PRELUDE + program}), {}, "")
     assert f"SG861 main.py:{PRELUDE.count(chr(10)) + 5}:" in warnings
     assert "mean = (0.9 * mean + 0.1 * y.mean(0)).detach()" in warnings
+
+
+def test_nan_in_the_data_is_traced_to_the_operation_that_made_it(tmp_path):
+    program = """\
+net = mlp(3, 3)
+opt = sgd(net)
+for x in torch.randn(4, 5, 3).relu():
+    shares = x / x[:, :1]
+    opt.zero_grad()
+    net(shares.clamp(max=1)).square().mean().backward()
+    opt.step()
+"""
+    _, warnings, _, _ = in_a_fork(write(tmp_path, {"main.py": PRELUDE + program}), {}, "")
+    assert f"main.py:{PRELUDE.count(chr(10)) + 4}:14  `x / x[:, :1]`" in warnings

@@ -7,7 +7,7 @@ safegrad, decides whether a patch is right.
 import re
 
 import pytest
-from harness import CRASHING, FIXED, PRELUDE, judge_of, printed, repair
+from harness import ALTERNATIVES, CRASHING, FIXED, PRELUDE, judge_of, printed, repair
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
@@ -154,3 +154,20 @@ def test_a_refactoring_of_a_correct_program_is_judged_too(runner, tmp_path):
     judge = judge_of(runner, tmp_path, FIXED)
     assert judge(FIXED.replace(".square().mean()", ".pow(2).sum() / 15")).status == "verified"
     assert judge(FIXED.replace(".square().mean()", ".pow(2).sum() / 14")).status == "refuted"
+
+
+def test_a_clipping_must_not_leave_a_condition_that_was_always_true(runner, tmp_path):
+    program = """\
+net, limit = mlp(3, 3), 0.1
+opt = sgd(net)
+for x in torch.randn(4, 5, 3):
+    opt.zero_grad()
+    net(x).square().sum().backward()
+<<    opt.step()
+    if limit:
+        nn.utils.clip_grad_norm_(net.parameters(), limit)|    nn.utils.clip_grad_norm_(net.parameters(), limit)
+    opt.step()>>
+"""
+    written, patched = (PRELUDE + ALTERNATIVES.sub(side, program) for side in (r"\1", r"\2"))
+    verdict = judge_of(runner, tmp_path, written)(patched)
+    assert (verdict.status, "would now also run if `limit` is false" in verdict.reason) == ("unverified", True)

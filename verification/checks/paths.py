@@ -12,11 +12,12 @@ import ast
 import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from ...probe.protocol import Place
 from ...source.diffs import Hunk, hunks
-from ...source.text import Sources, changed_files, shown
+from ...source.text import SourceFile, Sources, changed_files, shown
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -24,6 +25,7 @@ JUMPS = (ast.Continue, ast.Break, ast.Return)
 BACKWARDS = frozenset(("backward", "manual_backward"))
 # A statement with one of these calls serves a step. Any other serves a backward.
 FOR_A_STEP = frozenset(("clip_grad_norm_", "clip_grad_value_", "unscale_", "update", "step"))
+GUARDED = FOR_A_STEP - {"update"}
 # A condition that counts batches, as `(i + 1) % 4 == 0` does, leaves the gradients for a later step on purpose.
 COUNTING = re.compile(r"%|accum|sync_grad|should_step", re.IGNORECASE)
 
@@ -48,8 +50,8 @@ class Bypass:
 def skipped_statements(old: Sources, new: Sources, ran: Set[Place]) -> Iterator[str]:
     changes = list(hunks(old, new))
     for path in dict.fromkeys(hunk.path for hunk in changes):
-        after = Flow(new[path].tree)
-        before = Flow(old[path].tree if path in old else ast.Module([], []))
+        after = _flow(new[path])
+        before = _flow(old.get(path) or SourceFile(path, ""))
         for hunk in changes:
             if hunk.path != path:
                 continue
@@ -60,6 +62,22 @@ def skipped_statements(old: Sources, new: Sources, ran: Set[Place]) -> Iterator[
                 for guard in after.waits_ignored_by(statement):
                     if _place(_other_arm(guard, guard.body).taken_at, path) not in ran:
                         yield _too_often(statement, guard, path)
+
+
+def escaped_conditions(old: Sources, new: Sources, ran_before: Set[Place]) -> Iterator[str]:
+    """A clipping or a step that leaves an `if` would also run where that is false, which no run has shown."""
+    for hunk in hunks(old, new):
+        if hunk.path not in old or not hunk.old:
+            continue
+        before, after = _flow(old[hunk.path]), _flow(new[hunk.path])
+        for statement in before.statements_on(hunk.old):
+            moved = [each for each in after.statements if _is_same(each, statement)]
+            if not _called(statement) & GUARDED or not moved:
+                continue
+            kept = {bypass.text for each in moved for bypass in after.conditions(each)}
+            for bypass in before.conditions(statement):
+                if bypass.text not in kept and _place(bypass.taken_at, hunk.path) not in ran_before:
+                    yield f"`{ast.unparse(statement)}` would now also run if {bypass.text}, as it never was in this run"
 
 
 def repeated_on_the_way_out(old: Sources, new: Sources, ran: Set[Place]) -> set[Place]:
@@ -73,7 +91,7 @@ def repeated_on_the_way_out(old: Sources, new: Sources, ran: Set[Place]) -> set[
     """
     places = set()
     for file in changed_files(old, new):
-        flow = Flow(file.tree)
+        flow = _flow(file)
         for statement in filter(_clears, flow.statements):
             if _place(statement, file.path) in ran:
                 places.update(_place(twin, file.path) for twin in flow.twins_before_jumps(statement))
@@ -110,6 +128,11 @@ def _too_often(statement: ast.stmt, guard: ast.If, path: Path) -> str:
     )
 
 
+@lru_cache(maxsize=8)
+def _flow(file: SourceFile) -> "Flow":
+    return Flow(file.tree)
+
+
 class Flow:
     """The ways through one file's functions."""
 
@@ -138,6 +161,10 @@ class Flow:
             return []
         served = self._served_by(statement)
         return min((self._bypasses(statement, each) for each in served), key=len, default=[])
+
+    def conditions(self, statement: ast.stmt) -> list[Bypass]:
+        guards = (outer for outer in self._around(statement) if isinstance(outer, ast.If))
+        return [_other_arm(guard, self._block_in(guard, statement)) for guard in guards]
 
     def waits_ignored_by(self, statement: ast.stmt) -> list[ast.If]:
         """For a clearing: the conditions by which its step waits for more batches, and it does not."""

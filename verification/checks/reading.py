@@ -6,6 +6,11 @@ from ..running.runs import Run
 from ..trial import Trial
 from .check import Check, against
 
+FROM_AN_EVALUATION = (
+    "the loss would learn from values that were computed in eval mode; "
+    "if they come from a cache, that may be meant to be cleared instead"
+)
+
 
 class Accounting(Check):
     name = "accounting"
@@ -39,6 +44,10 @@ class NoOtherReading(Check):
         if trial.reference.is_by_slope:
             before, after = trial.briefly("count-stops")
             yield from removed_stops(before.run, after.run)
+            if trial.observed.run.shows("trains_on_evaluation") and not trial.reference.run.shows(
+                "trains_on_evaluation"
+            ):
+                yield FROM_AN_EVALUATION
 
 
 def removed_stops(before: Run, after: Run) -> Iterator[str]:

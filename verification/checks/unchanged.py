@@ -10,7 +10,7 @@ from ..comparing.pairs import distance, is_finite
 from ..running.runs import Run, first_failed
 from ..trial import Trial
 from .check import Check, against
-from .paths import skipped_statements
+from .paths import escaped_conditions, skipped_statements
 
 STEADY = 3  # iterations in a row over which a graph has to grow
 SWITCHED_OFF = "it switches compilation off"
@@ -49,6 +49,7 @@ class NothingElseChanged(Check):
         if output := trial.output_difference:
             yield output.text
         yield from skipped_statements(trial.examination.sources, trial.patched.sources, after.places)
+        yield from escaped_conditions(trial.examination.sources, trial.patched.sources, trial.faulty_runs[0].places)
         if trial.agreement.is_widened and before.coarsest != after.coarsest:
             yield "it computes in another precision than your program"
         if not trial.examination.is_clean:

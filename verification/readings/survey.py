@@ -15,6 +15,7 @@ from .parts import ANY_ORDER, Part, doubts_of, with_copy_reading, with_intervent
 from .references import Doubt, Flaw, Reference
 
 MOST_PARTS = 8
+CHANGES_NOTHING = "in this run, that changes no gradient"
 STILL_FAULTY = Flaw("evidence", "the program has another fault, which has to be repaired first")
 
 
@@ -165,7 +166,8 @@ def _worth_a_note(part: Part) -> list[Violation]:
     if part.is_confirmed:
         return list(part.violations)
     latent = [each for each in part.violations if SYMPTOMS[each["kind"]].is_latent]
-    return [{**each, "doubt": "in this run, that changes no gradient"} for each in latent]
+    outcome = f"safegrad cannot tell whether that matters: {part.flaw.reason}" if part.flaw else CHANGES_NOTHING
+    return [{**each, "doubt": outcome} for each in latent]
 
 
 def _reference(parts: list[Part]) -> Reference:

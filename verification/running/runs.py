@@ -98,6 +98,9 @@ class Refusals:
     ends: tuple[str, ...] = ()  # where a refused connection ended it, after its training
 
 
+Flag = Literal["parted", "is_sampled", "slept", "overslept", "shields_writes", "trains_on_evaluation"]
+
+
 @dataclass(frozen=True)
 class Run:
     records: Mapping[str, Record]  # by process
@@ -118,7 +121,7 @@ class Run:
         in_processes = [reason for record in self.records.values() for reason in record["unobserved"]]
         return [*self.unrecorded, *in_processes]
 
-    def shows(self, flag: Literal["parted", "is_sampled", "slept", "overslept", "shields_writes"]) -> bool:
+    def shows(self, flag: Flag) -> bool:
         """Whether any process's record says so."""
         return any(record[flag] for record in self.records.values())
 

@@ -40,9 +40,8 @@ def post_mortem(error: Exception, roots: Any, previous: Backward, steps: ByIdent
     addresses = _overwritten(Graph(tensors), str(error))
     stepped = _step_that_wrote(addresses, steps)
 
-    found = PostMortem(
-        old=[], renewed=[], overwritten=[], spent=places.resolve(previous.frames), stepped=places.resolve(stepped)
-    )
+    spent = places.resolve(previous.frames)
+    found = PostMortem(old=[], renewed=[], overwritten=[], spent=spent, stepped=places.resolve(stepped), classes={})
     forms = {_form(output) for output in old_outputs}
     for place, route in holders.live_routes():
         expression, tensor = route[-1]
@@ -53,6 +52,7 @@ def post_mortem(error: Exception, roots: Any, previous: Backward, steps: ByIdent
             continue
         output = (tensor.grad_fn, tensor.output_nr)
         if output in old_outputs:
+            found["classes"][expression] = [kind.__name__ for _, owner in route[:-1] for kind in type(owner).__mro__]
             found["old"].append(holder)
         elif _form(output) in forms and _is_renewed(tensor, previous):
             found["renewed"].append(holder)
