@@ -8,7 +8,11 @@ for epoch in range(200): x = conv(x, edges)         # no: each step has the same
 from __future__ import annotations
 
 import random
+import re
+from collections.abc import Hashable
 from typing import Any
+
+import torch
 
 from ...probe import torch_api
 from ...probe.log.history import History, Storage, extent
@@ -17,6 +21,10 @@ from ...probe.patches import Patches
 from ...probe.places import Frames
 
 MOST_INPUTS = 4096  # of one step
+# Any other argument, such as a list or an array, may bring new data.
+PLAIN = (int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device)
+SHAPES = (tuple, list, torch.Size)
+DRAWING = re.compile("rand|normal_?$|bernoulli|multinomial|dropout|uniform|exponential|poisson|gumbel|empty")
 
 
 class Stream:
@@ -26,8 +34,10 @@ class Stream:
         # By the place that takes parts of the data, and that data: where its first and its latest part began.
         self.positions: dict[tuple[Frames, Storage], tuple[int, int]] = {}
         # The values without a graph that have entered one: since the last backward, and before it.
-        self.inputs: set[tuple[Storage, tuple[int, int], int]] = set()
-        self.earlier_inputs: set[tuple[Storage, tuple[int, int], int]] = set()
+        self.inputs: set[Hashable] = set()
+        self.earlier_inputs: set[Hashable] = set()
+        # What this step has computed from data alone, such as a graph's degrees. It is as new as that data is.
+        self.derivations: dict[Storage, int] = {}
         self.steps = 0
         self.has_new_data = False
 
@@ -42,7 +52,9 @@ class Stream:
     def note(self, call: Call) -> None:
         if call.is_tracked:
             self._note_inputs(call)
-        elif call.operation.name == "randperm":
+            return
+        self._note_derivation(call)
+        if call.operation.name == "randperm":
             self.is_shuffled = True
         elif call.operation.name in ("__getitem__", "index_select") and not self.is_shuffled:
             self._note_order(call)
@@ -61,14 +73,31 @@ class Stream:
     def _note_inputs(self, call: Call) -> None:
         for tensor in call.inputs if len(self.inputs) < MOST_INPUTS else ():
             if not tensor.requires_grad:
-                storage = self.history.storage(tensor)
-                self.inputs.add((storage, extent(tensor), len(storage.writes)))
+                self.inputs.add(self._identity(tensor))
+
+    def _identity(self, tensor: Any) -> Hashable:
+        storage = self.history.storage(tensor)
+        return self.derivations.get(storage) or (storage, len(storage.writes)), extent(tensor)
+
+    def _note_derivation(self, call: Call) -> None:
+        operation = call.operation
+        if operation.is_view or len(self.derivations) > MOST_INPUTS:
+            return
+        others = [each for each in (*call.args, *call.kwargs.values()) if not isinstance(each, torch.Tensor)]
+        is_plain = all(
+            type(each) in PLAIN or (type(each) in SHAPES and set(map(type, each)) <= {int}) for each in others
+        )
+        recipe = hash((id(operation.frames), repr(others) if is_plain else None, *map(self._identity, call.inputs)))
+        is_repeatable = is_plain and not DRAWING.search(operation.name)
+        for result in call.written or call.results:
+            self.derivations[self.history.storage(result)] = recipe if is_repeatable else operation.clock
 
     def note_backward(self) -> None:
         self.steps += 1
         # The first two steps differ anyway, since only the first starts from a value without a graph.
         self.has_new_data |= self.steps > 2 and not self.inputs <= self.earlier_inputs
         self.earlier_inputs, self.inputs = self.inputs, set()
+        self.derivations.clear()
 
     @property
     def doubt(self) -> str | None:
