@@ -8,7 +8,6 @@
 # rule = "SG602"
 # places = { "chemprop/nn/loss.py" = [213] }
 # source = "https://github.com/chemprop/chemprop/commit/fc1d003091954b5e0e18cfcea94692cb3df0d591"
-# tolerance = 1e-3
 # ///
 """The binary MCC loss divides zero by zero for a task that has only one class in the batch."""
 
