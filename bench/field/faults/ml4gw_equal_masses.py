@@ -8,7 +8,6 @@
 # rule = "SG602"
 # places = { "ml4gw/waveforms/cbc/phenom_d.py" = [94, 96, 1100, 1125] }
 # source = "https://github.com/ML4GW/ml4gw/commit/5ad553ddf56798923a6f187eae2c83830bc94a70"
-# tolerance = 1e-3
 # ///
 """For two equal masses, rounding can push the symmetric mass ratio above 1/4. IMRPhenomD then takes the square root of
 a negative number, and the waveform is NaN."""
