@@ -9,7 +9,7 @@ import re
 import sys
 import tokenize
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -100,10 +100,11 @@ def call_path() -> Frames:
 
 def here() -> Frames:
     """The running call path. The same places always give the same object."""
-    frames = call_path()
     # Every graph node keeps its frames, and a loop makes the same ones again and again.
-    instructions = tuple([(id(code), instruction) for code, instruction, _ in frames])
+    # A frame's line is left out of this, since Python searches the whole function for it.
+    instructions = tuple([(id(frame.f_code), frame.f_lasti) for frame in islice(user_frames(), DEPTH)])
     if instructions not in _by_instructions:
+        frames = call_path()
         # Once Python has specialised a hot call, it makes the call from another instruction at the same place.
         shared = _by_places.setdefault(tuple(resolve(frames)), frames)
         _by_instructions[instructions] = (frames, shared)
@@ -208,11 +209,16 @@ def _place(filename: str, code: CodeType, instruction: int, line: int) -> Place:
     if not hasattr(code, "co_positions"):
         return _instrumented_place(path, code, instruction) or whole_line
 
-    positions = islice(code.co_positions(), instruction // INSTRUCTION_BYTES, None)
-    start, end, column, end_column = next(positions)
+    start, end, column, end_column = _positions(filename, code)[instruction // INSTRUCTION_BYTES]
     if start and end and column is not None and end_column is not None:
         return (path, start, column, end, end_column)
     return whole_line
+
+
+@lru_cache(maxsize=4 * DEPTH)
+def _positions(filename: str, code: CodeType) -> list[Any]:
+    """Python gives them only in order, and a long function has thousands."""
+    return list(code.co_positions())
 
 
 def _instrumented_place(path: str, code: CodeType, instruction: int) -> Place | None:

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from ...probe import torch_api
-from ...probe.observer import Call, Intervener, Observer, Trace
+from ...probe.observer import BackwardCall, Call, Intervener, Observer, Trace
 from ...probe.patches import Patches
 from ...probe.protocol import Tensor
 from ...probe.tracing.fault_log import When
 from ...probe.vocabulary import Fact
 from . import gradients
 from .interventions import Values, Widening
-from .origins import Origins, Suspect
+from .origins import Origins, Suspect, is_finite
 from .rule import DIVERGED, MEND_FORMULAS, MEND_GRADIENTS, MEND_VALUES, NOT_FINITE, OTHER_FILLER, WIDEN
 
 RUNAWAY = 100  # the factor by which weights grow only when training diverges
@@ -106,6 +106,11 @@ class Blaming(Observer):
         self.origins.note(call, suspect)
         if call.is_tracked and suspect:
             gradients.hook_nodes(call, suspect, self.origins, self.patches)
+
+    def before_backward(self, backward: BackwardCall) -> None:
+        if self.origins.has_entries and not self.mends:
+            with torch_api.aside():
+                self.origins.is_loss_undefined = not all(map(is_finite, backward.roots))
 
 
 class Mending(Intervener, Blaming):

@@ -97,7 +97,7 @@ def _loses_gradient(suspect: Suspect, elements: torch.Tensor, taken: torch.Tenso
 
 def _is_moderate(gradient: torch.Tensor | None) -> bool:
     """A gradient that is huge already overflows anywhere, as under a GradScaler that has yet to find its scale."""
-    if gradient is None or not gradient.numel() or not torch_api.is_plain(gradient) or gradient.is_complex():
+    if gradient is None or not gradient.numel() or not torch_api.is_plain(gradient):
         return True
     return gradient.abs().max().item() < math.pow(torch.finfo(gradient.dtype).max, 0.75)
 

@@ -15,7 +15,7 @@ from ...probe.protocol import RecordedSite
 from ...probe.torch_facts import SKIPPING_NAN, STATISTICS, canonical
 from ...probe.tracing.fault_log import ViolationLog
 from ...probe.vocabulary import Fact, Kind, Role
-from .rule import MEND_GRADIENTS, UNDEFINED
+from .rule import MEND_GRADIENTS, NOT_FINITE, UNDEFINED
 
 MOST_ORIGINS = 8
 
@@ -48,6 +48,8 @@ class Origins:
     def __init__(self, violations: ViolationLog, mends: bool) -> None:
         self.violations = violations
         self.mends = mends  # A run that does puts numbers in the place of undefined values, and blames them then.
+        self.has_entries = False
+        self.is_loss_undefined = False  # of the backward under way
         # For each tensor that is not finite.
         self.known: torch_api.ByIdentity[tuple[Origin, ...]] = torch_api.ByIdentity()
 
@@ -63,6 +65,7 @@ class Origins:
                 # A run that mends has mended what an operation made, unless that is how the data marks its gaps.
                 made = () if self.mends else tuple(origin for origin in known if origin.kind == "made")
                 known = (*made, Origin("entry", call.operation, facts))
+                self.has_entries = True
             origins += [origin for origin in known if origin not in origins]
 
         name = canonical(call.operation.name)
@@ -93,6 +96,9 @@ class Origins:
         frames = (first or suspect).operation.frames
         if first and (first.kind == "undefined" or first.facts["user"] in STATISTICS):
             kind = UNDEFINED
+        elif first and first.kind == "entry" and self.is_loss_undefined:
+            # Zero in its place would hide a NaN that the program does not mask.
+            kind = NOT_FINITE
         facts: dict[Fact, Any] = {**(first.facts if first else _facts(suspect, elements)), "matters": matters}
         fills = [origin.operation.frames for origin in suspect.origins if origin.kind == "fill"]
         stacks: dict[Role, places.Frames] = {"made": fills[0] if fills else (), "used": frames}
@@ -113,6 +119,8 @@ def is_checked(tensor: Any) -> bool:
 
 def is_finite(tensor: Any) -> bool:
     """`isfinite` would take more memory than the tensor itself."""
+    if isinstance(tensor, torch.Tensor) and tensor.is_complex() and torch_api.is_plain(tensor):
+        return not torch_api.has_values(tensor) or is_finite(tensor.detach().abs())
     if not is_checked(tensor):
         return True
     values = torch_api.unwrapped(tensor).detach()

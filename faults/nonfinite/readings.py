@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...probe.protocol import Violation
-from ...probe.torch_facts import STATISTICS
+from ...probe.torch_facts import DOMAINS, STATISTICS
 from ...probe.vocabulary import aimed
 from ...verification.comparing.agreement import agree
 from ...verification.comparing.pairs import Scope
@@ -85,15 +85,18 @@ def _attempts(before: Experiment) -> Iterator[Experiment]:
     losses = _losses(before.run)[: _first_broken(before.run)]
     if all(map(math.isfinite, losses)) and _broken(before.run):
         yield _with(before, MEND_GRADIENTS)
-    wide = _with(before, MEND_GRADIENTS, MEND_VALUES, WIDEN)
+    mended = _with(before, MEND_GRADIENTS, MEND_VALUES)
+    if all(violation["facts"]["user"] in DOMAINS for violation in _blamed(mended.run)):
+        # An input outside an operation's domain has nothing to do with the range of its dtype.
+        yield mended
+    wide = _with(mended, WIDEN)
     if wide.run.succeeded and any(violation["kind"] in (OVERFLOW, DIVERGED) for violation in wide.run.violations):
         yield wide
-    else:
-        mended = _with(before, MEND_GRADIENTS, MEND_VALUES)
-        yield mended
-        has_formulas = any("def backward" in file.text for file in before.sources.values())
-        if has_formulas and _blamed((with_formulas := _with(mended, MEND_FORMULAS)).run):
-            yield with_formulas
+        return
+    yield mended
+    has_formulas = any("def backward" in file.text for file in before.sources.values())
+    if has_formulas and _blamed((with_formulas := _with(mended, MEND_FORMULAS)).run):
+        yield with_formulas
 
 
 def _with(experiment: Experiment, *interventions: str) -> Experiment:

@@ -1,7 +1,9 @@
 """Words the result for a program that shows no fault, and says what the runs did not show."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import Path
 
 from ...probe.protocol import Tensor
 from ...verification.comparing.pairs import is_finite
@@ -11,14 +13,18 @@ from ...verification.running.runs import Run
 from ...verification.verdicts import plural
 from ..report import Result
 
+SETS_WHAT_TORCH_READS_AT_IMPORT = re.compile(
+    r"""environ\[["'](PYTORCH_JIT|TORCH_COMPILE_\w+|TORCHDYNAMO_\w+)["']\] *=[^=]"""
+)
+
 
 def without_fault(examination: Examination, is_silenced: bool = False) -> Result:
     """`is_silenced` says that the program has only faults which the user ignores."""
     program = examination.program
     plain = examination.plain
     if not plain.succeeded:
-        hint = _failure_hint(plain, is_silenced)
-        return Result("failed", f"`{program}` {plain.problem}", details=(hint,))
+        hints = tuple(_late_settings(examination)) or (_failure_hint(plain, is_silenced),)
+        return Result("failed", f"`{program}` {plain.problem}", details=hints)
     unobserved = examination.unobserved
     if unobserved:
         summary = f"`{program}` could not be observed in full, so it may have a fault: {unobserved[0]}"
@@ -81,6 +87,15 @@ def _failure_hint(run: Run, is_silenced: bool) -> str:
     if is_our_failure(run):
         return "safegrad's own run broke, which says nothing about the program; --verbose shows the traceback"
     return "that is not an autograd fault"
+
+
+def _late_settings(examination: Examination) -> Iterator[str]:
+    failure = examination.plain.failure
+    paths = dict.fromkeys(Path(path) for path, *_ in failure["stack"]) if failure else ()
+    for file in filter(None, map(examination.sources.get, paths)):
+        for name in SETS_WHAT_TORCH_READS_AT_IMPORT.findall(file.text):
+            advice = "set it in safegrad's environment too"
+            yield f"{file.place(None)} sets {name}, but safegrad imports torch first; {advice}"
 
 
 def cut_short(run: Run) -> Iterator[str]:

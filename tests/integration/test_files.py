@@ -1,6 +1,7 @@
 """Source files as people save them: how they are found, read and written."""
 
 import os
+from pathlib import Path
 
 import pytest
 from harness import contents, write
@@ -82,7 +83,8 @@ def test_a_file_that_cannot_be_parsed_is_named_and_the_others_are_fixed(data, me
 @pytest.mark.parametrize(("name", "limit"), [("big.py", MOST_CODE_BYTES), ("big.ipynb", MOST_NOTEBOOK_BYTES)])
 def test_a_file_past_the_size_limit_is_refused_unread(name, limit, tmp_path, monkeypatch):
     os.truncate(write(tmp_path, {name: ""}) / name, limit + 1)
-    monkeypatch.delattr("pathlib.Path.read_bytes")
+    read_bytes = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: pytest.fail("read") if path.name == name else read_bytes(path))
     done = cli("check", name, cwd=tmp_path)
     assert done.returncode == 2 and f"{name}: larger than the limit of {limit // 10**6} MB" in done.stderr
 

@@ -196,3 +196,17 @@ def test_a_teacher_stays_in_the_block_that_a_term_has_to_leave(fix, tmp_path):
     text = looped(body + "h = y.square().mean() + gap\n", "teacher = mlp(3, 3).eval()\n")
     fix(text, "--prefer", "finite-difference")
     assert (tmp_path / "main.py").read_text() == text.replace("        gap =", "    gap =")
+
+
+def test_a_variable_that_torch_has_read_already_is_named(runner, tmp_path):
+    program = """\
+import os
+os.environ["PYTORCH_JIT"] = "0"
+import torch
+
+@torch.jit.script
+def folder(x):
+    return os.getcwd()
+"""
+    result, _ = repair(runner, tmp_path, program)
+    assert "sets PYTORCH_JIT, but safegrad imports torch first" in result.details[0]

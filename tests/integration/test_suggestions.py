@@ -189,3 +189,16 @@ for x in torch.randn(4, 5, 3).relu():
 """
     _, warnings, _, _ = in_a_fork(write(tmp_path, {"main.py": PRELUDE + program}), {}, "")
     assert f"main.py:{PRELUDE.count(chr(10)) + 4}:14  `x / x[:, :1]`" in warnings
+
+
+def test_data_is_not_zeroed_where_its_nan_reaches_the_loss(tmp_path):
+    program = """\
+net = nn.Sequential(nn.Linear(3, 3), nn.ReLU())
+opt = sgd(net)
+for x in torch.from_numpy(np.full((4, 5, 3), np.nan, np.float32)):
+    opt.zero_grad()
+    (net(x) * x).sum().backward()
+    opt.step()
+"""
+    _, warnings, _, _ = in_a_fork(write(tmp_path, {"main.py": PRELUDE + program}), {}, "")
+    assert "its input holds NaN" in warnings and "nan_to_num" not in warnings
