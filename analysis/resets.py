@@ -64,8 +64,9 @@ def overwritten_arguments(finding: Finding, sources: Sources) -> Iterator[tuple[
             if not isinstance(container, ast.Name) or container in found:
                 continue
             function = syntax.scope(target)
-            is_parameter = isinstance(function, Function) and container.id in parameters_of(function)
-            if is_parameter and container.id not in names_bound(*function.body):
+            if not isinstance(function, Function) or container.id in names_bound(*function.body):
+                continue
+            if container.id in parameters_of(function):
                 found.add(container)
                 yield syntax, container
 

@@ -210,7 +210,7 @@ def nn_name(syntax: Syntax) -> tuple[str, tuple[Edit, ...]]:
     return f"{torch}.nn", imports
 
 
-def first_statement(function: ast.FunctionDef) -> ast.stmt:
+def first_statement(function: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.stmt:
     """The first statement after the docstring."""
     return next(node for node in function.body if not _must_come_first(node, function.body))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from types import GeneratorType
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ class Left(NamedTuple):
     address: int
 
 
+NO_LIMIT = 1e6  # a clipping to this, as to infinity, is there to measure the norm
 ITERATORS = (GeneratorType, filter, map, itertools.chain)
 
 
@@ -242,8 +242,7 @@ class LoopEvents(Observer):
             return
         owners = self.recorder.owners_of(weights)
         clip = Clip(places.here(), self.ledger.mask(weights), owners, function=name, arguments=args, keywords=kwargs)
-        if clip.limit == math.inf:
-            # That only measures the norm.
+        if isinstance(clip.limit, (int, float)) and clip.limit >= NO_LIMIT:
             return
         given = set(map(id, weights))
         clip.positions = {
