@@ -83,6 +83,8 @@ class Carrying:
         if not state and backward.frames not in self.have_met_state:
             evaluations = {(mark.operation.frames, found.reach[node]) for node, mark in found.marks.items()}
             self.first_evaluations[backward.frames] = evaluations
+        if state and not self.have_met_state:
+            self.stream.begin()
         by_place: dict[Frames, list[Node]] = {}
         for node in state:
             self.have_met_state.add(backward.frames)

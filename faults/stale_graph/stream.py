@@ -92,6 +92,11 @@ class Stream:
         for result in call.written or call.results:
             self.derivations[self.history.storage(result)] = recipe if is_repeatable else operation.clock
 
+    def begin(self) -> None:
+        """At the first backward that meets state, which is its second step. An earlier phase had data of its own."""
+        self.steps = 1
+        self.has_new_data = False
+
     def note_backward(self) -> None:
         self.steps += 1
         # The first two steps differ anyway, since only the first starts from a value without a graph.
