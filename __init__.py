@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .analysis.findings import Finding
+    from .cli.comparing.api import Comparison, compare
     from .cli.mapping.api import WeightMap, map_weights
     from .cli.notebook.extension import load_ipython_extension, unload_ipython_extension
     from .cli.watching import SilentFaultError, watch
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from .verification.verdicts import Verdict
 
 __all__ = [
+    "Comparison",
     "Decider",
     "Finding",
     "InputError",
@@ -25,6 +27,7 @@ __all__ = [
     "Verdict",
     "WeightMap",
     "check",
+    "compare",
     "fix",
     "load_ipython_extension",
     "map_weights",
@@ -44,6 +47,8 @@ _HOMES = {
     "check": ".repair.api",
     "fix": ".repair.api",
     "verify": ".repair.api",
+    "Comparison": ".cli.comparing.api",
+    "compare": ".cli.comparing.api",
     "WeightMap": ".cli.mapping.api",
     "map_weights": ".cli.mapping.api",
     "SilentFaultError": ".cli.watching",

@@ -44,6 +44,7 @@ def _show_version(wanted: bool) -> None:
 # Typer must let an unreadable file pass: the report names it, and the others are still handled.
 Paths = Annotated[list[Path], Argument(metavar="PATH", readable=False, help="Python files, notebooks or folders.")]
 OldAndNew = Annotated[list[Path], Argument(metavar="OLD NEW", help="Two files or two folders.")]
+Commands = Annotated[list[str], Argument(metavar="'A' ['B']", help="Each command as one string. No shell reads it.")]
 Code = Annotated[str | None, Argument(metavar="[CODE]", help="Such as SG101.")]
 Folder = Annotated[Path, Argument(help="The project's folder.")]
 Project = Annotated[Path, Argument(metavar="[PATH]", help="The project's folder, or its script.")]
@@ -51,7 +52,8 @@ Project = Annotated[Path, Argument(metavar="[PATH]", help="The project's folder,
 Against = Annotated[str | None, Option(metavar="GIT-REF", help="Take OLD from git; give one path.")]
 Diff = Annotated[bool, Option("--diff", "--dry-run", help="Print a unified diff and write nothing.")]
 From = Annotated[str | None, Option("--from", metavar="SAVED", help="Start from a step that `safegrad run` has saved.")]
-Html = Annotated[Path | None, Option(metavar="FILE", readable=False, help="Also write the map as one page.")]
+Html = Annotated[Path | None, Option(metavar="FILE", readable=False, help="Also write the result as one page.")]
+Without = Annotated[str | None, Option(metavar="compile|checkpoint|autocast|cuda", help="B is A without this.")]
 MapOutput = Annotated[MapFormat, Option(metavar="full|json", help="How to write the map.")]
 Interactive = Annotated[bool, Option("--interactive", help="Ask before each patch.")]
 NoVerify = Annotated[bool, Option("--no-verify", help="Run nothing; use static findings only.")]
@@ -193,6 +195,28 @@ def map(
         show_map(path, options_from(flags, context.obj), output_format is MapFormat.json, html, verbose)
 
 
+@with_setting_flags
+def compare(
+    context: typer.Context,
+    commands: Commands,
+    without: Without = None,
+    output_format: MapOutput = MapFormat.full,
+    html: Html = None,
+    verbose: Verbose = False,
+    **flags: Any,
+) -> None:
+    """Tell whether two configurations train the same, and where they part.
+
+    Runs both for 50 steps, and keeps them from your files and the network.
+    Exits 0 if they train the same, 1 if they differ, and 2 if it cannot tell.
+    """
+    from .comparing.command import show_comparison
+
+    options = options_from(flags, context.obj)
+    with _log_shown_if(verbose):
+        show_comparison(commands, without, options, output_format is MapFormat.json, html, verbose)
+
+
 def rule(code: Code = None) -> None:
     """Explain a rule, or list them all."""
     if code is None:
@@ -212,7 +236,7 @@ def init(editor: Editor, folder: Folder = Path()) -> None:
     terminal.show(lines or ["nothing to add"], sys.stdout)
 
 
-COMMANDS = (fix, run, map, check, verify, explain, rule, init)
+COMMANDS = (fix, run, map, compare, check, verify, explain, rule, init)
 
 
 def application(arguments: list[str]) -> typer.Typer:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
+from .comparing.format import ByValue, Comparing, Configuration
 from .vocabulary import Aimed, Fact, Intervention, Kind, Role, SiteRole
 
 PLAN_VARIABLE = "SAFEGRAD_PLAN"
@@ -99,6 +100,13 @@ class Nudge(TypedDict):
     size: float
 
 
+class Jitter(NamedTuple):
+    """Moves each weight a little, to measure how rounding errors grow."""
+
+    size: float = 0.0  # relative; never less than one rounding error
+    after: int = 0  # iterations
+
+
 class Slope(TypedDict):
     """What the nudged step gave."""
 
@@ -150,10 +158,11 @@ class Plan(TypedDict):
     is_alone: bool  # whether the program is only isolated, and nothing is recorded but how it ends
     interventions: list[Intervention]  # none: the program runs as it is, compiled and with autograd's checks on
     intended: list[str]  # errors that the program catches on purpose, and writes that it undoes, by `places.key`
-    jitter: bool  # move each parameter by one rounding error, to measure how such errors grow
+    jitter: Jitter | None
     nudge: Nudge | None
     gradients: str  # the folder in which a run keeps its gradients, or from which it takes them
     disturbed: list[str]  # the readouts that are to give other values, by `readout_key`
+    comparing: Comparing | None  # with it, weights are recorded by value too
 
 
 class Ending(TypedDict):
@@ -185,6 +194,7 @@ class Step(TypedDict):
     settings: dict[str, float]  # the learning rates and the like, where they differ from its last step's
     parameters: list[Tensor]
     state: list[Tensor]  # see `state`
+    by_value: list[ByValue]  # for each parameter, if the plan is for comparing
 
 
 class Backward(TypedDict):
@@ -361,6 +371,7 @@ class Record(TypedDict):
     unobserved: list[str]  # why a part of its training could not be followed
     slope: Slope | None
     replayed: bool  # whether the state of the plan's saved step was put in
+    configuration: Configuration | None  # if the plan is for comparing
     # The rest is filled in by observed runs only.
     slept: bool
     overslept: bool
@@ -478,10 +489,11 @@ def live_plan(maps: bool = False) -> Plan:
         is_alone=False,
         interventions=["live", "map"] if maps else ["live"],
         intended=[],
-        jitter=False,
+        jitter=None,
         nudge=None,
         gradients="",
         disturbed=[],
+        comparing=None,
     )
 
 
@@ -548,6 +560,7 @@ def blank_record() -> Record:
         unobserved=[],
         slope=None,
         replayed=False,
+        configuration=None,
         slept=False,
         overslept=False,
         uncopied=[],

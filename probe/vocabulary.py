@@ -162,6 +162,7 @@ Fact = Literal[
 Throughout = Literal[
     "snapshot",  # copy saved tensors, and compile nothing; every other intervention builds on this one
     "live",  # in place of the snapshot, and of any other: trace real training, and change nothing in it
+    "bare",  # in place of the snapshot: follow operations for `compare`, and neither look for faults nor get past them
     # These carry a program past a fault.
     "retain",  # free no graph
     "create-graph",  # give each gradient a graph, as `create_graph=True` does

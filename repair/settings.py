@@ -26,9 +26,9 @@ Readers = Mapping[str, Reader]
 Value = TypeVar("Value")
 
 RUNNING_COMMANDS = ("fix", "verify")
-ISOLATING_COMMANDS = (*RUNNING_COMMANDS, "map")
+ISOLATING_COMMANDS = (*RUNNING_COMMANDS, "map", "compare")
 FINDING_COMMANDS = ("fix", "check")
-ALL_COMMANDS = ("fix", "verify", "check", "map")
+ALL_COMMANDS = ("fix", "verify", "check", "map", "compare")
 
 
 class Flag(NamedTuple):

@@ -135,6 +135,8 @@ def _judge(
 
     examined = []
     with disk, start_runner(on_disk, settings) as runner:
+        # A patch that someone else wrote may fuse, split or reorder the weights.
+        runner.is_by_value = True
         found, old_sources = starts(runner, entries, old.sources)
         to_run = [start.program for start in found]
         if changed_files(old.sources, old_sources):

@@ -14,7 +14,7 @@ from ..output.secrets import Secrets
 def as_json(report: MapReport, secrets: Secrets) -> str:
     terms: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
     for term in report.terms:
-        described = {"name": secrets.hide(term.name), **_place(term.line, secrets)}
+        described = {"name": secrets.hide(term.name), **place_of(term.line, secrets)}
         for name in term.weights:
             terms[name].append(described)
     return json.dumps([_weight(weight, terms[weight.name], secrets) for weight in report.weights], indent=2)
@@ -26,22 +26,22 @@ def _weight(weight: Weight, terms: list[dict[str, Any]], secrets: Secrets) -> di
         "name": secrets.hide(weight.name),
         "status": state.status,
         "message": secrets.hide(state.reason) or None,
-        **_place(state.line, secrets),
-        "inside": state.inside and _place(state.inside, secrets),
+        **place_of(state.line, secrets),
+        "inside": state.inside and place_of(state.inside, secrets),
         "expected": state.is_fine,
         "shape": weight.shape,
         "terms": terms,
-        "sizes": [{field: _number(value) for field, value in sizes.items()} for sizes in weight.sizes],
+        "sizes": [{field: finite(value) for field, value in sizes.items()} for sizes in weight.sizes],
     }
 
 
-def _place(line: SourceLine | None, secrets: Secrets) -> dict[str, Any]:
+def place_of(line: SourceLine | None, secrets: Secrets) -> dict[str, Any]:
     if line is None:
         return dict.fromkeys(("filename", "cell", "location"))
     location = {"row": line.row, "column": line.column}
     return {"filename": secrets.hide(str(line.path)), "cell": line.cell, "location": location}
 
 
-def _number(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN."""
-    return value if math.isfinite(value) else None
+    return value if value is not None and math.isfinite(value) else None

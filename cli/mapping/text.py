@@ -11,6 +11,7 @@ from ...repair.mapping.report import MapReport
 from ...repair.mapping.statuses import STATUSES, State, Weight
 from ...verification.verdicts import plural
 from ..output.terminal import ASIDE, BAD, Line
+from ..pages.plots import number
 
 HEADING = "bold"
 MOST_MODULES = 4  # that are named for one term
@@ -48,12 +49,6 @@ def summary(report: MapReport) -> str:
     counts = Counter(weight.status for weight in report.weights)
     listing = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
     return f"{plural(len(report.weights), 'weight')} in {plural(report.steps, 'step')}: {listing}"
-
-
-def number(value: float) -> str:
-    if not math.isfinite(value):
-        return "not finite"
-    return f"{value:.1e}" if value else "0"
 
 
 def _table(rows: Sequence[Cells]) -> Iterator[Line]:

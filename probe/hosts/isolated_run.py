@@ -241,7 +241,7 @@ def _transforms(plan: Plan, replay: Replay | None) -> list[Transform]:
     transforms: list[Transform] = []
     if plan["cuda_on_cpu"]:
         transforms.append(source.rewrite)
-    if plan["interventions"]:
+    if plan["interventions"] and "bare" not in plan["interventions"]:
         transforms.append(instrument)
     if replay:
         transforms.append(replay.rewriting)

@@ -44,6 +44,16 @@ def named_weights(variables: Iterable[Named], modules: Iterable[torch.nn.Module]
     yield from _weights_of(_by_class(modules))
 
 
+def named_modules(variables: Iterable[Named], modules: Iterable[torch.nn.Module]) -> Iterator[Named]:
+    """Likewise for modules."""
+    found = islice(_within_reach(variables), holders.MOST_OBJECTS)
+    named = [(name, value) for name, value in found if issubclass(type(value), torch.nn.Module)]
+    named.sort(key=lambda each: -len(torch_api.weights_in(each[1])))
+    for name, root in (*named, *_by_class(modules)):
+        for path, module in torch_api.modules_in(root):
+            yield WRAPPED.sub("", f"{_dotted(name)}.{path}").rstrip("."), module
+
+
 def _within_reach(variables: Iterable[Named]) -> Iterator[Named]:
     """Shortest expressions first."""
     queue = deque((type(value).__name__ if name == "self" else name, value) for name, value in variables)

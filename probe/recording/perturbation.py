@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 import torch
 
 from .. import torch_api
-from ..protocol import Nudge, Plan, Record, Slope, steps_before
+from ..patches import Patches
+from ..protocol import Jitter, Nudge, Plan, Record, Slope, steps_before
+from .sketch import hashes
+
+SIGN_BIT = 8  # the bits below it sort the elements: see `comparing.weights`
 
 
 class Perturbation:
     def __init__(self, plan: Plan, record: Record) -> None:
-        self.jitter = plan["jitter"]
         nudge = plan["nudge"]
         self.nudge = nudge and Nudge({**nudge, "step": nudge["step"] - steps_before(plan)})
         self.record = record
@@ -27,8 +31,7 @@ class Perturbation:
     def adopt(self, optimizer: int, parameters: list[torch.Tensor]) -> None:
         """Takes the parameters of a new group."""
         self.exchange.adopt(parameters)
-        is_to_nudge = self.nudge is not None and self.nudge["optimizer"] == optimizer
-        if not (self.jitter or is_to_nudge):
+        if self.nudge is None or self.nudge["optimizer"] != optimizer:
             return
         with torch_api.unobserved():
             for parameter in parameters:
@@ -40,19 +43,9 @@ class Perturbation:
         drawn = torch.randn(weights.shape, generator=self.generator, device="cpu")
         direction = drawn.to(weights)
         self.directions[parameter] = direction
-        if self.jitter:
-            self._round_otherwise(parameter)
-        elif self.nudge and self.nudge["step"] == 1:
+        if self.nudge and self.nudge["step"] == 1:
             # Any later nudge follows the step before it.
             self._move(parameter, self.nudge["size"])
-
-    def _round_otherwise(self, parameter: torch.Tensor) -> None:
-        _own(parameter).mul_(1 + self.directions[parameter].sign() * torch.finfo(parameter.dtype).eps)
-
-    def note_restored(self) -> None:
-        """The weights of a saved step have taken the place of those that were moved."""
-        for parameter in self.directions if self.jitter else ():
-            self._round_otherwise(parameter)
 
     def note_loss(self, loss: float | None) -> None:
         """After each backward that accumulates."""
@@ -91,6 +84,44 @@ class Perturbation:
         self.is_nudged = True
         if parameter.requires_grad:
             _own(parameter).add_(self.directions[parameter], alpha=size)
+
+
+class Jittering:
+    """Each element goes up or down by a hash of its value, so two layouts of the same weights get the same jitter."""
+
+    def __init__(self, plan: Plan, before_moving: Callable[[torch.Tensor], None]) -> None:
+        self.is_wanted = plan["jitter"] is not None
+        self.size, self.after = plan["jitter"] or Jitter()
+        self.is_replay = plan["start"] is not None
+        self.before_moving = before_moving
+        self.versions: dict[torch.Tensor, int] = {}  # of the weights that were moved
+
+    def install(self, patches: Patches) -> None:
+        if self.is_wanted and not self.is_replay:
+            torch_api.call_after(patches, torch.nn.Module, "load_state_dict", self._after_loading)
+
+    def _after_loading(self, _: torch.nn.Module) -> None:
+        """A program may build its optimizer first, and then load the weights."""
+        if not any(weight.grad is not None for weight in self.versions):
+            self._move([weight for weight, version in self.versions.items() if torch_api.version(weight) != version])
+
+    def note_restored(self) -> None:
+        """The weights of a saved step have taken the place of those that were moved."""
+        self._move(list(self.versions))
+
+    def reach(self, iteration: int, weights: list[torch.Tensor]) -> None:
+        """Called with 0 for each new group, and then after each step."""
+        if self.is_wanted and iteration == self.after:
+            self._move([weight for weight in weights if weight not in self.versions])
+
+    def _move(self, weights: list[torch.Tensor]) -> None:
+        with torch_api.unobserved():
+            for weight in filter(_can_move, weights):
+                self.before_moving(weight)
+                values = _own(weight)
+                signs = (hashes(values) >> SIGN_BIT & 1) * 2 - 1
+                values.mul_(1 + signs.to(values.dtype) * max(self.size, torch.finfo(values.dtype).eps))
+                self.versions[weight] = torch_api.version(weight)
 
 
 class Exchange:

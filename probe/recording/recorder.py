@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -11,6 +10,8 @@ from typing import Any, Protocol
 import torch
 
 from .. import places, torch_api
+from ..comparing import without
+from ..comparing.weights import WeightsByValue
 from ..failures import describe_failure
 from ..log.graph import Graph
 from ..patches import Patches
@@ -21,7 +22,7 @@ from . import holders
 from .backwards import BackwardLog
 from .captures import Captures
 from .iterations import IterationCounter, is_recorded
-from .perturbation import Perturbation
+from .perturbation import Jittering, Perturbation
 from .sketch import Sketches
 from .state import State, gradient_of, parameters_of, settings_of
 
@@ -59,6 +60,9 @@ class Recorder:
         self.threads = Threads(record)
         self.counter = IterationCounter(plan, record, at_horizon)
         self.perturbation = Perturbation(plan, record)
+        self.by_value = WeightsByValue(self) if plan["comparing"] else None
+        self.without = plan["comparing"]["without"] if plan["comparing"] else []
+        self.jittering = Jittering(plan, self.by_value.sort if self.by_value else lambda _: None)
         self.sketches = self.sketches_class()
         self.captures = Captures(self._replay_steps)
 
@@ -84,6 +88,10 @@ class Recorder:
         self._follow_training(patches)
         torch_api.watch_gathering(patches)
         self.state.install(patches)
+        self.jittering.install(patches)
+        if self.by_value:
+            self.by_value.install(patches)
+            without.remove(patches, self.without, self.by_value.found)
 
         def watched(add_param_group: Any, optimizer: Any, param_group: Any) -> None:
             add_param_group(optimizer, param_group)
@@ -106,6 +114,7 @@ class Recorder:
         number = self._number(optimizer)
         self.owners.update(dict.fromkeys(map(id, parameters_of(optimizer)), number))
         self.perturbation.adopt(number, group["params"])
+        self.jittering.reach(0, group["params"])
 
     def adopt(self, thing: Any) -> bool:
         """Takes up a module or an optimizer. False if it is known already."""
@@ -169,6 +178,8 @@ class Recorder:
             return run(roots, retain)
         with torch_api.unobserved():
             graph = Graph(tensors, inputs)
+            if self.by_value:
+                self.by_value.note_graph(graph)
         if self.nested_leaves is not None:
             # Reentrant checkpointing runs a backward inside the backward.
             self.nested_leaves += graph.leaves
@@ -288,9 +299,17 @@ class Recorder:
                 self.listener.before_step(parameters_of(optimizer))
 
     def _note_gradients(self, optimizer: Any) -> None:
-        if self._records(self.counter.iterations):
-            describe = functools.partial(self.sketches.describe, with_value=False)
-            self.consumed = [describe("", weight, gradient_of(weight)) for weight in parameters_of(optimizer)]
+        weights = parameters_of(optimizer)
+        if self.by_value:
+            self.by_value.before_step(optimizer, weights)
+        if not self._records(self.counter.iterations):
+            return
+        self.consumed = []
+        for weight in weights:
+            gradient = torch_api.unscaled(gradient_of(weight), optimizer) if self.by_value else gradient_of(weight)
+            self.consumed.append(self.sketches.describe("", weight, gradient, with_value=False))
+            if self.by_value:
+                self.by_value.note_gradient(weight, gradient)
 
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self.is_stepping = False
@@ -325,12 +344,15 @@ class Recorder:
             # A nudged run exists only to measure that.
             self.at_horizon()
         self.perturbation.after_step(number, count, parameters)
+        self.jittering.reach(self.counter.iterations, parameters)
 
         self.backwards.note_step(parameters)
 
         iteration = self.counter.iterations
         count += self.steps_before
-        step = Step(step=count, iteration=iteration, optimizer=number, settings={}, parameters=[], state=[])
+        step = Step(
+            step=count, iteration=iteration, optimizer=number, settings={}, parameters=[], state=[], by_value=[]
+        )
         if self._records(iteration):
             self._record_step(step, optimizer)
         else:
@@ -344,6 +366,8 @@ class Recorder:
             weight["grad"] = before["grad"]
         step["settings"] = self._changed_settings(step["optimizer"], optimizer)
         step["state"] = self._state_at(step["iteration"])
+        if self.by_value:
+            step["by_value"] = self.by_value.after_step(optimizer)
         self.record["steps"].append(step)
         self._note_devices(parameters)
         self.sketches.settle()

@@ -34,7 +34,7 @@ class Sketches:
     def of(self, tensor: torch.Tensor) -> Sketch:
         """The norm, then the projections."""
         with torch_api.aside():
-            values, positions = _flattened(tensor)
+            values, positions = flattened(tensor)
             if torch_api.is_on_host(values):
                 return _on_host(values, positions)
             sketch: Sketch = []
@@ -163,14 +163,23 @@ def _row_signs(first: int, count: int, device: torch.device) -> torch.Tensor:
 
 def _signs(rows: torch.Tensor) -> torch.Tensor:
     """From a hash of each row's number, so that a sparse tensor needs only those of its own rows."""
-    for mixer in MIXERS:
-        rows = rows * mixer
-        rows = rows ^ (rows >> 32)
-    bits = (rows[:, None] >> torch.arange(PROJECTIONS, device=rows.device)) & 1
+    bits = (_mixed(rows)[:, None] >> torch.arange(PROJECTIONS, device=rows.device)) & 1
     return (1 - 2 * bits).to(torch.int8)
 
 
-def _flattened(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+def hashes(values: torch.Tensor) -> torch.Tensor:
+    """Of each element, as a float32. That of zero is zero, also with a minus sign."""
+    return _mixed((values.to(torch.float32) + 0.0).view(torch.int32).long())
+
+
+def _mixed(numbers: torch.Tensor) -> torch.Tensor:
+    for mixer in MIXERS:
+        numbers = numbers * mixer
+        numbers = numbers ^ (numbers >> 32)
+    return numbers
+
+
+def flattened(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Its real numbers. For a sparse tensor, also where each would be in the dense one."""
     tensor = torch_api.unwrapped(tensor).detach()
     if torch_api.is_wrapper(tensor):

@@ -131,7 +131,7 @@ class Replay:
                     _assign(entry, self.header["numbers"][entry.name])
                 elif not entry.is_number and entry.name in self.header["tensors"]:
                     _restore_data(decoder, entry, self.header["tensors"][entry.name])
-            self.recorder.perturbation.note_restored()
+            self.recorder.jittering.note_restored()
             self.resuming.note_numbers(self.header["numbers"])
             if self._rank in self.files:
                 randomness.restore(decoder.decode(self.header["randomness"][1]))

@@ -5,6 +5,7 @@ from .autograd import (
     DefaultHooks,
     Node,
     OpenHooks,
+    dtypes_in,
     has_hooked_tensors,
     hides_saved_tensors,
     holds_saved_tensors,
@@ -39,8 +40,11 @@ from .compiler import (
     uncompiled,
 )
 from .devices import (
+    HALF_EPSILONS,
+    TF32_EPSILON,
     autocast_types,
     autocasting,
+    coarsest_of,
     count_no_gpus,
     fetch,
     is_capturing,
@@ -130,6 +134,7 @@ from .training import (
     scale_without_gradients,
     skips_step,
     step_depth,
+    unscaled,
     watch_buffer_broadcast,
     watch_modules,
     watch_parameter_attributes,
@@ -137,4 +142,5 @@ from .training import (
     watch_schedulers,
     watch_steps,
     weights_in,
+    wrap_module_calls,
 )

@@ -69,6 +69,12 @@ def saved_by(node: Node) -> dict[str, torch.Tensor]:
     return found
 
 
+def dtypes_in(node: Node) -> set[torch.dtype]:
+    """Of its operation's results, and of what it has saved. Only those show what compiled code computes in."""
+    results = {each.dtype for each in getattr(node, "_input_metadata", ())}
+    return results | {tensor.dtype for tensor in saved_by(node).values()}
+
+
 @functools.cache
 def _saved_names(kind: type) -> list[str]:
     return [name.removeprefix(RAW) for name in dir(kind) if name.startswith(RAW)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ import torch
 from ..patches import Patches
 
 AUTOCAST = ("cpu", "cuda", "mps", "xpu")
+HALF_EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16)}
+TF32_EPSILON = 2.0**-10  # TF32 keeps ten bits of the mantissa
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:
@@ -47,6 +49,12 @@ def may_round_products(devices: list[str]) -> bool:
     except RuntimeError:
         # The program has used `fp32_precision`, after which the older settings refuse to be read.
         return True
+
+
+def coarsest_of(dtypes: Iterable[torch.dtype], devices: list[str]) -> float:
+    """The largest rounding error of half-precision or TF32 arithmetic, or 0."""
+    errors = [HALF_EPSILONS[dtype] for dtype in dtypes if dtype in HALF_EPSILONS]
+    return max(errors, default=TF32_EPSILON if may_round_products(devices) else 0.0)
 
 
 def autocast_types() -> dict[str, torch.dtype]:

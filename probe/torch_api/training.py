@@ -108,6 +108,13 @@ def watch_modules(patches: Patches, callback: Callable[[torch.nn.Module], object
         call_after(patches, torch.nn.Module, "__setstate__", callback)
 
 
+def wrap_module_calls(patches: Patches, around: Callable[..., Any]) -> None:
+    """Unlike a pair of global hooks, this also sees a call that raises, as a checkpoint's second one does."""
+    patches.wrap(torch.nn.Module, "_call_impl", around)
+    if torch.nn.Module.__call__.__code__ is _CALL_MODULE:  # torch 2.0
+        patches.wrap(torch.nn.Module, "__call__", around)
+
+
 def watch_schedulers(patches: Patches, callback: Callable[[Any], None]) -> None:
     schedulers = torch.optim.lr_scheduler
     # The second has a constructor that does not call its base's.
@@ -210,6 +217,12 @@ def overflow_flag(optimizer: Any) -> torch.Tensor | None:
     """
     found_inf = vars(optimizer).get("found_inf")
     return found_inf if isinstance(found_inf, torch.Tensor) else None
+
+
+def unscaled(gradient: torch.Tensor | None, optimizer: Any) -> torch.Tensor | None:
+    """GradScaler leaves it to a fused optimizer's kernel to unscale the gradients, too."""
+    scale = vars(optimizer).get("grad_scale")
+    return gradient if gradient is None or scale is None else gradient / scale.to(gradient.device)
 
 
 def skips_step(optimizer: Any) -> bool:

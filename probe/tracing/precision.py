@@ -11,10 +11,8 @@ from .. import torch_api
 from ..log.history import map_tensors
 from ..observer import Call, Observer
 from ..patches import Patches
+from ..torch_api import HALF_EPSILONS, TF32_EPSILON
 from ..torch_facts import is_in_place
-
-HALF_EPSILONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16)}
-TF32_EPSILON = 2.0**-10  # TF32 keeps ten bits of the mantissa
 
 WIDE_TYPES = {
     torch.float16: torch.float64,

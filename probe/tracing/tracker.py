@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import places, torch_api
+from ..comparing.values import Values
 from ..log.graph import Graph
 from ..log.history import History, Operation, append, node_of, results_of, tensors_in
 from ..log.ledger import Ledger
@@ -40,6 +41,8 @@ from .taps import Aliases, Taps
 # The observers that belong to no family. The first may change a call's arguments, so they run before the families'.
 FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, ApartFromNumpy, LoopEvents, Lifting, CutOffs, Learning)
 LAST_OBSERVERS = (Aliases, Taps, Lineage, Readouts, Printing, Measurements, Stops, Precision, *charting.OBSERVERS)
+# Those of a run that looks for no fault.
+BARE_OBSERVERS = (Widening, LoopEvents, Values)
 
 
 class Tracker(TorchFunctionMode):
@@ -58,7 +61,7 @@ class Tracker(TorchFunctionMode):
         violations = ViolationLog(plan, recorder)
         interventions = set(plan["interventions"])
         self.trace = Trace(plan, interventions, recorder, self.history, faults, violations, self.ledger, sampler)
-        self.kinds = (*FIRST_OBSERVERS, *families, *LAST_OBSERVERS)
+        self.kinds = BARE_OBSERVERS if "bare" in interventions else (*FIRST_OBSERVERS, *families, *LAST_OBSERVERS)
         self.observers = self.trace.observers
         self._enlist_observers()
         self.loop = self.trace.observer(LoopEvents)

@@ -28,18 +28,23 @@ class Layer:
 
 def layers_of(weights: Sequence[Weight]) -> list[Layer]:
     """Those that have had a gradient."""
-    numbers: defaultdict[str, set[str]] = defaultdict(set)
-    for weight in weights:
-        for parent, number in _numbered(weight.name):
-            numbers[parent].add(number)
-
-    layer_of = {weight.name: _layer_of(weight.name, numbers) for weight in weights if weight.sizes}
-    parents = _parents({name for name in layer_of.values() if not _numbered(name)})
+    trained = [weight for weight in weights if weight.sizes]
+    layers = layers_by_name([weight.name for weight in trained], [weight.name for weight in weights])
     members: defaultdict[str, list[Weight]] = defaultdict(list)
-    for weight in weights:
-        if layer := layer_of.get(weight.name):
-            members[parents.get(layer, layer)].append(weight)
+    for weight in trained:
+        members[layers[weight.name]].append(weight)
     return [summed(name, inside) for name, inside in members.items()]
+
+
+def layers_by_name(names: Sequence[str], others: Sequence[str] = ()) -> dict[str, str]:
+    """The layer of each weight. `others` help to tell the model's stacks."""
+    numbers: defaultdict[str, set[str]] = defaultdict(set)
+    for name in (*names, *others):
+        for parent, number in _numbered(name):
+            numbers[parent].add(number)
+    layers = {name: _layer_of(name, numbers) for name in names}
+    parents = _parents({layer for layer in layers.values() if not _numbered(layer)})
+    return {name: parents.get(layer, layer) for name, layer in layers.items()}
 
 
 def _parents(modules: set[str]) -> dict[str, str]:

@@ -18,6 +18,7 @@ DECLARATIONS = {
     "probe.vocabulary",
     "probe.torch_facts",
     "probe.saved_steps.format",
+    "probe.comparing.format",
     "faults.registry",
     "faults.rule",
     "faults.*.rule",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ...probe.protocol import Jitter
 from ..running.experiments import Experiment, anticipating
 from ..running.runs import Horizon
 from .compare import TRAINING, Comparison, Difference, Noise, compare, is_identical, measure_noise
@@ -117,7 +118,7 @@ def _agree_widened(reference: Experiment, other: Experiment, scope: Scope, narro
 
 
 def _noise(experiment: Experiment, scope: Scope) -> Noise:
-    return measure_noise(experiment.run, experiment.again(jitter=True).run, scope)
+    return measure_noise(experiment.run, experiment.again(jitter=Jitter()).run, scope)
 
 
 def _unrepeatable(reference: Experiment, difference: Difference, scope: Scope) -> str | None:
@@ -186,7 +187,7 @@ def output_difference(reference: Experiment, other: Experiment, scope: Scope) ->
         variation.learn(expected, repeat)
     text = first_difference(expected, found, variation, manner)
 
-    if text and not is_exact and (jittered := reference.again(jitter=True).run).succeeded:
+    if text and not is_exact and (jittered := reference.again(jitter=Jitter()).run).succeeded:
         variation.learn(expected, jittered, is_rounding=True)
         text = first_difference(expected, found, variation, manner)
     if text is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ...probe.protocol import Record
 from ..running.runs import Run
 from .backwards import loss_pairs, unconsumed_entries
+from .by_value import in_one_layout
 from .pairs import Divergence, Entry, Process, Scope, in_process
 from .readouts import readout_entries
 from .states import state_entries
@@ -16,7 +17,7 @@ def entries(expected: Run, found: Run, scope: Scope) -> Iterator[Entry]:
     found_records = _training_records(found)
     for name, record in expected_records.items():
         if name in found_records:
-            process = Process(name, record, found_records[name])
+            process = Process(name, *in_one_layout(record, found_records[name]))
             yield from _entries_of(process, scope)
         else:
             yield Divergence(f"no gradient is computed{in_process(name)}")

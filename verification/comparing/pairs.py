@@ -13,6 +13,8 @@ FLOAT32 = 2.0**-23  # its machine epsilon
 SAME_VALUE = 1e-4  # of the norm, for a value that Python may have computed with in another precision
 # How far beyond the measured noise a difference may go. One measurement of noise can be several times too low.
 NOISE_MARGIN = 16
+# The probe names optimizer state as in "state `exp_avg` of optimizer 1: parameter 2".
+OPTIMIZER_STATE = "state `"
 # "accounting" is how many steps and backward passes there are. "state" is all that is neither that nor a gradient.
 Aspect = Literal["gradient", "accounting", "state"]
 # The process, the optimizer, and the index among its parameters.

@@ -3,11 +3,8 @@
 from collections.abc import Iterator
 
 from ...probe.protocol import Tensor
-from .pairs import Entry, Gap, Pair, Process, Scope, largest_norm, take_counterpart, value_pair
+from .pairs import OPTIMIZER_STATE, Entry, Gap, Pair, Process, Scope, largest_norm, take_counterpart, value_pair
 from .steps import OptimizerSteps
-
-# The probe names optimizer state as in "state `exp_avg` of optimizer 1: parameter 2".
-OPTIMIZER_STATE = "state `"
 
 
 def state_entries(process: Process, optimizers: list[OptimizerSteps], scope: Scope) -> Iterator[Entry]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from ...probe.comparing.format import Comparing
 from ...probe.protocol import EVERY_FILE, PLAN_VARIABLE, Means, Plan, Record
 from ...probe.vocabulary import OTHER
 from ...source.errors import InputError
@@ -74,6 +75,7 @@ class Runner:
         self.horizon = horizon
         self.timeout = timeout
         self.allowances = allowances
+        self.is_by_value = False  # whether runs record what it takes to pair their weights by value
         self.variables = environment.variables(python, device, allowances.network)
 
         self.torch = ""  # its version, once the server is ready
@@ -129,6 +131,11 @@ class Runner:
         finally:
             self.likely = [order for order in self.likely if order not in new]
         self._cancel([job for job in self.ahead if job.order in new])
+
+    def expect_alike(self, program: Program, known: Program) -> None:
+        """Lets other runs go beside a program's first one, if they could beside those of a program like it."""
+        if program not in self.footprints and known in self.footprints:
+            self.footprints[program] = list(self.footprints[known])
 
     def run(self, program: Program, sources: Sources, setup: Setup) -> Run:
         self.wait_until_ready()
@@ -243,7 +250,9 @@ class Runner:
     def _may_leave_trunk(self, order: Order) -> bool:
         program, sources, setup = order
         earlier = self.footprints.get(program, [])
-        if not (self.has_met_fault and setup.interventions and earlier) or _may_start_ranks(program, sources):
+        if not (self.has_met_fault and "snapshot" in setup.interventions and earlier) or _may_start_ranks(
+            program, sources
+        ):
             return False
         is_slow = max(each.seconds for each in earlier) >= self.slow_start
         return is_slow and room.holds_one_more(earlier, room.free_memory())
@@ -304,6 +313,7 @@ class Runner:
             # In float64, a program has other gradients.
             gradients=str(self.gradient_folder / f"{setup.gradients}-{'float64' in setup.interventions}"),
             disturbed=sorted(setup.disturbed),
+            comparing=Comparing(without=sorted(program.without), traced=setup.traced) if self.is_by_value else None,
         )
 
     def _caches(self, program: Program) -> list[str]:

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from ...faults.registry import SYMPTOMS
+from ...probe.comparing.format import Feature
 from ...probe.protocol import (
     DEFAULT_STEPS,
     Failure,
     Fault,
+    Jitter,
     Nudge,
     Place,
     Record,
@@ -37,6 +39,7 @@ class Program:
     intended: frozenset[str] = frozenset()  # errors that it catches on purpose, and writes that it undoes
     layered: Layered = ()
     start: SavedStep | None = None
+    without: frozenset[Feature] = frozenset()
 
     def __str__(self) -> str:
         return shlex.join(self.command)
@@ -62,7 +65,8 @@ class Setup:
     is_tentative: bool = False
     window: int = 0
     expected: tuple[tuple[str, float], ...] = ()
-    jitter: bool = False
+    jitter: Jitter | None = None
+    traced: tuple[int, int] | None = None
     nudge: tuple[int, int, float] | None = None
     gradients: str = ""  # a name for that folder
     disturbed: frozenset[str] = frozenset()

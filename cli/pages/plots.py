@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from ...repair.mapping.layers import typical
 from .markup import Element, tag
-from .text import number
 
 # In the plot's own units, which are pixels at full width.
 WIDTH = 1000
@@ -35,6 +34,12 @@ class Scale:
 
     def x(self, value: float) -> float:
         return round(RANGE[0] + self.share(value) * (RANGE[1] - RANGE[0]), 1)
+
+
+def number(value: float) -> str:
+    if not math.isfinite(value):
+        return "not finite"
+    return f"{value:.1e}" if value else "0"
 
 
 def plot(title: str, rows: Sequence[tuple[str, Series]]) -> Element:

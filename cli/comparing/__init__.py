@@ -1,0 +1,1 @@
+"""Shows how two configurations compare."""

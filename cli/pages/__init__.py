@@ -1,0 +1,1 @@
+"""What the HTML pages of `map` and `compare` share."""

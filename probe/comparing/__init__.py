@@ -1,0 +1,1 @@
+"""What a run records so that it can be held against another configuration."""

@@ -1,0 +1,1 @@
+"""`safegrad compare`: runs two configurations, and reports how they compare."""

@@ -1,0 +1,1 @@
+"""Decides whether two configurations train the same, and finds where they part."""

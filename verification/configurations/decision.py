@@ -1,0 +1,149 @@
+"""Tells a real difference from rounding.
+
+Rounding errors grow with the steps, and can jump, as when one input of a ReLU changes its sign. So a difference beyond
+the measured noise is only a suspicion. It is real if it stays in float64, or comes back when both runs are jittered.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ..comparing.compare import is_informative
+from .lineup import Moment
+from .sides import EARLY_STEPS, NO_NOISE, Excess, Sides
+
+# Beyond this difference between the gradients, noise may hide a real error, and float64 has to decide.
+BLURRED = 1e-3
+# A program whose first gradient moves this far under a jitter does not repeat itself, or is too unsteady to compare.
+ERRATIC = 0.3
+# What float64 removes is called rounding up to this size, and a loss of precision from then on.
+LOSS_OF_PRECISION = 0.02
+# float64 runs eagerly, and so says nothing of a compiler. Its errors count from this size.
+COMPILERS_ERROR = 1e-3
+RECURS_WITHIN = 4  # times its size
+# Noise that grows by this factor in one step is not that of rounding.
+JUMPED = 1e6
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Literal["same", "different", "unknown"]
+    sides: Sides  # the runs that show it
+    excess: Excess | None = None
+    in_float64: bool = False  # whether those are widened
+    is_gone_in_float64: bool = False
+    doubt: str = ""  # why it is unknown; for two that are the same, what may have gone unseen
+
+
+def decide(sides: Sides) -> Decision:
+    if sides.is_within_tolerance:
+        if any(is_informative(pair) for moment in sides.moments for pair in moment.pairs):
+            return Decision("same", sides)
+        return Decision("unknown", sides, doubt="no step has a gradient that is finite and not zero")
+
+    measured = sides.up_to(EARLY_STEPS) if sides.is_half else sides
+    if not measured.noise.moments:
+        return Decision("unknown", sides, doubt="the run that measures the noise has failed")
+    first = next(iter(measured.noise.moments.values()))
+    if first.size > ERRATIC:
+        return Decision("unknown", sides, doubt=_erratic(sides))
+
+    excess = measured.excess or _not_finite(sides)
+    if excess is None and not _may_hide_an_error(sides):
+        return Decision("same", sides)
+    # A checkpoint has the weights that the program reaches in its own precision.
+    if sides.lineup.offsets == (0, 0) and (decision := _by_float64(sides, measured, excess)):
+        return decision
+    return _by_noise(sides)
+
+
+def _erratic(sides: Sides) -> str:
+    return (
+        f"{'AB'[sides.quiet]} differs too much from itself, when its weights move by a rounding error; "
+        "it may draw random numbers that no seed fixes"
+    )
+
+
+def _not_finite(sides: Sides) -> Excess | None:
+    for moment in sides.moments:
+        if pairs := tuple(pair for pair in moment.pairs if pair.distance == math.inf):
+            return Excess(moment, pairs, 0.0)
+    return None
+
+
+def _may_hide_an_error(sides: Sides) -> bool:
+    is_blurred = sides.is_half or _blurred_from(sides, BLURRED) is not None
+    return is_blurred or bool(sides.lineup.settings_apart(sides.runs, range(1, sides.steps + 1)))
+
+
+def _blurred_from(sides: Sides, size: float) -> Moment | None:
+    return next((moment for moment in sides.moments if moment.stage == "gradient" and moment.size > size), None)
+
+
+def _by_float64(sides: Sides, measured: Sides, excess: Excess | None) -> Decision | None:
+    """None if the programs do not run in float64."""
+    if excess:
+        # Most suspicions are right, so this run is traced for the narrowing down too.
+        wide = sides.up_to(excess.step).widened(traced=excess.moment)
+        if not wide.is_complete:
+            return None
+        if not wide.is_within_tolerance:
+            if _first_beyond_tolerance(wide) == (excess.step, excess.moment.stage):
+                return Decision("different", wide, excess)
+            if wide.excess:
+                return Decision("different", wide, wide.excess, in_float64=True)
+        floor = COMPILERS_ERROR if any(run.compiled for run in sides.runs) else LOSS_OF_PRECISION
+        if excess.size == math.inf or (excess.size > floor and _recurs(measured, excess)):
+            return Decision("different", sides, excess, is_gone_in_float64=True)
+
+    wide = sides.widened()
+    if not wide.is_complete:
+        return None
+    if wide.excess:
+        return Decision("different", wide, wide.excess, in_float64=True)
+    if not_finite := _not_finite(sides):
+        return Decision("different", sides, not_finite, is_gone_in_float64=True)
+    return _same(wide, BLURRED, in_float64=True)
+
+
+def _first_beyond_tolerance(sides: Sides) -> tuple[int, str] | None:
+    excess = sides.excess_over(NO_NOISE)
+    return excess and (excess.step, excess.moment.stage)
+
+
+def _by_noise(sides: Sides) -> Decision:
+    excess = sides.excess
+    if excess is None:
+        return _same(sides, LOSS_OF_PRECISION)
+    if _recurs(sides, excess):
+        return Decision("different", sides, excess)
+    again = sides.jittered()
+    if again.is_complete and again.excess_over(sides.noise) is None:
+        return _same(again, LOSS_OF_PRECISION)
+    step = max(sides.lineup.offsets) + excess.step
+    doubt = f"they part at step {step}, which may be rounding that has grown, and float64 cannot decide it here"
+    return Decision("unknown", sides, doubt=doubt)
+
+
+def _recurs(sides: Sides, excess: Excess) -> bool:
+    again = sides.up_to(excess.step).jittered().excess_over(sides.noise)
+    if again is None or (again.step, again.moment.stage) != (excess.step, excess.moment.stage):
+        return False
+    sizes = sorted((again.moment.size, excess.moment.size))
+    return sizes[1] <= RECURS_WITHIN * sizes[0]
+
+
+def _same(sides: Sides, blurred: float, in_float64: bool = False) -> Decision:
+    moment = _blurred_from(sides, blurred)
+    if moment is None:
+        return Decision("same", sides, in_float64=in_float64)
+    step = max(sides.lineup.offsets) + moment.step
+    if in_float64 and sides.noise.size(moment) > JUMPED * _size_before(sides, moment):
+        return Decision("unknown", sides, doubt=f"from step {step}, {_erratic(sides)}")
+    doubt = f"from step {step}, rounding alone moves the gradients by more than {blurred:.1%}, which may hide an error"
+    return Decision("same", sides, in_float64=in_float64, doubt=doubt)
+
+
+def _size_before(sides: Sides, moment: Moment) -> float:
+    earlier = [sides.noise.size(each) for each in sides.moments if each.step < moment.step]
+    return max(earlier, default=0.0)
