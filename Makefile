@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 
-.PHONY: demo quick test lint docs launchers field corpus mutants outcomes harmless bench gpu versions
+.PHONY: demo quick test lint docs launchers field pairs corpus mutants outcomes harmless bench gpu versions
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
 $(READY): pyproject.toml setup.py
@@ -43,6 +43,9 @@ launchers: $(READY)
 field: $(READY)
 	"$(BIN)/python" bench/field/measure.py
 
+pairs: $(READY)
+	"$(BIN)/python" bench/pairs/measure.py
+
 corpus: $(READY)
 	"$(BIN)/python" bench/corpus.py
 
@@ -57,6 +60,7 @@ harmless: $(READY)
 
 bench: $(READY)
 	"$(BIN)/python" bench/fix_cost.py
+	"$(BIN)/python" bench/compare_cost.py
 	"$(BIN)/python" bench/check_speed.py
 	"$(BIN)/python" bench/observer_cost.py
 	"$(BIN)/python" bench/live_cost.py

@@ -2,16 +2,15 @@
 
     python bench/field/measure.py [PATTERN...]
 
-A pattern is `faults`, `healthy`, `batch-N` or a glob of names, and a program has to match them all. The first result of
-each program is added to first-results.tsv, and is never replaced. Linux only.
+A pattern is `faults`, `healthy`, `pairs`, `batch-N` or a glob of names, and a program has to match them all. The first
+result of each program is added to first-results.tsv, and is never replaced. The pairs are for `safegrad compare`, and
+have that table in their own folder. Linux only.
 """
 
 import collections
 import contextlib
-import csv
 import ctypes
 import dataclasses
-import fnmatch
 import os
 import re
 import resource
@@ -21,10 +20,24 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from programs import ENVIRONMENT, HERE, INSTALLED, Fault, Program, agree, interpreter, load, project, results
+from comparing import chosen_pairs, measure_pairs
+from programs import (
+    ENVIRONMENT,
+    HERE,
+    REPORTS,
+    Fault,
+    Program,
+    agree,
+    interpreter,
+    is_chosen,
+    load,
+    project,
+    record_if_first,
+    results,
+)
 
 FIRST_RESULTS = HERE / "first-results.tsv"
-REPORTS = INSTALLED / "reports"
+PAIRS = HERE / "pairs"
 FINDING = re.compile(r"^SG\d{3} .*", re.M)
 PLACE = re.compile(r"([\w/.-]+\.py):(\d+)")
 OFFER = re.compile(r"--prefer[ =]([\w,-]*\w)")
@@ -145,30 +158,13 @@ def measure(program: Program) -> Row:
     return measure_healthy(program) if program.fault is None else measure_fault(program, program.fault)
 
 
-def record_if_first(row: Row) -> None:
-    with FIRST_RESULTS.open("r+", newline="") as table:
-        recorded = {line[0] for line in csv.reader(table, delimiter="\t")}
-        if row.program not in recorded:
-            commit = subprocess.check_output(("git", "rev-parse", "--short", "HEAD"), cwd=HERE, text=True).strip()
-            csv.writer(table, delimiter="\t", lineterminator="\n").writerow((*dataclasses.astuple(row), commit))
-
-
-def is_chosen(program: Program, patterns: list[str]) -> bool:
-    words = (program.name, program.path.parent.name, f"batch-{program.batch}")
-    return all(fnmatch.filter(words, pattern) for pattern in patterns)
-
-
-def main() -> int:
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    REPORTS.mkdir(parents=True, exist_ok=True)
-    programs = [program for program in map(load, sorted(HERE.glob("*/*.py"))) if is_chosen(program, sys.argv[1:])]
-    if not programs:
-        sys.exit(f"no program matches {' '.join(sys.argv[1:])}")
+def measure_programs(programs: list[Program]) -> bool:
+    """Whether any outcome is unacceptable."""
     rows = []
     for program in programs:
         row = measure(program)
         if row.run != "BROKEN":
-            record_if_first(row)
+            record_if_first(FIRST_RESULTS, dataclasses.astuple(row))
         print(f"{row.program:52} {row.batch}  {row.run:10} {row.fix:9} {row.cost}", flush=True)
         rows.append(row)
     print("run:", dict(collections.Counter(row.run for row in rows)))
@@ -177,6 +173,20 @@ def main() -> int:
         print(f"fix costs a median of {statistics.median(costs):.1f} plain runs, and at most {max(costs)}")
     print(f"safegrad's reports are in {REPORTS}")
     return any(row.run.isupper() or row.fix.isupper() for row in rows)
+
+
+def main() -> int:
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    REPORTS.mkdir(parents=True, exist_ok=True)
+    patterns = sys.argv[1:]
+    paths = sorted([*HERE.glob("faults/*.py"), *HERE.glob("healthy/*.py")])
+    programs = [program for program in map(load, paths) if is_chosen(program, patterns)]
+    pairs = chosen_pairs(PAIRS, patterns)
+    if not programs and not pairs:
+        sys.exit(f"no program matches {' '.join(patterns)}")
+    failed = bool(programs) and measure_programs(programs)
+    misjudged = bool(pairs) and measure_pairs(pairs, PAIRS / "first-results.tsv")
+    return failed or misjudged
 
 
 if __name__ == "__main__":

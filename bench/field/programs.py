@@ -7,6 +7,8 @@ gives another result than the release that fixed it.
 """
 
 import contextlib
+import csv
+import fnmatch
 import hashlib
 import math
 import os
@@ -18,12 +20,14 @@ import sysconfig
 import tempfile
 import tomllib
 import venv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 INSTALLED = HERE.parents[1] / "build" / "field"
+REPORTS = INSTALLED / "reports"
 HEADER = re.compile(r"^# /// script\n(.*?)^# ///$", re.M | re.S)
 RESULT = re.compile(r"^result .*", re.M)
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "NO_COLOR": "1"}
@@ -53,13 +57,31 @@ class Program:
         return self.path.stem
 
 
+def metadata(path: Path) -> dict[str, Any]:
+    (block,) = HEADER.findall(path.read_text())
+    return tomllib.loads(re.sub(r"^# ?", "", block, flags=re.M))
+
+
 def load(path: Path) -> Program:
     """Reads the label from the program's inline script metadata."""
-    (block,) = HEADER.findall(path.read_text())
-    header = tomllib.loads(re.sub(r"^# ?", "", block, flags=re.M))
+    header = metadata(path)
     label = header["tool"]["field"]
     batch = label.pop("batch")
     return Program(path.resolve(), tuple(header["dependencies"]), batch, Fault(**label) if label else None)
+
+
+def is_chosen(program: Program, patterns: list[str]) -> bool:
+    words = (program.name, program.path.parent.name, f"batch-{program.batch}")
+    return all(fnmatch.filter(words, pattern) for pattern in patterns)
+
+
+def record_if_first(first_results: Path, row: Sequence[object]) -> None:
+    """A row starts with the name of its program."""
+    with first_results.open("r+", newline="") as table:
+        recorded = {line[0] for line in csv.reader(table, delimiter="\t")}
+        if row[0] not in recorded:
+            commit = subprocess.check_output(("git", "rev-parse", "--short", "HEAD"), cwd=HERE, text=True).strip()
+            csv.writer(table, delimiter="\t", lineterminator="\n").writerow((*row, commit))
 
 
 def _install(python: Path | str, folder: Path, *arguments: str) -> None:
