@@ -38,7 +38,7 @@ model = nn.Sequential(nn.Embedding(30, 60), Attention(), Attention(), nn.Linear(
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 for batch in tokens:
     with torch.autocast("cpu", dtype=torch.bfloat16):
-        loss = F.cross_entropy(model(batch).mean(1), batch.amax(1))
+        loss = F.cross_entropy(model(batch).mT, (batch + batch.amax(1, keepdim=True)) % 30)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
