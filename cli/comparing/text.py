@@ -7,7 +7,12 @@ from ...repair.comparing.wording import listed, percent
 from ..output.terminal import BAD, GOOD, UNSURE, Line
 
 VERDICTS = {"same": ("same", GOOD), "different": ("different", BAD), "unknown": ("cannot tell", UNSURE)}
-PARTS = {"forward": "in the forward pass", "backward": "in the backward pass", "update": "in the update"}
+PARTS = {
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "update": "in the update",
+    "state": "in the state",
+}
 ROLES = {"rearranged": "rearranges its input", "backward": "its backward"}
 LONGEST_EXPRESSION = 100
 

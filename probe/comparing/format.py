@@ -47,6 +47,7 @@ class Operation(TypedDict):
     is_inner: bool  # whether it runs in the forward of a custom Function
     backward: Stack  # for the call of a custom Function: where its backward is defined
     writes: Literal["gradients", "weights"] | None
+    adds: Literal["afresh", "to earlier"] | None  # for a backward that reaches the step's weights: to which gradients
 
 
 class Value(TypedDict):
@@ -68,6 +69,7 @@ class OptimizerState(TypedDict):
 
     kind: str
     stack: Stack
+    defined: Stack  # its `step`, unless that is torch's
     squares: dict[str, float]  # for each key of the state: the sum of squares of a tensor, or the square of a count
 
 
@@ -82,6 +84,7 @@ class Dataflow(TypedDict):
 
 class Configuration(TypedDict):
     weights: list[FirstSight]
+    modules: dict[str, str]  # the name of each that has state, by the label that `recording.state` gives it
     coarsest: float  # the rounding error of the half-precision or TF32 arithmetic in its graphs, or 0
     has_loaded: bool  # whether it loaded a module's state before its first step
     steps_before: int  # by the state that its optimizers and schedulers start with

@@ -56,7 +56,6 @@ class Values(Observer):
         self.weight_addresses: set[int] = set()
         self.backwards = 0
         self.depth = 0  # in custom Functions
-        self.last_result: list[int] = []
 
     @property
     def is_open(self) -> bool:
@@ -92,7 +91,9 @@ class Values(Observer):
         """The inputs are read first, since the operation may write to them."""
         if call.is_in_step or not self.is_open:
             return run(call)
-        operation = self._begin(call.operation.name, call.operation.frames, call.inputs)
+        name = call.operation.name
+        takes_only_shape = name.endswith("_like") or name.startswith("new_")
+        operation = self._begin(name, call.operation.frames, [] if takes_only_shape else call.inputs)
         operation["arguments"] = _arguments(call)
         before = _random_state()
         result = run(call)
@@ -104,7 +105,8 @@ class Values(Observer):
         if not self.is_open:
             return
         operation = self.flow["operations"][-1]
-        written = set(map(torch_api.address, call.written))
+        # A collective writes without a new version.
+        written = set(map(torch_api.address, call.inputs if call.operation.name == "all_reduce" else call.written))
         if written & self.gradient_addresses:
             operation["writes"] = "gradients"
         elif written & self.weight_addresses:
@@ -118,7 +120,6 @@ class Values(Observer):
     def _apply(self, apply: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_open or torch_api.is_in_backward():
             return apply(function, *args, **kwargs)
-        self.last_result = []
         self.depth += 1
         try:
             result = apply(function, *args, **kwargs)
@@ -126,7 +127,7 @@ class Values(Observer):
             self.depth -= 1
         with torch_api.unobserved():
             operation = self._begin(f"{function.__name__}.apply", places.here(), tensors_in(list(args)))
-            operation["inputs"] += self.last_result
+            operation["inputs"] += [self.seen[each].value for each in tensors_in(result) if each in self.seen]
             operation["backward"] = places.resolve(places.definition(function.backward))
             self._note_results(tensors_in(result), "result")
         return result
@@ -134,8 +135,15 @@ class Values(Observer):
     def before_backward(self, backward: BackwardCall) -> None:
         if self.is_open and backward.accumulates:
             with torch_api.unobserved():
-                self._begin("backward", places.here(), tensors_in(list(backward.roots)))
+                operation = self._begin("backward", places.here(), tensors_in(list(backward.roots)))
+                if self.optimizer in self.recorder.owners_of(backward.graph.leaves) or self._may_be_nested(backward):
+                    gradients = filter(_has_signal, map(gradient_of, self._weights()))
+                    operation["adds"] = "afresh" if next(gradients, None) is None else "to earlier"
             self.backwards += 1
+
+    def _may_be_nested(self, backward: BackwardCall) -> bool:
+        """The graph does not show the weights inside a reentrant checkpoint."""
+        return not self.recorder.owners_of(backward.graph.leaves)
 
     def after_backward(self, backward: BackwardCall) -> None:
         if self.is_open:
@@ -175,6 +183,7 @@ class Values(Observer):
             is_inner=self.depth > 0,
             backward=[],
             writes=None,
+            adds=None,
         )
         self.flow["operations"].append(operation)
         for position, tensor in enumerate(inputs):
@@ -197,12 +206,10 @@ class Values(Observer):
         return [len(self.flow["values"]) - 1]
 
     def _note_results(self, results: list[torch.Tensor], kind: Any) -> None:
-        first = len(self.flow["values"])
         for position, tensor in enumerate(results):
             value = self._add(tensor, position, kind)
             if kind == "result" and value["sums"] and tensor.grad_fn is not None:
-                tensor.register_hook(_GradientHook(value, tensor.detach()))
-        self.last_result = list(range(first, len(self.flow["values"])))
+                tensor.register_hook(_GradientHook(self.flow, value, tensor.detach()))
 
     def _add(self, tensor: torch.Tensor, position: int, kind: Any) -> Value:
         value = Value(
@@ -226,9 +233,12 @@ class Values(Observer):
         is_due = self.recorder.counter.iterations == self.iteration and self.flow["optimizer"] is None
         if is_due and self.optimizer in self.recorder.owners_of(parameters):
             optimizer = self.recorder.optimizer(self.optimizer)
-            stack = places.resolve(places.here())
+            defined = places.definition(type(optimizer).step)
             self.flow["optimizer"] = OptimizerState(
-                kind=type(optimizer).__name__, stack=stack, squares=_state(optimizer)
+                kind=type(optimizer).__name__,
+                stack=places.resolve(places.here()),
+                defined=places.resolve(defined) if defined and places.is_users(defined[0][0].co_filename) else [],
+                squares=_state(optimizer),
             )
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
@@ -237,13 +247,14 @@ class Values(Observer):
 
 
 class _GradientHook:
-    def __init__(self, value: Value, tensor: torch.Tensor) -> None:
+    def __init__(self, flow: Dataflow, value: Value, tensor: torch.Tensor) -> None:
+        self.flow = flow
         self.value = value
         self.tensor = tensor
         self.version = torch_api.version(tensor)
 
     def __call__(self, gradient: torch.Tensor | None) -> None:
-        if gradient is None or torch_api.in_transform():
+        if gradient is None or torch_api.in_transform() or self.flow["optimizer"]:
             return
         with torch_api.aside():
             is_intact = torch_api.version(self.tensor) == self.version and _is_readable(self.tensor)
@@ -301,6 +312,10 @@ def _widened(chunk: torch.Tensor) -> torch.Tensor:
     # A negative label is padding. Apple's GPUs have no float64.
     wide = (chunk.cpu() if chunk.is_mps else chunk).double()
     return wide.where(wide.abs() < HUGE, 0.0) if chunk.is_floating_point() else wide.clamp(min=0)
+
+
+def _has_signal(gradient: torch.Tensor | None) -> bool:
+    return gradient is not None and torch_api.has_values(gradient) and bool(_local(gradient).any())
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

@@ -16,7 +16,7 @@ import torch
 
 from .. import torch_api
 from ..log.graph import Graph
-from ..mapping.naming import named_weights, running_variables
+from ..mapping.naming import named_modules, named_weights, running_variables
 from ..patches import Patches
 from ..recording.sketch import flattened, hashes
 from .format import ByValue, Configuration, FirstSight, Sketch
@@ -41,7 +41,7 @@ class WeightsByValue:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.found = Configuration(
-            weights=[], coarsest=0.0, has_loaded=False, steps_before=0, removed={}, dataflow=None
+            weights=[], modules={}, coarsest=0.0, has_loaded=False, steps_before=0, removed={}, dataflow=None
         )
         recorder.record["configuration"] = self.found
         self.numbers: torch_api.ByIdentity[int] = torch_api.ByIdentity()
@@ -60,6 +60,7 @@ class WeightsByValue:
         self.backwards += 1
         if self.backwards <= EARLY_BACKWARDS:
             dtypes = {dtype for node in graph.nodes for dtype in torch_api.dtypes_in(node)}
+            dtypes.update(leaf.dtype for leaf in graph.leaves)
             devices = [leaf.device.type for leaf in graph.leaves]
             self.found["coarsest"] = max(self.found["coarsest"], torch_api.coarsest_of(dtypes, devices))
 
@@ -85,9 +86,16 @@ class WeightsByValue:
     def before_step(self, optimizer: Any, weights: list[torch.Tensor]) -> None:
         if not self.found["weights"]:
             self.found["steps_before"] = _steps_before(optimizer, self.recorder.state.schedulers)
+            self._name_modules()
         for weight in weights:
             if weight not in self.numbers:
                 self._meet(weight)
+
+    def _name_modules(self) -> None:
+        labels = self.recorder.state.labels
+        for name, module in named_modules(running_variables(), labels.keys()):
+            if module in labels and (torch_api.own_buffers(module) or torch_api.own_parameters(module)):
+                self.found["modules"].setdefault(labels[module], name)
 
     def _meet(self, weight: torch.Tensor) -> None:
         self.sort(weight)

@@ -72,7 +72,7 @@ def saved_by(node: Node) -> dict[str, torch.Tensor]:
 def dtypes_in(node: Node) -> set[torch.dtype]:
     """Of its operation's results, and of what it has saved. Only those show what compiled code computes in."""
     results = {each.dtype for each in getattr(node, "_input_metadata", ())}
-    return results | {tensor.dtype for tensor in saved_by(node).values()}
+    return results | {tensor.dtype for tensor in saved_unchecked(node)}
 
 
 @functools.cache

@@ -43,7 +43,10 @@ def experiments_for(
     commands: tuple[Command, Command], without: Feature | None, sources: Sources, settings: Settings
 ) -> Iterator[Experiments]:
     folder = Path.cwd()
-    programs = Program(commands[0], folder), Program(commands[1], folder, without=frozenset(filter(None, [without])))
+    programs = (
+        Program(commands[0], folder),
+        Program(commands[1], folder, without=frozenset([without] if without else [])),
+    )
     devices = settings.device, "cpu" if without == "cuda" else settings.device
     horizon = Horizon(settings.steps)
     runners: dict[tuple[str, str], Runner] = {}

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ...probe.comparing.format import Configuration, Feature
+from ...probe.comparing.format import Feature
 from ...source.discovery import load
 from ...verification.comparing.by_value import Pairing
 from ...verification.comparing.tracks import joined
 from ...verification.configurations.decision import decide
-from ...verification.configurations.lineup import Lineup, Runs, line_up, trainers
+from ...verification.configurations.lineup import Lineup, line_up
 from ...verification.configurations.locating import locate
+from ...verification.configurations.ranks import Runs, configurations, trainers
 from ...verification.configurations.sides import Sides, likely_noise_run
 from ...verification.running.experiments import anticipating
-from ...verification.running.runs import Horizon, Run
+from ...verification.running.runs import Horizon
 from ...verification.verdicts import plural
 from ..mapping.lines import Lines
 from ..settings import Progress, Settings
@@ -104,7 +105,7 @@ class _Comparing:
         if without == "cuda":
             if first.device == "cpu":
                 raise CannotTell("the program does not train on a GPU, so --without cuda changes nothing")
-        elif without and without not in _configuration(second)["removed"]:
+        elif without and without not in configurations(second)[0]["removed"]:
             raise CannotTell(f"the program {UNUSED[without]}, so --without {without} changes nothing")
 
     def _lined_up(self) -> Lineup | Pairing:
@@ -117,7 +118,7 @@ class _Comparing:
                 return line_up(self.runs)
             return lineup
 
-        found = [_configuration(run) for run in self.runs]
+        found = [configurations(run)[0] for run in self.runs]
         starts = [(each["steps_before"], each["has_loaded"]) for each in found]
         side = starts.index(min(starts))
         if starts[0] != starts[1] and self.runs[side].stopped:
@@ -180,18 +181,12 @@ class _Comparing:
                 and (taken[1 - side] > taken[side] or self.runs[1 - side].stopped)
             ):
                 message = f"{agreed}, and then {'AB'[side]} ends, while {'AB'[1 - side]} trains on"
-                step = max(sides.lineup.offsets) + sides.steps + 1
+                step = sides.lineup.unbroken_step(sides.steps + 1)
                 return replace(report, verdict="different", message=message, difference=Difference(step, "length"))
         notes = [doubt] if doubt else []
         if any(run.stopped for run in self.runs):
             notes.append("the runs were stopped there; --steps compares more")
         return replace(report, verdict="same", notes=(*report.notes, *notes))
-
-
-def _configuration(run: Run) -> Configuration:
-    found = next(iter(trainers(run).values()))["configuration"]
-    assert found
-    return found
 
 
 def _may_be_rounded(pairing: Pairing) -> bool:

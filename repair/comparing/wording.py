@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...verification.comparing.by_value import Pairing
 from ...verification.configurations.decision import Decision
-from ...verification.configurations.lineup import Moment, Stage, index_of, norm_of, share
+from ...verification.configurations.moments import Moment, Stage, index_of, norm_of, share
 from ...verification.configurations.narrowing import Cause, Location, Spot
 from ...verification.configurations.sides import Excess, Sides
 from ...verification.verdicts import plural
@@ -21,6 +21,7 @@ CAUSES: Mapping[Cause | None, str] = {
     "compilation": "compilation: the difference is gone when nothing is compiled",
 }
 MOST_NAMES = 3
+TINY_PERCENT = 1e-6
 
 
 def percent(size: float) -> str:
@@ -28,7 +29,7 @@ def percent(size: float) -> str:
     if not math.isfinite(size):
         return "not finite"
     rounded = float(f"{100 * size:.2g}")
-    return f"{rounded:.10f}".rstrip("0").rstrip(".") + "%" if rounded >= 1e-4 or not size else f"{size:.0e}"
+    return f"{rounded:g}%" if rounded < TINY_PERCENT else f"{rounded:.8f}".rstrip("0").rstrip(".") + "%"
 
 
 def listed(names: Sequence[str]) -> str:
@@ -43,7 +44,8 @@ def sameness(plain: Sides, decision: Decision) -> str:
         return f"{subject} are identical"
     largest = f"the gradients differ by at most {percent(_largest(plain))}"
     if decision.in_float64:
-        return f"{subject} agree but for rounding ({largest}, and in float64 by {percent(_largest(decision.sides))})"
+        wide = _largest(decision.sides)
+        largest += f", and by {percent(wide)} in float64" if wide else ", and not at all in float64"
     return f"{subject} agree but for rounding ({largest})"
 
 
@@ -52,15 +54,16 @@ def _largest(sides: Sides) -> float:
 
 
 def headline(sides: Sides, excess: Excess) -> str:
-    offsets = sides.lineup.offsets
-    step = f"step {max(offsets) + excess.step}"
-    if any(offsets):
-        step += f" (step {excess.step} of {'AB'[offsets.index(0)]})"
-    if excess.moment.stage == "state":
-        return f"from {step}, the {excess.pairs[0].what} differs"
+    step = f"step {sides.lineup.unbroken_step(excess.step)}"
+    if sides.lineup.is_resumed:
+        step += f" (step {excess.step} of {'AB'[sides.lineup.offsets.index(0)]})"
     count, total = len(excess.pairs), len(excess.moment.pairs)
-    weights = plural(total, "weight") if total == 1 else f"{'all' if count == total else f'{count} of'} {total} weights"
-    return f"from {step}, the {excess.moment.stage}s of {weights} differ"
+    if excess.moment.stage == "state":
+        return f"from {step}, the buffers or untrained weights differ, though the gradients and updates do not"
+    if count == 1:
+        return f"from {step}, the {excess.moment.stage} of `{excess.pairs[0].what}` differs"
+    weights = f"{count} of {total}" if count < total else {2: "both"}.get(total, f"all {total}")
+    return f"from {step}, the {excess.moment.stage}s of {weights} weights differ"
 
 
 def difference_of(
@@ -68,7 +71,7 @@ def difference_of(
 ) -> Difference:
     pairs = sorted(excess.pairs, key=lambda pair: -share(pair.distance, norm_of(pair)))
     return Difference(
-        step=max(sides.lineup.offsets) + excess.step,
+        step=sides.lineup.unbroken_step(excess.step),
         stage=location.part,
         weights={pair.what: share(pair.distance, norm_of(pair)) for pair in pairs},
         size=excess.moment.size,
@@ -120,5 +123,5 @@ def by_layer(sides: Sides, stage: Stage) -> Series:
         for pair in moment.pairs:
             members[layers[names[index_of(pair)]]].append(pair)
         for layer, pairs in members.items():
-            series[layer][max(sides.lineup.offsets) + moment.step] = Moment(moment.step, stage, tuple(pairs)).size
+            series[layer][sides.lineup.unbroken_step(moment.step)] = Moment(moment.step, stage, tuple(pairs)).size
     return dict(series)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ...probe.protocol import Record, Sketch, Step, Tensor
 from .pairs import OPTIMIZER_STATE, SAME_VALUE, distance
@@ -11,6 +12,7 @@ from .tracks import Sketches, Track, joined, tracks_in
 
 # Weights that start equal, as biases do, are told apart by their gradients in so many iterations.
 TELLING_ITERATIONS = 4
+MOST_IN_A_NAME = 3
 # The parts of a fused weight follow each other among the weights that agree in one of these.
 KINDS: tuple[Callable[[Track], Hashable], ...] = (lambda each: each.shape, lambda each: len(each.shape), lambda _: None)
 
@@ -22,6 +24,16 @@ class Group:
     first: tuple[Track, ...]
     second: tuple[Track, ...]
     is_ordered: bool  # whether each element lies at the same position in both
+
+    def side(self, side: int) -> tuple[Track, ...]:
+        return (self.first, self.second)[side]
+
+    @cached_property
+    def name(self) -> str:
+        """By the run that has it in one piece, if one does."""
+        tracks = min(self.first, self.second, key=len)
+        more = f" and {len(tracks) - MOST_IN_A_NAME} others" if len(tracks) > MOST_IN_A_NAME else ""
+        return " + ".join(track.name for track in tracks[:MOST_IN_A_NAME]) + more
 
     def sketch(self, sketches: Sketches) -> Sketch:
         if self.is_ordered:
@@ -147,42 +159,46 @@ def _stretches(tracks: list[Track], count: int) -> Iterator[list[Track]]:
 
 def in_one_layout(expected: Record, found: Record) -> tuple[Record, Record]:
     """The records of two versions of a program, so that the n-th parameter of a step is the same weight in both."""
-    if not (expected["configuration"] and found["configuration"]):
+    if _starts(expected) == _starts(found):
         return expected, found
-    ours, theirs = tracks_in("", expected), tracks_in("", found)
-    pairing = pair(ours, theirs)
-    is_in_order = all(
-        group.is_ordered and group.first[0].members == group.second[0].members for group in pairing.groups
-    )
-    if is_in_order or not pairing.is_whole:
+    pairing = pair(tracks_in("", expected), tracks_in("", found))
+    if not pairing.is_whole or all(map(_is_in_place, pairing.groups)):
         return expected, found
 
-    groups = {track.members[0][1]: group for group in pairing.groups for track in group.first}
+    groups = {number: group for group in pairing.groups for track in group.first for _, number in track.members}
     layouts = {step["optimizer"]: [groups[each["number"]] for each in step["by_value"]] for step in expected["steps"]}
-    return _laid_out(expected, layouts, lambda each: each.first), _laid_out(found, layouts, lambda each: each.second)
+    return _laid_out(expected, layouts, 0), _laid_out(found, layouts, 1)
 
 
-def _laid_out(record: Record, layouts: dict[int, list[Group]], side: Callable[[Group], Sequence[Track]]) -> Record:
+def _starts(record: Record) -> list[tuple[list[int], int]]:
+    weights = record["configuration"]["weights"] if record["configuration"] else []
+    return [(weight["shape"], weight["checksum"]) for weight in weights]
+
+
+def _is_in_place(group: Group) -> bool:
+    return group.is_ordered and group.first[0].members == group.second[0].members
+
+
+def _laid_out(record: Record, layouts: dict[int, list[Group]], side: int) -> Record:
     """Each of the first run's parameters stands for its whole group."""
-    wholes = {id(group): joined(side(group)) for groups in layouts.values() for group in groups}
+    wholes = {group: joined(group.side(side)) for groups in layouts.values() for group in groups}
 
     def tensor(group: Group, iteration: int) -> Tensor:
-        whole, first = wholes[id(group)], group.first[0]
+        whole = wholes[group]
         gradient = whole.gradient_at(iteration)
         return Tensor(
-            name=" + ".join(track.name for track in group.first[:3]),
-            shape=list(first.shape),
+            name=group.name,
+            shape=list(group.first[0].shape),
             epsilon=whole.epsilon,
             is_frozen=not whole.trains,
             value=group.sketch(whole.value_after(iteration)),
             grad=None if gradient == Sketches() else group.sketch(gradient),
         )
 
-    steps: list[Step] = [
-        {**step, "parameters": [tensor(group, step["iteration"]) for group in layouts.get(step["optimizer"], ())]}
-        for step in record["steps"]
-    ]
+    steps: list[Step] = []
+    for step in record["steps"]:
+        groups = layouts.get(step["optimizer"], ())
+        steps.append({**step, "parameters": [tensor(group, step["iteration"]) for group in groups]})
     # An optimizer's state goes by the position of its weight. The weights show what it does.
     state = [each for each in record["state"] if not each["name"].startswith(OPTIMIZER_STATE)]
-    names = [name for name in record["state_names"] if not name.startswith(OPTIMIZER_STATE)]
-    return {**record, "steps": steps, "state": state, "state_names": names}
+    return {**record, "steps": steps, "state": state}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..comparing.compare import is_informative
-from .lineup import Moment
+from .moments import Moment, settings_apart
 from .sides import EARLY_STEPS, NO_NOISE, Excess, Sides
 
 # Beyond this difference between the gradients, noise may hide a real error, and float64 has to decide.
@@ -22,7 +22,7 @@ LOSS_OF_PRECISION = 0.02
 COMPILERS_ERROR = 1e-3
 RECURS_WITHIN = 4  # times its size
 # Noise that grows by this factor in one step is not that of rounding.
-JUMPED = 1e6
+JUMPED = 1e3
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def decide(sides: Sides) -> Decision:
     if excess is None and not _may_hide_an_error(sides):
         return Decision("same", sides)
     # A checkpoint has the weights that the program reaches in its own precision.
-    if sides.lineup.offsets == (0, 0) and (decision := _by_float64(sides, measured, excess)):
+    if not sides.lineup.is_resumed and (decision := _by_float64(sides, measured, excess)):
         return decision
     return _by_noise(sides)
 
@@ -73,7 +73,7 @@ def _not_finite(sides: Sides) -> Excess | None:
 
 def _may_hide_an_error(sides: Sides) -> bool:
     is_blurred = sides.is_half or _blurred_from(sides, BLURRED) is not None
-    return is_blurred or bool(sides.lineup.settings_apart(sides.runs, range(1, sides.steps + 1)))
+    return is_blurred or bool(settings_apart(sides.lineup, sides.runs, range(1, sides.steps + 1)))
 
 
 def _blurred_from(sides: Sides, size: float) -> Moment | None:
@@ -88,11 +88,11 @@ def _by_float64(sides: Sides, measured: Sides, excess: Excess | None) -> Decisio
         if not wide.is_complete:
             return None
         if not wide.is_within_tolerance:
-            if _first_beyond_tolerance(wide) == (excess.step, excess.moment.stage):
+            if _first_beyond_tolerance(wide) == excess.moment.when:
                 return Decision("different", wide, excess)
             if wide.excess:
                 return Decision("different", wide, wide.excess, in_float64=True)
-        floor = COMPILERS_ERROR if any(run.compiled for run in sides.runs) else LOSS_OF_PRECISION
+        floor = COMPILERS_ERROR if sides.is_compiled else LOSS_OF_PRECISION
         if excess.size == math.inf or (excess.size > floor and _recurs(measured, excess)):
             return Decision("different", sides, excess, is_gone_in_float64=True)
 
@@ -103,47 +103,45 @@ def _by_float64(sides: Sides, measured: Sides, excess: Excess | None) -> Decisio
         return Decision("different", wide, wide.excess, in_float64=True)
     if not_finite := _not_finite(sides):
         return Decision("different", sides, not_finite, is_gone_in_float64=True)
-    return _same(wide, BLURRED, in_float64=True)
+    return _same(wide)
 
 
 def _first_beyond_tolerance(sides: Sides) -> tuple[int, str] | None:
     excess = sides.excess_over(NO_NOISE)
-    return excess and (excess.step, excess.moment.stage)
+    return excess and excess.moment.when
 
 
 def _by_noise(sides: Sides) -> Decision:
     excess = sides.excess
     if excess is None:
-        return _same(sides, LOSS_OF_PRECISION)
+        return _same(sides)
     if _recurs(sides, excess):
         return Decision("different", sides, excess)
     again = sides.jittered()
     if again.is_complete and again.excess_over(sides.noise) is None:
-        return _same(again, LOSS_OF_PRECISION)
-    step = max(sides.lineup.offsets) + excess.step
+        return _same(again)
+    step = sides.lineup.unbroken_step(excess.step)
     doubt = f"they part at step {step}, which may be rounding that has grown, and float64 cannot decide it here"
     return Decision("unknown", sides, doubt=doubt)
 
 
 def _recurs(sides: Sides, excess: Excess) -> bool:
     again = sides.up_to(excess.step).jittered().excess_over(sides.noise)
-    if again is None or (again.step, again.moment.stage) != (excess.step, excess.moment.stage):
+    if again is None or again.moment.when != excess.moment.when:
         return False
     sizes = sorted((again.moment.size, excess.moment.size))
     return sizes[1] <= RECURS_WITHIN * sizes[0]
 
 
-def _same(sides: Sides, blurred: float, in_float64: bool = False) -> Decision:
+def _same(sides: Sides) -> Decision:
+    """For two whose difference stays within the noise, which says little once that is large."""
+    blurred = BLURRED if sides.is_widened else LOSS_OF_PRECISION
     moment = _blurred_from(sides, blurred)
     if moment is None:
-        return Decision("same", sides, in_float64=in_float64)
-    step = max(sides.lineup.offsets) + moment.step
-    if in_float64 and sides.noise.size(moment) > JUMPED * _size_before(sides, moment):
-        return Decision("unknown", sides, doubt=f"from step {step}, {_erratic(sides)}")
-    doubt = f"from step {step}, rounding alone moves the gradients by more than {blurred:.1%}, which may hide an error"
-    return Decision("same", sides, in_float64=in_float64, doubt=doubt)
-
-
-def _size_before(sides: Sides, moment: Moment) -> float:
-    earlier = [sides.noise.size(each) for each in sides.moments if each.step < moment.step]
-    return max(earlier, default=0.0)
+        return Decision("same", sides, in_float64=sides.is_widened)
+    step = sides.lineup.unbroken_step(moment.step)
+    earlier = [sides.noise.size(each) for each in sides.moments if each.stage == "gradient" and each.step < moment.step]
+    doubt = f"from step {step}, the noise moves the gradients by more than {blurred:.1%}, and may hide an error"
+    if sides.noise.size(moment) >= JUMPED * max(earlier, default=0.0):
+        return Decision("unknown", sides, doubt=f"{doubt}; does the program draw random numbers that no seed fixes?")
+    return Decision("same", sides, in_float64=sides.is_widened, doubt=doubt)

@@ -5,9 +5,21 @@ from dataclasses import replace
 
 from ..comparing.pairs import FLOAT32
 from .decision import Decision
-from .lineup import Moment, index_of, trainers
 from .matching import Flow, match
-from .narrowing import Flows, Location, Spot, at_weights, in_backward, in_forward, in_optimizers
+from .moments import Moment, Stage, index_of, settings_apart
+from .narrowing import (
+    Flows,
+    Location,
+    Part,
+    Spot,
+    at_weights,
+    in_backward,
+    in_forward,
+    in_module,
+    in_optimizers,
+    left_over,
+)
+from .ranks import configurations
 from .sides import Excess, Sides
 
 # In float64, two values are equal within this share of the difference that is to be explained, and these bounds.
@@ -17,23 +29,21 @@ LOOSE = 1e-3
 MOST_TOLERANCE = 0.05
 # A factor explains a difference if no more than this share of it is left.
 UNEXPLAINED = 0.05
+# Where a difference lies, as far as the stage alone tells.
+PARTS: dict[Stage, Part] = {"gradient": "backward", "update": "update", "state": "state"}
 
 
 def locate(plain: Sides, decision: Decision, excess: Excess) -> Location:
-    if excess.moment.stage == "state":
-        return Location("state")
-    is_wide = "float64" in decision.sides.experiments[0].setup.interventions
+    is_wide = decision.sides.is_widened
     short = plain.up_to(excess.step)
     traced = short.widened(excess.moment) if is_wide else short.followed(traced=excess.moment)
-    part = "update" if excess.moment.stage == "update" else "backward"
+    part = PARTS[excess.moment.stage]
     flows = _flows(traced)
     if flows is None:
-        return Location(part, detail="safegrad could not trace that step, so the forward pass may differ too")
+        return Location(part, detail="safegrad could not trace that step, so its cause may lie earlier in it")
 
-    moment = next(
-        (each for each in traced.moments if (each.step, each.stage) == (excess.step, excess.moment.stage)), None
-    )
-    if not is_wide and any(run.compiled for run in plain.runs) and moment and moment.size < excess.moment.size / 4:
+    moment = next((each for each in traced.moments if each.when == excess.moment.when), None)
+    if not is_wide and plain.is_compiled and moment and moment.size < excess.moment.size / 4:
         return Location(part, _compile_calls(traced, plain), "compilation")
 
     location = _in_flows(flows, traced, excess, _tolerance(excess, is_wide))
@@ -49,8 +59,7 @@ def locate(plain: Sides, decision: Decision, excess: Excess) -> Location:
 def _flows(traced: Sides) -> Flows | None:
     flows = []
     for run in traced.runs:
-        found = (record["configuration"] for record in trainers(run).values())
-        dataflows = [each["dataflow"] for each in found if each and each["dataflow"]]
+        dataflows = [each["dataflow"] for each in configurations(run) if each["dataflow"]]
         if not dataflows:
             return None
         flows.append(Flow(dataflows))
@@ -67,10 +76,12 @@ def _tolerance(excess: Excess, is_wide: bool) -> float:
 
 def _in_flows(flows: Flows, traced: Sides, excess: Excess, tolerance: float) -> Location:
     if excess.moment.stage == "update":
-        settings = traced.lineup.settings_apart(traced.runs, [excess.step])
-        return in_optimizers(flows, settings, is_resumed=any(traced.lineup.offsets))
+        settings = settings_apart(traced.lineup, traced.runs, [excess.step])
+        return in_optimizers(flows, settings, traced.lineup.is_resumed)
+    if excess.moment.stage == "state":
+        return in_module(flows, traced.lineup.buffers[index_of(excess.pairs[0])].module)
     match(*flows, tolerance)
-    location = in_forward(flows, trusts_scalars=tolerance < LOOSE) or in_backward(flows, tolerance)
+    location = in_forward(flows, trusts_scalars=tolerance < LOOSE) or left_over(flows) or in_backward(flows, tolerance)
     if location:
         return location
     groups = (traced.lineup.groups[index_of(pair)] for pair in excess.pairs)
@@ -81,8 +92,8 @@ def _in_flows(flows: Flows, traced: Sides, excess: Excess, tolerance: float) -> 
 def _compile_calls(traced: Sides, plain: Sides) -> tuple[Spot, ...]:
     spots = []
     for side, run in enumerate(traced.runs):
-        found = next(iter(trainers(run).values()))["configuration"]
-        if found and "compile" in found["removed"] and plain.runs[side].compiled:
+        found = configurations(run)[0]
+        if "compile" in found["removed"] and plain.runs[side].compiled:
             spots.append(Spot(side, found["removed"]["compile"], "compiled"))
     return tuple(spots)
 

@@ -92,9 +92,24 @@ class Flow:
         dataflow = self.dataflows[0]
         return ((operation, dataflow["stacks"][operation["stack"]]) for operation in dataflow["operations"])
 
+    def backwards(self, rank: int) -> list[tuple[Operation, Stack]]:
+        """Those whose gradients the step consumes."""
+        dataflow = self.dataflows[rank]
+        found = []
+        for operation in dataflow["operations"]:
+            if operation["adds"] == "afresh":
+                found.clear()
+            if operation["adds"]:
+                found.append((operation, dataflow["stacks"][operation["stack"]]))
+        return found
+
     def losses(self, rank: int) -> list[Node]:
-        backwards = (each for each in self.dataflows[rank]["operations"] if each["name"] == "backward")
-        return [self.ranks[rank][index] for backward in backwards for index in backward["inputs"]]
+        return [self.ranks[rank][index] for backward, _ in self.backwards(rank) for index in backward["inputs"]]
+
+    def cleared_losses(self) -> set[Node]:
+        """Of the first rank: those that reach the step's weights, and whose gradients are cleared before it."""
+        reaching = (operation for operation, _ in self.operations() if operation["adds"])
+        return {self.ranks[0][index] for backward in reaching for index in backward["inputs"]} - set(self.losses(0))
 
     @cached_property
     def calls(self) -> set[Hashable]:

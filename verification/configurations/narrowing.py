@@ -44,6 +44,10 @@ def _spot_of(side: int, node: Node, role: Role = "computed") -> Spot:
     return _spot(side, node.operation, node.stack, role)
 
 
+def _order(node: Node) -> int:
+    return node.order
+
+
 def _is_own(node: Node, other: Flow) -> bool:
     """Whether the other run never makes this call."""
     return call_of(node.operation, node.stack) not in other.calls
@@ -77,7 +81,7 @@ def _first_apart(flow: Flow, trusts_scalars: bool) -> Node | None:
         reached = _behind(flow.losses(rank), leads_on)
         apart = [node for node in reached if node.is_apart and node.is_known and node.is_computed and node.has_weights]
         if apart:
-            return min(apart, key=lambda node: node.order)
+            return min(apart, key=_order)
     return None
 
 
@@ -94,18 +98,13 @@ def _behind(tops: Iterable[Node], takes: Callable[[Node], bool]) -> set[Node]:
 
 def _by_inputs(flows: Flows, firsts: dict[int, Node], spots: tuple[Spot, ...]) -> Location | None:
     """Where the first operation that differs is given something else in each run."""
-    data = {
-        side: _behind(node.inputs, lambda each: each.is_apart and not each.has_weights) for side, node in firsts.items()
-    }
-    if all(data.values()):
-        drawn = {
-            side: [node for node in nodes if node.is_computed and node.operation["is_random"]]
-            for side, nodes in data.items()
-        }
-        is_random = all(drawn.values())
-        origins = (min(nodes, key=lambda node: node.order) for nodes in (drawn if is_random else data).values())
-        sources = tuple(_spot_of(side, node) for side, node in enumerate(origins))
-        return Location("forward", (*sources, *spots), "random" if is_random else "data")
+    data = [_behind(node.inputs, lambda each: each.is_apart and not each.has_weights) for node in firsts.values()]
+    drawn = [[node for node in nodes if node.is_computed and node.operation["is_random"]] for nodes in data]
+    causes: tuple[tuple[Cause, Sequence[Iterable[Node]]], ...] = (("random", drawn), ("data", data))
+    for cause, found in causes:
+        if all(found):
+            origins = (_spot_of(side, min(nodes, key=_order)) for side, nodes in enumerate(found))
+            return Location("forward", (*origins, *spots), cause)
 
     if all(node.operation["is_random"] for node in firsts.values()) and spots[0].call == spots[1].call:
         return Location("forward", spots, "random")
@@ -122,11 +121,34 @@ def _by_inputs(flows: Flows, firsts: dict[int, Node], spots: tuple[Spot, ...]) -
 def _rearranging(side: int, node: Node, other: Flow) -> Iterator[Spot]:
     """The sums cannot tell a `view` from a `transpose`, so a slip in those shows only in the next operation."""
     views = _behind(node.inputs, lambda each: each.value["kind"] == "view")
-    own = sorted((view for view in views if _is_own(view, other)), key=lambda view: view.order)
+    own = sorted((view for view in views if _is_own(view, other)), key=_order)
     return (_spot_of(side, view, "rearranged") for view in own[:MOST_SPOTS])
 
 
 # The backward pass
+
+
+def left_over(flows: Flows) -> Location | None:
+    """Where one run has cleared what a backward left on these weights, and the other steps with it."""
+    for side, (flow, other) in enumerate((flows, flows[::-1])):
+        calls = flow.backwards(0)
+        if _is_uncleared(flow) and not _is_uncleared(other):
+            detail = f"{'AB'[side]} has not cleared the gradients of its last step"
+            return Location("backward", (_spot(side, *calls[0]),), detail=detail)
+        cleared = other.cleared_losses()
+        if kept := [call for call in calls if _has_loss_among(flow, call[0], cleared)]:
+            detail = f"{'AB'[side]} steps with what an earlier backward has left on these weights"
+            return Location("backward", (_spot(side, *kept[0]),), detail=detail)
+    return None
+
+
+def _has_loss_among(flow: Flow, backward: Operation, losses: set[Node]) -> bool:
+    unions = (union for index in backward["inputs"] for union in flow.ranks[0][index].source.unions)
+    return any(partner.nodes[0] in losses for union in unions for partner in union.partners)
+
+
+def _is_uncleared(flow: Flow) -> bool:
+    return any(operation["adds"] == "to earlier" for operation, _ in flow.backwards(0)[:1])
 
 
 def in_backward(flows: Flows, tolerance: float) -> Location | None:
@@ -159,10 +181,9 @@ def _blamed(side: int, equals: list[Node], flows: Flows) -> list[tuple[bool, Spo
     flow, other = flows[side], flows[1 - side]
     if not equals[0].value["requires_grad"]:
         untracked = _behind(equals[:1], lambda node: node.has_weights and not node.value["requires_grad"])
-        cuts = [node for node in untracked if any(each.value["requires_grad"] for each in node.inputs)]
-        return [(False, _spot_of(side, node)) for node in sorted(cuts, key=lambda node: node.order)[:1]]
+        return [(False, _spot_of(side, node)) for node in sorted(filter(_is_cut, untracked), key=_order)[:1]]
     if not set(equals).isdisjoint(flow.losses(0)):
-        return [(True, _spot(side, *call)) for call in flow.operations() if call[0]["name"] == "backward"][:1]
+        return [(True, _spot(side, *call)) for call in flow.backwards(0)[-1:]]
 
     def is_ordinary(node: Node) -> bool:
         return not (_is_own(node, other) or node.operation["backward"] or node.operation["is_random"])
@@ -174,6 +195,12 @@ def _blamed(side: int, equals: list[Node], flows: Flows) -> list[tuple[bool, Spo
             blamed.append((False, _spot(side, node.operation, node.operation["backward"], "backward")))
         blamed.append((is_ordinary(node), _spot_of(side, node)))
     return blamed
+
+
+def _is_cut(node: Node) -> bool:
+    """For a value without a graph. The forward of a custom Function, such as a reentrant checkpoint, never has one."""
+    is_call = bool(node.operation["backward"])
+    return is_call or (not node.operation["is_inner"] and any(each.value["requires_grad"] for each in node.inputs))
 
 
 def _users(nodes: Sequence[Node]) -> set[Node]:
@@ -198,10 +225,10 @@ def at_weights(flows: Flows, names: set[str], are_all: bool) -> Location:
     for side, flow in enumerate(flows):
         weights = [node for node in flow.ranks[0] if node.value["name"] in names]
         if weights and not are_all:
-            last = max(weights, key=lambda node: node.order)
+            last = max(weights, key=_order)
             spots += [spot for _, spot in _blamed(side, [last], flows)]
         else:
-            spots += [_spot(side, *call) for call in flow.operations() if call[0]["name"] == "backward"][-1:]
+            spots += [_spot(side, *call) for call in flow.backwards(0)[-1:]]
     return Location("backward", tuple(spots))
 
 
@@ -236,12 +263,24 @@ def in_optimizers(flows: Flows, settings: dict[str, tuple[float, float]], is_res
     if ours is None or theirs is None:
         return Location("update", (), "settings" if details else None, "; ".join(details))
     spots = (Spot(0, ours["stack"], "step"), Spot(1, theirs["stack"], "step"))
+    if ours["defined"] != theirs["defined"]:
+        spots += tuple(
+            Spot(side, each["defined"], "step") for side, each in enumerate((ours, theirs)) if each["defined"]
+        )
     if ours["kind"] != theirs["kind"]:
         details.insert(0, f"A steps with {ours['kind']}, and B with {theirs['kind']}")
         return Location("update", spots, "settings", "; ".join(details))
     state = list(_state_apart(ours["squares"], theirs["squares"], is_resumed))
     cause = "settings" if details else "optimizer-state" if state else None
     return Location("update", spots, cause, "; ".join([*details, *state]))
+
+
+def in_module(flows: Flows, module: str) -> Location:
+    """For a buffer that differs, though the gradients and the weights do not."""
+    spots = []
+    for side, flow in enumerate(flows):
+        spots += [_spot(side, *call) for call in flow.operations() if call[0]["module"] == module][-1:]
+    return Location("state", tuple(spots))
 
 
 def _state_apart(ours: dict[str, float], theirs: dict[str, float], is_resumed: bool) -> Iterator[str]:

@@ -13,7 +13,9 @@ from ..comparing.compare import tolerance
 from ..comparing.pairs import FLOAT32, NOISE_MARGIN, Pair, distance
 from ..running.experiments import Experiment, anticipating
 from ..running.runs import Horizon, Run
-from .lineup import Lineup, Moment, Runs, index_of, norm_of, share, trainers
+from .lineup import Lineup
+from .moments import Moment, index_of, moments_of, norm_of, share
+from .ranks import Runs, configurations
 
 # In rounding errors of float32. Another order of summation is worth a few.
 JITTER = 4
@@ -27,8 +29,7 @@ EARLY_STEPS = 8
 
 def coarsest(run: Run) -> float:
     """The largest rounding error of its half-precision or TF32 arithmetic, or 0."""
-    found = (record["configuration"] for record in trainers(run).values())
-    return max((each["coarsest"] for each in found if each), default=0.0)
+    return max((each["coarsest"] for each in configurations(run)), default=0.0)
 
 
 def jitter_size(*runs: Run) -> float:
@@ -55,7 +56,7 @@ class Noise:
 
     def size(self, moment: Moment) -> float:
         """Of all the weights together, relatively."""
-        own = self.moments.get((moment.step, moment.stage))
+        own = self.moments.get(moment.when)
         return own.size if own else 0.0
 
     def of_whole(self, moment: Moment) -> float:
@@ -117,12 +118,20 @@ class Sides:
             return first.run, second.run
 
     @property
+    def is_widened(self) -> bool:
+        return "float64" in self.experiments[0].setup.interventions
+
+    @property
+    def is_compiled(self) -> bool:
+        return any(run.compiled for run in self.runs)
+
+    @property
     def is_complete(self) -> bool:
         return min(self.lineup.steps_in(self.runs)) >= self.steps
 
     @cached_property
     def moments(self) -> list[Moment]:
-        return self.lineup.moments(self.runs, self.steps)
+        return moments_of(self.lineup, self.runs, self.steps)
 
     def up_to(self, step: int) -> "Sides":
         """The same runs. Any that are made from them stop there."""
@@ -157,14 +166,14 @@ class Sides:
         iteration = self.lineup.offsets[side] + moment.step
         worst = max(moment.pairs, key=lambda pair: pair.distance)
         group = self.lineup.groups[0 if moment.stage == "state" else index_of(worst)]
-        turn = (group.first, group.second)[side][0].turns.get(iteration)
+        turn = group.side(side)[0].turns.get(iteration)
         return iteration, turn.optimizer if turn else 0
 
     @cached_property
     def noise(self) -> Noise:
         runs = self.experiments[self.quiet].run, self._jittered(self.quiet).run
-        moments = self.lineup.of_one_side(self.quiet).moments(runs, self.steps)
-        return Noise({(moment.step, moment.stage): moment for moment in moments})
+        moments = moments_of(self.lineup.of_one_side(self.quiet), runs, self.steps)
+        return Noise({moment.when: moment for moment in moments})
 
     @cached_property
     def is_within_tolerance(self) -> bool:
@@ -176,10 +185,18 @@ class Sides:
         return None if self.is_within_tolerance else self.excess_over(self.noise)
 
     def excess_over(self, noise: Noise) -> Excess | None:
+        is_identical = True  # so far
         for moment in self.moments:
-            pairs = _beyond_in_half(moment, noise) if self.is_half else _beyond(moment, noise)
+            if is_identical and moment.stage == "update":
+                # The optimizers have got the very same numbers, so no noise has had a way in.
+                pairs = tuple(
+                    pair for pair in moment.pairs if pair.distance > tolerance(pair, max(pair.epsilon, FLOAT32))
+                )
+            else:
+                pairs = _beyond_in_half(moment, noise) if self.is_half else _beyond(moment, noise)
             if pairs:
                 return Excess(moment, pairs, noise.size(moment))
+            is_identical = is_identical and not moment.distance
         return None
 
 
