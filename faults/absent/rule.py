@@ -29,8 +29,9 @@ SG771 = Rule(
         "The program computes with a `.grad` that is None. If the tensor is not a leaf, the fix calls `retain_grad()`. "
         "If it comes from an update such as `w = w - 0.1 * w.grad`, the fix makes it a leaf again. If a loop over "
         "weights meets one that is frozen or unused, the fix passes it over, and if a `detach` or its like cuts the "
-        "weight off, the fix takes that away. For those three, safegrad asks. Where no backward has run, a "
-        "`zero_grad` has, or the tensor does not require grad, it names the cause."
+        "weight off, the fix takes that away. For those three, safegrad asks. It asks about `retain_grad()` too, if "
+        "the tensor is computed from a gradient or carried over from an earlier backward. Where no backward has run, "
+        "a `zero_grad` has, or the tensor does not require grad, it names the cause."
     ),
     before=_LOOP.format(""),
     after=_LOOP.format("    h.retain_grad()\n"),
