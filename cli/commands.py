@@ -155,6 +155,7 @@ def verify(
     paths: OldAndNew,
     against: Against = None,
     from_step: From = None,
+    output_format: Annotated[MapFormat, Option(metavar="full|json", help="How to write the verdict.")] = MapFormat.full,
     verbose: Verbose = False,
     **flags: Any,
 ) -> None:
@@ -164,7 +165,7 @@ def verify(
     options = options_from(flags, context.obj)
     with _log_shown_if(verbose), terminal.progress(keeps_all=verbose) as progress:
         report = api.verify(*paths, against=against, from_step=from_step, progress=progress, **options)
-    finish(report, paths, Options(output_format="full"))
+    finish(report, paths, {**options, "output_format": output_format.value}, by_program=True)
 
 
 def run(context: typer.Context, stop: Stop = False, trace: Trace = False, save_to: SaveTo = None) -> None:

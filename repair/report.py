@@ -41,6 +41,7 @@ class Result:
     before: Sources = field(default_factory=dict, repr=False)
     after: Sources = field(default_factory=dict, repr=False)
     rewrites: tuple[Rewrite, ...] = field(default=(), repr=False, compare=False)
+    program: str | None = None  # the command that was run
 
     @property
     def patch(self) -> tuple[Sources, Sources]:

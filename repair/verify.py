@@ -144,7 +144,7 @@ def _judge(
         try:
             judges = examined_judges(runner, to_run, old.sources, settings, progress)
         except NotReplayed as problem:
-            return Report((not_replayed(problem),), old.sources, old.sources)
+            return Report((replace(not_replayed(problem), program=str(to_run[0])),), old.sources, old.sources)
         errors, left_out = errors_and_notes(old.problems, [path], [judge.examination for judge in judges], settings)
         _refuse(errors)
         for judge in judges:

@@ -46,6 +46,12 @@ def formatted(report: Report, output_format: str, secrets: Secrets) -> str:
     return write(_hidden(make_document(report), secrets))
 
 
+def verdicts(report: Report, secrets: Secrets) -> str:
+    """The JSON of `verify`. Each program has a verdict, with or without findings. Notes are left out."""
+    programs = [_json_program(result, report.original) for result in report.results if result.status != "clean"]
+    return _write_json(_hidden(programs, secrets))
+
+
 def _hidden(part: Any, secrets: Secrets) -> Any:
     if isinstance(part, str):
         return secrets.hide(part)
@@ -102,6 +108,15 @@ def _write_json(document: Any) -> str:
     return json.dumps(document, indent=2)
 
 
+def _json_program(result: Result, sources: Sources) -> dict[str, Any]:
+    entries = (_Entry(result, finding, None, is_repaired=False) for finding in result.findings)
+    return {
+        "program": result.program,
+        "verdict": _json_verdict(result, sources, is_written=False),
+        "findings": [_json_finding(entry, sources) for entry in entries],
+    }
+
+
 def _json_failure(message: str) -> dict[str, Any]:
     """It has a finding's fields, so that an empty list always means that all is well."""
     lacking = ("cell", "code", "end_location", "filename", "fix", "location", "noqa_row", "url", "verdict")
@@ -124,7 +139,7 @@ def _json_finding(entry: _Entry, sources: Sources) -> dict[str, Any]:
         "severity": "error",
         "url": None,
         "evidence": list(_json_evidence(finding, sources)),
-        "verdict": _json_verdict(entry, sources),
+        "verdict": _json_verdict(entry.result, sources, entry.is_repaired),
     }
 
 
@@ -167,19 +182,19 @@ def _json_evidence(finding: Finding, sources: Sources) -> Iterator[dict[str, Any
             }
 
 
-def _json_verdict(entry: _Entry, sources: Sources) -> dict[str, Any] | None:
-    if entry.result.status == "found":
+def _json_verdict(result: Result, sources: Sources, is_written: bool) -> dict[str, Any] | None:
+    if result.status == "found":
         return None
-    verdict = entry.result.verdict
-    summary, *details = verdict_texts(entry.result, sources)
+    verdict = result.verdict
+    summary, *details = verdict_texts(result, sources)
     return {
-        "status": entry.result.status,
+        "status": result.status,
         "device": verdict and verdict.device,
         "reference": verdict and verdict.reference,
         "obligation": verdict and verdict.obligation,
         "message": summary,
         "details": details,
-        "written": entry.is_repaired,
+        "written": is_written,
     }
 
 

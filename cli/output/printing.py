@@ -13,14 +13,17 @@ from ...repair.wording.causes import merged
 from . import terminal, text
 
 
-def finish(report: Report, paths: Sequence[Path], options: Options, diff: bool = False) -> NoReturn:
+def finish(
+    report: Report, paths: Sequence[Path], options: Options, diff: bool = False, by_program: bool = False
+) -> NoReturn:
+    """`by_program` is for `verify`, whose JSON lists the programs and not the findings."""
     settings = resolve(paths[0], options)
     output_format = settings.output_format
     concise = output_format == "concise"
     terminal.show_errors(report.problems)
 
     if output_format not in ("full", "concise"):
-        _print_for_machine(report, settings)
+        _print_for_machine(report, settings, by_program)
     elif diff and not sys.stdout.isatty():
         # A piped diff has stdout to itself. On a terminal, each patch stands beside its cause.
         _print_for_person(report, sys.stderr, concise, with_diffs=False)
@@ -31,12 +34,13 @@ def finish(report: Report, paths: Sequence[Path], options: Options, diff: bool =
     sys.exit(report.exit_code)
 
 
-def _print_for_machine(report: Report, settings: Settings) -> None:
-    from .machine import formatted
+def _print_for_machine(report: Report, settings: Settings, by_program: bool) -> None:
+    from .machine import formatted, verdicts
     from .secrets import Secrets
 
     secrets = Secrets(settings.run or (), os.environ, report.original)
-    output = formatted(replace(report, results=tuple(map(merged, report.results))), settings.output_format, secrets)
+    by_cause = replace(report, results=tuple(map(merged, report.results)))
+    output = verdicts(by_cause, secrets) if by_program else formatted(by_cause, settings.output_format, secrets)
     if output:
         print(output, flush=True)
     for result in report.results:

@@ -104,7 +104,8 @@ def with_notes(found: list[Start], outcomes: list[tuple[Examination, Result]]) -
         if has_trained and not start.is_named and _cannot_start(examination):
             cause = f"it {examination.plain.problem}"
             result = Result("clean", f"note: `{start.program}` cannot start, and was left out: {cause}")
-        results.append(replace(result, details=(*result.details, *start.notes, *refused(examination))))
+        details = (*result.details, *start.notes, *refused(examination))
+        results.append(replace(result, details=details, program=str(start.program)))
     return results
 
 

@@ -1,4 +1,4 @@
-"""`--output-format`, for `check` and for `fix`."""
+"""`--output-format`, for `check`, `fix` and `verify`."""
 
 import json
 import re
@@ -154,3 +154,44 @@ def test_sarif_leaves_plain_subscripts_as_they_are(tmp_path):
     write(tmp_path, {"train.py": FAULTY.replace("w * x", "w * x[0]")})
     (result,) = sarif(cli("check", ".", "--output-format", "sarif", cwd=tmp_path).stdout)["results"]
     assert result["message"]["text"].startswith("`x[0]` is")
+
+
+def verify_as_json(folder, runner, old, new, *command):
+    write(folder, {"old/train.py": old, "new/train.py": new})
+    done = cli("verify", ".", "../new", "--output-format", "json", *command, cwd=folder / "old", runner=runner)
+    (program,) = json.loads(done.stdout)
+    assert program.keys() == {"program", "verdict", "findings"}
+    return done.returncode, program
+
+
+def test_verify_gives_its_verdict_and_the_findings_as_fix_does(runner, tmp_path):
+    code, program = verify_as_json(tmp_path, runner, FAULTY, MENDED)
+    (fixed,) = json.loads(cli("fix", ".", "--output-format", "json", cwd=tmp_path / "old", runner=runner).stdout)
+    verdict = {**fixed["verdict"], "written": False}
+    assert (code, verdict["status"]) == (0, "verified")
+    assert program == {
+        "program": "python train.py",
+        "verdict": verdict,
+        "findings": [{**fixed, "fix": None, "verdict": verdict}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "exit_code"),
+    [
+        (MENDED, MENDED + "# tidied\n", "verified", 0),
+        (MENDED, MENDED.replace("loss.backward()", "(2 * loss).backward()"), "refuted", 1),
+        ("1 / 0\n" + MENDED, MENDED, "failed", 1),
+    ],
+    ids=["verified", "refuted", "failed"],
+)
+def test_verify_gives_a_verdict_without_a_finding_and_hides_secrets(old, new, status, exit_code, runner, tmp_path):
+    code, program = verify_as_json(tmp_path, runner, old, new, "--", "python", "train.py", "--token", "QZXA1234")
+    assert (code, program["verdict"]["status"], program["findings"]) == (exit_code, status, [])
+    assert program["program"].startswith("python train.py --token ")
+    assert "QZXA" not in json.dumps(program)
+
+
+def test_verify_takes_no_format_from_the_settings(runner, tmp_path):
+    write(tmp_path, {"old.py": MENDED, "new.py": MENDED, "pyproject.toml": '[tool.safegrad]\noutput-format = "json"\n'})
+    assert cli("verify", "old.py", "new.py", cwd=tmp_path, runner=runner).stdout.startswith("verified on cpu")
