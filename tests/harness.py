@@ -1,5 +1,6 @@
 """Builds small projects, runs safegrad on them, and runs them plainly."""
 
+import random
 import re
 import subprocess
 import sys
@@ -95,6 +96,18 @@ def look_alikes():
 def eager_repairs():
     """Those that compile nothing, and so run in a moment."""
     return [case for case in repairs() if not re.search("compile|aot_|distributed", case.values[0].written)]
+
+
+def sample_of(size, every):
+    """Each case has a lot of its own, so a new case displaces one other at most."""
+    return sorted(every, key=lambda case: random.Random(f"{size} {case.id}").random())[:size]
+
+
+def with_sample(size, every):
+    """`make test` runs a sample of these cases, and `make outcomes` the others."""
+    sample = {case.id for case in sample_of(size, every)}
+    marks = (() if case.id in sample else pytest.mark.outcomes for case in every)
+    return [pytest.param(*case.values, id=case.id, marks=mark) for case, mark in zip(every, marks, strict=True)]
 
 
 def write(folder, files):

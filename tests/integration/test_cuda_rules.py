@@ -1,5 +1,6 @@
 """What a GPU demands of safegrad. Each rule is imitated on the CPU, and met for real where there is CUDA."""
 
+import itertools
 import os
 import sys
 import textwrap
@@ -368,9 +369,15 @@ PRECISIONS = {
 }
 
 
-@on_both
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("reference", FAULTS)
+def mixtures():
+    """On the CPU, `make test` takes each reference in one precision, and each precision at least once."""
+    sample = set(zip(FAULTS, itertools.cycle(PRECISIONS)))
+    for pair in itertools.product(FAULTS, PRECISIONS):
+        yield pytest.param(*pair, "cpu", marks=() if pair in sample else pytest.mark.outcomes)
+        yield pytest.param(*pair, "cuda", marks=pytest.mark.cuda)
+
+
+@pytest.mark.parametrize(("reference", "precision", "device"), list(mixtures()))
 def test_each_reference_works_in_mixed_precision(reference, precision, device, runner_for, tmp_path):
     loop = PRELUDE + MIXED.format(device=device, **PRECISIONS[precision]) + textwrap.indent(FAULTS[reference], "    ")
     written, meant = (on(device, ALTERNATIVES.sub(side, loop)) for side in (r"\1", r"\2"))

@@ -8,6 +8,10 @@ from harness import ROOT, judge_of, numbers, python, repair, safegrad, write
 
 FIXTURES = sorted(path.parent for path in (ROOT / "fixtures").glob("*/train.py"))
 each_fixture = pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+# Inductor takes over a minute for each test of `jvp_closure`, so `make test` only has `fix` verify its patch.
+FOR_THE_JUDGE = [
+    pytest.param(path, marks=pytest.mark.outcomes if path.name == "jvp_closure" else ()) for path in FIXTURES
+]
 
 
 def patched(fixture, diff, folder):
@@ -38,7 +42,7 @@ def test_the_fix_prints_what_the_right_patch_prints(fixture, runner, tmp_path, m
         assert output(tmp_path / "ours", "main.py") == pytest.approx(output(tmp_path / "right", "train.py"), rel=1e-5)
 
 
-@each_fixture
+@pytest.mark.parametrize("fixture", FOR_THE_JUDGE, ids=lambda path: path.name)
 def test_the_right_patch_is_verified_and_the_wrong_ones_are_refuted(fixture, runner, tmp_path):
     judge = judge_of(runner, tmp_path / "project", (fixture / "train.py").read_text())
     verdicts = {diff.stem: judge(patched(fixture, diff, tmp_path / diff.stem)) for diff in fixture.glob("*.diff")}

@@ -1,7 +1,7 @@
 """Programs with a tempting wrong patch, and the outcomes that their headers record. See tests/outcomes.py."""
 
 import pytest
-from harness import ROOT
+from harness import ROOT, with_sample
 from outcomes import cases_in, outcome_of_fix, outcomes_of_verify, record
 
 
@@ -10,7 +10,9 @@ def cases(pattern, *marks):
     return [pytest.param(case, id=case.name, marks=marks) for path in paths for case in cases_in(path)]
 
 
-ALL = [*cases("*/reported.txt"), *cases("misleading/*.txt", pytest.mark.outcomes)]
+FAMILIES = sorted(path.parent.name for path in ROOT.glob("tests/cases/*/reported.txt"))
+REPORTED = [case for family in FAMILIES for case in with_sample(3, cases(f"{family}/reported.txt"))]
+ALL = [*REPORTED, *cases("misleading/*.txt", pytest.mark.outcomes)]
 
 
 @pytest.mark.parametrize("case", ALL)

@@ -1,7 +1,7 @@
 """A large saved tensor is copied only if it is overwritten, however that comes about."""
 
 import pytest
-from harness import PRELUDE, cases, judge_of, printed, repair, write
+from harness import PRELUDE, cases, judge_of, printed, repair, with_sample, write
 
 from safegrad.verification.running.runs import Horizon, Program, Setup
 
@@ -95,7 +95,7 @@ def test_a_storage_may_be_freed_and_filled_again(runner, tmp_path):
     assert result.summary.startswith("no fault in 4 steps")
 
 
-@pytest.mark.parametrize("case", cases("overwritten/repaired.txt")[::2])
+@pytest.mark.parametrize("case", with_sample(8, cases("overwritten/repaired.txt")[::2]))
 def test_repairs_hold_where_no_tensor_is_copied_at_once(case, runner, tmp_path, capsys):
     as_on_a_device = "torch.Tensor.is_cpu = False\n"
     result, patched = repair(runner, tmp_path, case.written.replace(PRELUDE, PRELUDE + as_on_a_device))

@@ -123,7 +123,10 @@ def test_a_fault_is_repaired(name, runner, tmp_path, capsys):
     assert judge_of(runner, tmp_path, written)(scaled(meant)).status == "refuted"
 
 
-@pytest.mark.parametrize("name", SHARDED)
+# Other cases have FSDP2 too, and a write to a sharded tensor.
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.outcomes if name == "FSDP2, a write" else ()) for name in SHARDED]
+)
 def test_under_torchrun_with_two_ranks(name, runner, tmp_path):
     def safegrad(*arguments):
         return cli(*arguments, "--", *TORCHRUN, "--nproc-per-node=2", "main.py", cwd=tmp_path / "ours", runner=runner)

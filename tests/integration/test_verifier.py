@@ -55,9 +55,7 @@ DAMAGES = {
     "a step too early": ("    loss.backward()\n    opt.step()\n", "    opt.step()\n    loss.backward()\n"),
     "a loss that is slightly off": ("loss.backward()", "(1.001 * loss).backward()"),
 }
-seeded = settings(
-    max_examples=16, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
+seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
 @st.composite
@@ -76,27 +74,35 @@ def programs(draw):
     return text(()), text(faults)
 
 
-@seeded
-@given(programs())
-def test_a_written_patch_restores_the_gradients(runner, tmp_path, capsys, program):
-    right, faulty = program
-    result, patched = repair(runner, tmp_path, faulty)
-    assert result.status == "verified", (result.summary, result.details)
-    assert printed(patched, capsys) == pytest.approx(printed(right, capsys), rel=1e-5)
+@pytest.mark.parametrize("count", [8, pytest.param(16, marks=pytest.mark.outcomes)])
+def test_a_written_patch_restores_the_gradients(count, runner, tmp_path, capsys):
+    @settings(seeded, max_examples=count)
+    @given(programs())
+    def check(program):
+        right, faulty = program
+        result, patched = repair(runner, tmp_path, faulty)
+        assert result.status == "verified", (result.summary, result.details)
+        assert printed(patched, capsys) == pytest.approx(printed(right, capsys), rel=1e-5)
+
+    check()
 
 
-@settings(seeded, max_examples=12)
-@given(programs(), st.sets(st.sampled_from(sorted(DAMAGES)), min_size=3, max_size=4))
-def test_the_right_patch_is_verified_and_damaged_ones_are_refuted(runner, tmp_path, capsys, program, damages):
-    right, faulty = program
-    judge = judge_of(runner, tmp_path, faulty)
-    assert judge(right).status == "verified"
-    for name in sorted(damages):
-        damaged = right.replace(*DAMAGES[name])
-        assume(printed(damaged, capsys) != printed(right, capsys))
-        verdict = judge(damaged)
-        # Without its write the state starts afresh, which is a reading that only the user can choose.
-        assert verdict.status == "refuted" or verdict.awaits_choice, (name, verdict)
+@pytest.mark.parametrize("count", [4, pytest.param(12, marks=pytest.mark.outcomes)])
+def test_the_right_patch_is_verified_and_damaged_ones_are_refuted(count, runner, tmp_path, capsys):
+    @settings(seeded, max_examples=count)
+    @given(programs(), st.sets(st.sampled_from(sorted(DAMAGES)), min_size=3, max_size=4))
+    def check(program, damages):
+        right, faulty = program
+        judge = judge_of(runner, tmp_path, faulty)
+        assert judge(right).status == "verified"
+        for name in sorted(damages):
+            damaged = right.replace(*DAMAGES[name])
+            assume(printed(damaged, capsys) != printed(right, capsys))
+            verdict = judge(damaged)
+            # Without its write the state starts afresh, which is a reading that only the user can choose.
+            assert verdict.status == "refuted" or verdict.awaits_choice, (name, verdict)
+
+    check()
 
 
 def test_a_refusal_names_the_step_the_parameter_and_the_amount(runner, tmp_path):
