@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...probe import places, torch_api
 from ...probe.log.graph import Graph, is_leaf, leaf_of, walk
 from ...probe.log.history import node_of, tensors_in
+from ...probe.log.ledger import indices_in
 from ...probe.log.taints import Taints
 from ...probe.log.terms import paths_to_terms
 from ...probe.observer import BackwardCall, Call, Observer, Trace
@@ -126,13 +127,10 @@ class Collectives(Observer):
         if not mask or name in DETACHING or (takes_only_form(name) and name != "to"):
             return
         if name in JOINS or name in ("setitem", "copy"):
-            for exchange in self._among(mask):
+            for exchange in (self.exchanges[index] for index in indices_in(mask)):
                 exchange.wants_gradient |= any(tensor is exchange.source() for tensor in call.inputs)
         if torch.is_grad_enabled() or name in MOVES or torch_api.is_in_function_forward():
             self.taints.add([each for each in (*call.results, *call.written) if each.is_floating_point()], mask)
-
-    def _among(self, mask: int) -> list[Exchange]:
-        return [exchange for index, exchange in enumerate(self.exchanges) if mask >> index & 1]
 
     def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
         if not backward.accumulates or not (self.exchanges or self.functions):

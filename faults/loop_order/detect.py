@@ -52,8 +52,8 @@ class Order(Observer):
 
     def finish(self) -> None:
         is_whole_run = not self.faults.record["stopped"]
-        found = disorders(self.log.events, is_whole_run)
         turns = turns_of(self.log.events)
+        found = disorders(self.log.events, is_whole_run, turns)
         self._report(found)
         # A fault of order makes a loop odd too. The run that puts it right shows what is left.
         if all(disorder.doubt == FOR_ANOTHER_USE for disorder in found):

@@ -57,8 +57,9 @@ FEWEST_OF_A_PART = 20  # in a run that was cut short: a program may warm up firs
 LIMIT_IS_SCALED = "the limit is so large that it may be meant for scaled gradients"
 
 
-def disorders(events: Sequence[Event], is_whole_run: bool = True) -> list[Disorder]:
-    turns = turns_of(events)
+def disorders(events: Sequence[Event], is_whole_run: bool = True, turns: Turns | None = None) -> list[Disorder]:
+    """`turns` are those of the events, if the caller has them already."""
+    turns = turns or turns_of(events)
     by_optimizers = [*uncleared(turns, is_whole_run), *discarded(turns), *idle_clips(turns), *scaled_clips(turns)]
     # Where a clearing is missing altogether, its readings say where it may stand.
     return [*(by_optimizers or left_over(turns)), *uncleared_by_hand(events)]
