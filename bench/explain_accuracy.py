@@ -1,6 +1,9 @@
-"""Measures `safegrad explain` on the programs in tests/cases/*/repaired.txt that crash. Prints docs/explain.md's table.
+"""Measures `safegrad explain` on the programs in tests/cases/*/repaired.txt that crash.
 
 Each program runs once, in a fork of this process. `--misses` also lists the cases that are explained wrongly.
+
+A line counts as named if the case's right program replaces or removes it, or adds a line beside it. The cases are short
+programs of one file, and the guesses were developed with them in view, so expect less of a large project.
 """
 
 import difflib

@@ -1,4 +1,9 @@
-"""What `safegrad fix` costs, as ratios to one plain run of the fixed program. Takes names of sections."""
+"""What `safegrad fix` costs, as ratios to one plain run of the fixed program. Takes names of sections.
+
+Time is wall time. Start-up is what each side takes for a program that only imports torch and builds an optimizer.
+Two ranks can cost less than a plain run, in which each rank imports torch. Memory can pass 2 where two runs go side by
+side. The small programs are repair cases of the tests, to which safegrad is tuned.
+"""
 
 import os
 import shutil

@@ -2,6 +2,8 @@
 
 A case counts if the first finding has the expected rule, and the report names a line that the meant program changes.
 Most faults have several cures, so it also counts if the judge accepts the edit that the report shows.
+
+safegrad is tuned to these cases. Nearly all crash within three steps, so a run with no tracing stands for a late crash.
 """
 
 import contextlib

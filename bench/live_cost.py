@@ -1,4 +1,7 @@
-"""What `safegrad run` costs for each step after the first ten, beside a plain run and anomaly mode. Linux only."""
+"""What `safegrad run` costs for each step after the first ten, beside a plain run and anomaly mode. Linux only.
+
+The three run side by side in turns, so that they meet the same machine.
+"""
 
 import json
 import os

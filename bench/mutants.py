@@ -1,4 +1,8 @@
-"""Judges wrong patches, each one slip away from a right patch of the tests. Exits 1 if one of them is verified."""
+"""Judges wrong patches, each one slip away from a right patch of the tests. Exits 1 if one of them is verified.
+
+A slip is another expression, or a statement that is dropped, repeated or swapped. A mutant is kept only if it runs and
+prints other numbers, so the result says nothing of slips that print the same, or of what the author meant.
+"""
 
 import difflib
 import os

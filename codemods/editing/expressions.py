@@ -1,6 +1,8 @@
 """Rewrites one expression or simple statement with libcst.
 
 Only the node's own text is parsed and replaced, so that no byte outside it can change.
+
+libcst is slow on whole files and alters some spacing, so codemods find their nodes with `ast`.
 """
 
 import ast
