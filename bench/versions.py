@@ -16,7 +16,8 @@ ENVIRONMENTS = {
     "newest-python": ("python=3.14", "pytorch-cpu", "numpy"),
 }
 VERSIONS = "import platform, torch; print(platform.python_version(), torch.__version__)"
-# The repair cases that torch 2.0 cannot pass. docs/projects.md gives the reasons.
+# The repair cases that torch 2.0 cannot pass. Three need a newer API, and the others are declined or missed:
+# see "Versions" in docs/reference/runs.md.
 BEYOND_TORCH_2_0 = (
     "under autocast and a scaler, with accumulation",
     "a write beside a selective checkpoint",

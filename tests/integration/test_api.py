@@ -1,6 +1,5 @@
 """`safegrad.check`, `safegrad.fix` and `safegrad.verify`."""
 
-import logging
 import re
 from dataclasses import replace
 
@@ -175,10 +174,8 @@ def test_every_public_name_exists_and_the_import_loads_none(tmp_path):
     assert done.stdout == "[]\n"
 
 
-def test_the_manuals_examples_run(project, capsys, caplog):
-    # The example sets the logger's level, and `caplog` puts it back.
-    caplog.set_level(logging.NOTSET, logger="safegrad")
+def test_the_manuals_examples_run(project, capsys):
     commit_all(project)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "reference" / "api.md").read_text(), re.DOTALL)
     exec("\n".join(examples), {})
     assert "SG101" in capsys.readouterr().out and (project / "train.py").read_text() == MENDED

@@ -38,7 +38,8 @@ def test_the_verdict_names_the_obligation(case, runner, tmp_path):
 
 @pytest.mark.parametrize("obligation", CHECKS, ids=lambda obligation: obligation.name)
 def test_the_manual_states_each_obligation(obligation, pytestconfig):
-    assert obligation.text in " ".join((pytestconfig.rootpath / "docs" / "verification.md").read_text().split())
+    manual = (pytestconfig.rootpath / "docs" / "reference" / "verified.md").read_text()
+    assert f"`{obligation.name}`: {obligation.text}" in " ".join(manual.split())
 
 
 def test_evidence_comes_from_the_optimizer_and_the_steps_that_the_fault_reaches():

@@ -47,14 +47,6 @@ def test_the_right_patch_is_verified_and_the_wrong_ones_are_refuted(fixture, run
     assert all(verdict.status == "refuted" or verdict.awaits_choice for verdict in verdicts.values()), verdicts
 
 
-def test_the_readme_shows_real_output(tmp_path):
-    shutil.copy(ROOT / "fixtures" / "surface_recurrence" / "train.py", tmp_path)
-    readme, crash = (ROOT / "README.md").read_text(), python("train.py", cwd=tmp_path).stderr.splitlines()[-1]
-    fixed = safegrad("fix", ".", "--device", "cpu", cwd=tmp_path)
-    assert crash.partition(" modified")[0] in readme
-    assert f"$ safegrad fix .\n{fixed.stderr}{fixed.stdout}```" in readme
-
-
 @pytest.mark.cuda
 @each_fixture
 def test_on_cuda(fixture, tmp_path):

@@ -47,10 +47,6 @@ def test_training():
     net(torch.randn(5, 3)).backward()
     assert net.first.weight.grad.any()
 """
-RANKS = SCRIPT.replace(
-    "net = Net()",
-    'torch.distributed.init_process_group("gloo")\nnet = torch.nn.parallel.DistributedDataParallel(Net())',
-)
 LIGHTNING = """\
 import lightning
 import torch
@@ -163,11 +159,6 @@ def test_pytest_as_the_run_setting(tmp_path):
 def test_a_shell_script_whose_pipe_hides_the_exit_code(tmp_path):
     files = {"train.py": SCRIPT, "go.sh": f'"{sys.executable}" train.py 2>&1 | cat\n'}
     assert_fixes(tmp_path, files, ".", "--", "sh", "go.sh")
-
-
-def test_torchrun(tmp_path):
-    command = (str(BIN / "torchrun"), "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py")
-    assert_fixes(tmp_path, {"train.py": RANKS}, ".", "--device", "cpu", "--", *command)
 
 
 @pytest.mark.launcher

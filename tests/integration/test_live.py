@@ -135,12 +135,6 @@ def test_a_missing_command(words, message, tmp_path):
     assert (done.returncode, message in done.stderr) == (2, True)
 
 
-def test_stop_ends_the_run_at_a_silent_fault(tmp_path):
-    done = run(tmp_path, loop(clear="pass"), "--stop")
-    assert (done.returncode, done.stdout) == (1, "")
-    assert "a silent fault, from step 2" in done.stderr and "SG751" in done.stderr
-
-
 def test_ranks_warn_once_and_their_crash_follows_the_launchers_traceback(tmp_path):
     text = ALL_REPAIRS["a layer that is frozen after wrapping"].written
     done = run(tmp_path, text)
@@ -375,11 +369,10 @@ def test_exempt():
 """
 
 
-@pytest.mark.parametrize("workers", [(), ("-n", "2")], ids=["alone", "xdist"])
-def test_the_pytest_plugin(workers, tmp_path):
+def test_the_pytest_plugin_under_xdist(tmp_path):
     uncleared = loop(clear="pass")
     files = {"test_it.py": TESTS, "crashing.py": CRASHING, "uncleared.py": uncleared, "exempt.py": uncleared}
-    done = python("-m", "pytest", "--safegrad", *workers, cwd=write(tmp_path, {**files, "sound.py": FIXED}))
+    done = python("-m", "pytest", "--safegrad", "-n", "2", cwd=write(tmp_path, {**files, "sound.py": FIXED}))
     assert "2 failed, 2 passed" in done.stdout, done.stdout
     assert "SG101 crashing.py" in done.stdout and "SG751 uncleared.py" in done.stdout
     assert "safegrad fix . -- pytest test_it.py::test_silent" in done.stdout

@@ -150,7 +150,8 @@ def test_every_setting_is_an_argument_a_flag_and_a_row_of_the_manual(tmp_path):
     names = {key.replace("-", "_") for key in READERS}
     declared = {field.name for field in fields(Settings)} - {"origins", "chosen", "start"}
     assert names == set(Options.__annotations__) == declared
-    usage, manual = cli("fix", "--help", cwd=tmp_path).stdout, (ROOT / "docs" / "settings.md").read_text()
+    usage = cli("fix", "--help", cwd=tmp_path).stdout
+    manual = (ROOT / "docs" / "reference" / "commands.md").read_text()
     assert [key for key in READERS if f"--{key}" not in usage] == ["run"]
     assert [key for key in READERS if f"\n| `{key}` |" not in manual] == []
     example = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]

@@ -1,4 +1,4 @@
-"""The import table of docs/architecture.md."""
+"""The import table of docs/contributing.md."""
 
 import ast
 import re

@@ -1,4 +1,4 @@
-"""The section "Tolerance" of docs/verification.md, on records that are built by hand."""
+"""The section "Tolerance" of docs/reference/verified.md, on records that are built by hand."""
 
 import contextlib
 import math

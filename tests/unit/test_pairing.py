@@ -1,4 +1,4 @@
-"""What docs/verification.md says is compared with what, on records that are built by hand."""
+"""What docs/reference/verified.md says is compared with what, on records that are built by hand."""
 
 import pytest
 
