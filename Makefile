@@ -3,22 +3,25 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 
-.PHONY: demo quick test lint docs launchers field corpus mutants outcomes harmless bench gpu versions
+.PHONY: demo quick test lint docs launchers fresh-install field corpus mutants outcomes harmless bench gpu versions
 
 # torch comes first, so that the version which the tests are written for is the one that stays.
 $(READY): pyproject.toml setup.py
-	$(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/pip" install --quiet torch==2.13.0
-	"$(BIN)/pip" install --quiet --editable ".[dev]"
-	touch "$@"
+	@echo "--- 1/3: making a virtual environment in $(VENV), which later runs reuse"
+	@$(PYTHON) -m venv "$(VENV)"
+	@echo "--- 2/3: installing torch 2.13.0; with CUDA's libraries that is gigabytes, and takes minutes"
+	@"$(BIN)/pip" install --quiet torch==2.13.0
+	@echo "--- 3/3: installing safegrad and the tools for its tests"
+	@"$(BIN)/pip" install --quiet --editable ".[dev]"
+	@touch "$@"
 
 demo: $(READY)
-	rm -rf build/demo && mkdir -p build/demo && cp fixtures/surface_recurrence/train.py build/demo/
-	@echo "--- the program crashes"
+	@rm -rf build/demo && mkdir -p build/demo && cp examples/inplace/train.py build/demo/
+	@echo "--- a copy of examples/inplace/train.py crashes"
 	@cd build/demo && "$(BIN)/python" train.py 2>&1 | tail -n 1
 	@echo "--- safegrad fix ."
 	@cd build/demo && "$(BIN)/safegrad" fix . --python "$(BIN)/python"
-	@diff -u fixtures/surface_recurrence/train.py build/demo/train.py || true
+	@diff -u examples/inplace/train.py build/demo/train.py || true
 	@echo "--- the program runs"
 	@cd build/demo && "$(BIN)/python" train.py
 
@@ -39,6 +42,9 @@ docs: $(READY)
 launchers: $(READY)
 	"$(BIN)/pip" install --quiet torch==2.13.0 --editable ".[launchers]"
 	"$(BIN)/pytest" -m launcher
+
+fresh-install:
+	$(PYTHON) bench/fresh_install.py
 
 field: $(READY)
 	"$(BIN)/python" bench/field/measure.py
