@@ -119,15 +119,20 @@ class Pairs(Observer):
         paired = [each for each in call.inputs if self.taints.of([each]) & pairing.bit]
         if all(each.dim() == 0 for each in paired):
             return call.operation.name not in CUTS
+
+        def has_pairs(tensor: torch.Tensor) -> bool:
+            is_flattened = tensor.dim() == 1 and tensor.numel() == paired[0].numel() >= pairing.size**2
+            return is_flattened or _has_twice(tensor, pairing.size)
+
         others = [each for each in call.inputs if not self.taints.of([each])]
-        if any(_has_twice(each, pairing.size) and paired[0].shape == each.shape for each in others):
+        if any(has_pairs(each) and paired[0].shape == each.shape for each in others):
             return False
         name = canonical(call.operation.name)
         if call.results[0].dim() == 0:
             return name in ("mean", "sum", "norm", *DISTANCES)
         is_along_an_axis = "dim" in call.kwargs or name.endswith(("softmax", "matmul", "mm", "triu", "tril", "linear"))
         is_along_an_axis &= name not in ("squeeze", "mean", "sum")
-        return _has_twice(call.results[0], pairing.size) and not is_along_an_axis
+        return has_pairs(call.results[0]) and not is_along_an_axis
 
     def before_backward(self, backward: BackwardCall) -> None:
         for pairing in self._among(self.taints.of(tensors_in(backward.roots))) if backward.accumulates else ():

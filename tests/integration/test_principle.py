@@ -17,14 +17,10 @@ from safegrad.repair.search.choice import Repair
 from safegrad.repair.settings import Settings
 
 RESPELLED = [*with_sample(5, eager_repairs()), *with_sample(5, questions()), *with_sample(2, cases("judged.txt"))]
-KNOWN_MISSES = {"an advantage against log-probabilities": "SG741 does not follow pairs through `flatten()`"}
 
 
 @pytest.mark.parametrize("case", RESPELLED)
-def test_a_neutral_respelling_keeps_the_verdict_and_the_question(case, runner, tmp_path, request):
-    if case.name in KNOWN_MISSES:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_MISSES[case.name], raises=AssertionError, strict=True))
-
+def test_a_neutral_respelling_keeps_the_verdict_and_the_question(case, runner, tmp_path):
     def verdicts(names):
         judge = judge_for(runner, tmp_path, respelled(case.written, names))
         verdict = verdict_on(judge, respelled(case.meant, names))
