@@ -54,7 +54,7 @@ Diff = Annotated[bool, Option("--diff", "--dry-run", help="Print a unified diff 
 From = Annotated[str | None, Option("--from", metavar="SAVED", help="Start from a step that `safegrad run` has saved.")]
 Html = Annotated[Path | None, Option(metavar="FILE", readable=False, help="Also write the result as one page.")]
 Without = Annotated[str | None, Option(metavar="compile|checkpoint|autocast|cuda", help="B is A without this.")]
-MapOutput = Annotated[Format, Option(metavar="full|json", help="How to write the map.")]
+Output = Annotated[Format, Option(metavar="full|json", help="How to write the result.")]
 Interactive = Annotated[bool, Option("--interactive", help="Ask before each patch.")]
 NoVerify = Annotated[bool, Option("--no-verify", help="Run nothing; use static findings only.")]
 Stop = Annotated[bool, Option("--stop", help="End the training at the first silent fault.")]
@@ -157,7 +157,7 @@ def verify(
     paths: OldAndNew,
     against: Against = None,
     from_step: From = None,
-    output_format: Annotated[Format, Option(metavar="full|json", help="How to write the verdict.")] = Format.full,
+    output_format: Output = Format.full,
     verbose: Verbose = False,
     **flags: Any,
 ) -> None:
@@ -181,7 +181,7 @@ def run(context: typer.Context, stop: Stop = False, trace: Trace = False, save_t
 def map(
     context: typer.Context,
     path: Project = Path(),
-    output_format: MapOutput = Format.full,
+    output_format: Output = Format.full,
     html: Html = None,
     verbose: Verbose = False,
     **flags: Any,
@@ -201,7 +201,7 @@ def compare(
     context: typer.Context,
     commands: Commands,
     without: Without = None,
-    output_format: MapOutput = Format.full,
+    output_format: Output = Format.full,
     html: Html = None,
     verbose: Verbose = False,
     **flags: Any,

@@ -104,9 +104,10 @@ def share(runner, patch):
         patch.setattr(runner, "on_disk", on_disk)
         patch.setattr(runner, "horizon", horizon(settings))
         patch.setattr(runner, "allowances", allowances(settings))
+        patch.setattr(runner, "is_by_value", False)
         return contextlib.nullcontext(runner)
 
-    for module in ("fix", "verify", "mapping.running"):
+    for module in ("fix", "verify", "mapping.running", "comparing.programs"):
         patch.setattr(f"safegrad.repair.{module}.start_runner", start_runner)
 
 

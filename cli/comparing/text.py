@@ -1,5 +1,6 @@
 """A comparison, for a person."""
 
+import math
 from collections.abc import Iterator
 
 from ...repair.comparing.report import ComparisonReport, Difference, Parting
@@ -31,7 +32,7 @@ def headline(report: ComparisonReport) -> str:
 
 
 def summary(difference: Difference) -> Iterator[tuple[str, str]]:
-    if difference.size is not None and difference.noise is not None:
+    if difference.size is not None and difference.noise is not None and math.isfinite(difference.size):
         precision = " in float64" if difference.in_float64 else ""
         yield "size", f"{percent(difference.size)}{precision}, where rounding alone gives {percent(difference.noise)}"
         yield "largest", listed([f"`{name}` {percent(size or 0)}" for name, size in difference.weights.items()])

@@ -195,12 +195,13 @@ class Values(Observer):
     def _inputs_for(self, tensor: torch.Tensor, position: int) -> list[int]:
         seen = self.seen.get(tensor)
         is_weight = isinstance(tensor, torch.nn.Parameter) or id(tensor) in self.recorder.owners
-        if seen and seen.version == torch_api.version(tensor):
-            return [seen.value]
-        written = self.last_writes.get(torch_api.address(tensor))
-        if seen and written is not None and not is_weight:
+        written = self.last_writes.get(torch_api.address(tensor), -1)
+        if seen and written > seen.value and not is_weight:
             # Another view has written to it.
             return [seen.value, written]
+        # A write to `.data` makes no new version.
+        if seen and written <= seen.value and seen.version == torch_api.version(tensor):
+            return [seen.value]
         value = self._add(tensor, position, "weight" if is_weight else "input")
         value["name"] = self.name_of_weight(tensor) if is_weight else ""
         return [len(self.flow["values"]) - 1]

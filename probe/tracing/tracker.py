@@ -42,7 +42,7 @@ from .taps import Aliases, Taps
 FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, ApartFromNumpy, LoopEvents, Lifting, CutOffs, Learning)
 LAST_OBSERVERS = (Aliases, Taps, Lineage, Readouts, Printing, Measurements, Stops, Precision, *charting.OBSERVERS)
 # Those of a run that looks for no fault.
-BARE_OBSERVERS = (Widening, LoopEvents, Values)
+BARE_OBSERVERS = (Values, Widening, LoopEvents)
 
 
 class Tracker(TorchFunctionMode):

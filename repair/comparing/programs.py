@@ -14,8 +14,8 @@ from ...verification.running.environment import interpreter
 from ...verification.running.experiments import Experiment
 from ...verification.running.runner import Runner
 from ...verification.running.runs import Horizon, Program, Setup
-from ..programs.examine import allowances
-from ..settings import Settings
+from ..programs.examine import start_runner
+from ..settings import Device, Settings
 
 Command = tuple[str, ...]
 Experiments = tuple[Experiment, Experiment]
@@ -47,7 +47,7 @@ def experiments_for(
         Program(commands[0], folder),
         Program(commands[1], folder, without=frozenset([without] if without else [])),
     )
-    devices = settings.device, "cpu" if without == "cuda" else settings.device
+    devices: tuple[Device, Device] = settings.device, "cpu" if without == "cuda" else settings.device
     horizon = Horizon(settings.steps)
     runners: dict[tuple[str, str], Runner] = {}
     experiments = []
@@ -55,9 +55,9 @@ def experiments_for(
         for program, device in zip(programs, devices, strict=True):
             python = _interpreter_for(program, settings)
             if (python, device) not in runners:
-                runner = Runner(sources, python, device, horizon, settings.timeout, allowances=allowances(settings))
-                runner.is_by_value = True
-                runners[python, device] = stack.enter_context(runner)
+                own = replace(settings, python=python, device=device, until_failure=False)
+                runners[python, device] = stack.enter_context(start_runner(sources, own))
+                runners[python, device].is_by_value = True
             experiments.append(Experiment(runners[python, device], program, sources, Setup(horizon)))
         for runner in runners.values():
             runner.wait_until_ready()

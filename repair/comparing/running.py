@@ -103,7 +103,7 @@ class _Comparing:
         without = self.blank.without
         first, second = self.runs
         if without == "cuda":
-            if first.device == "cpu":
+            if "cuda" not in first.device.split("+"):
                 raise CannotTell("the program does not train on a GPU, so --without cuda changes nothing")
         elif without and without not in configurations(second)[0]["removed"]:
             raise CannotTell(f"the program {UNUSED[without]}, so --without {without} changes nothing")

@@ -46,6 +46,8 @@ def sameness(plain: Sides, decision: Decision) -> str:
     if decision.in_float64:
         wide = _largest(decision.sides)
         largest += f", and by {percent(wide)} in float64" if wide else ", and not at all in float64"
+        if decision.sides.steps < plain.steps:
+            largest += f" over the first {decision.sides.steps}"
     return f"{subject} agree but for rounding ({largest})"
 
 

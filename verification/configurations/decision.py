@@ -5,11 +5,13 @@ the measured noise is only a suspicion. It is real if it stays in float64, or co
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
-from ..comparing.compare import is_informative
-from .moments import Moment, settings_apart
+from ..comparing.compare import is_informative, tolerance
+from .moments import Moment, index_of, norm_of, settings_apart, share
 from .sides import EARLY_STEPS, NO_NOISE, Excess, Sides
 
 # Beyond this difference between the gradients, noise may hide a real error, and float64 has to decide.
@@ -20,6 +22,9 @@ ERRATIC = 0.3
 LOSS_OF_PRECISION = 0.02
 # float64 runs eagerly, and so says nothing of a compiler. Its errors count from this size.
 COMPILERS_ERROR = 1e-3
+# After the early steps, a difference needs a closer look if it is beyond this, and has grown by this factor.
+SMALL = 1e-4
+GROWTH = 2
 RECURS_WITHIN = 4  # times its size
 # Noise that grows by this factor in one step is not that of rounding.
 JUMPED = 1e3
@@ -40,21 +45,45 @@ def decide(sides: Sides) -> Decision:
         if any(is_informative(pair) for moment in sides.moments for pair in moment.pairs):
             return Decision("same", sides)
         return Decision("unknown", sides, doubt="no step has a gradient that is finite and not zero")
+    # Most differences show at once, and most that are only rounding stay as they begin. That spares long runs.
+    early = _decide(sides.up_to(EARLY_STEPS))
+    if early.verdict != "same" or sides.steps <= EARLY_STEPS or _stays_as_it_begins(sides):
+        return early
+    return _decide(sides)
 
-    measured = sides.up_to(EARLY_STEPS) if sides.is_half else sides
-    if not measured.noise.moments:
+
+def _decide(sides: Sides) -> Decision:
+    if sides.is_within_tolerance:
+        return Decision("same", sides)
+    noise = list(sides.noise.moments.values())
+    if not noise:
         return Decision("unknown", sides, doubt="the run that measures the noise has failed")
-    first = next(iter(measured.noise.moments.values()))
-    if first.size > ERRATIC:
+    if noise[0].size > ERRATIC:
         return Decision("unknown", sides, doubt=_erratic(sides))
-
-    excess = measured.excess or _not_finite(sides)
-    if excess is None and not _may_hide_an_error(sides):
+    if sides.excess is None and not _may_hide_an_error(sides):
         return Decision("same", sides)
     # A checkpoint has the weights that the program reaches in its own precision.
-    if not sides.lineup.is_resumed and (decision := _by_float64(sides, measured, excess)):
+    if not sides.lineup.is_resumed and (decision := _by_float64(sides)):
         return decision
     return _by_noise(sides)
+
+
+def _stays_as_it_begins(sides: Sides) -> bool:
+    """Whether, after the early steps, every difference is either small or no larger than it was in those."""
+    if settings_apart(sides.lineup, sides.runs, range(EARLY_STEPS + 1, sides.steps + 1)):
+        return False
+    small = LOSS_OF_PRECISION if sides.is_half else SMALL
+    early: defaultdict[Hashable, float] = defaultdict(float)
+    for moment in sides.moments:
+        parts = {index_of(pair): (pair.distance, norm_of(pair), tolerance(pair)) for pair in moment.pairs}
+        for key, (distance, norm, allowed) in {**parts, "all": (moment.distance, moment.norm, 0.0)}.items():
+            # Adam makes whole steps of a gradient that is only rounding, also once the true updates have shrunk.
+            size = distance if moment.stage == "update" else share(distance, norm)
+            if moment.step <= EARLY_STEPS:
+                early[moment.stage, key] = max(early[moment.stage, key], size)
+            elif distance > max(allowed, small * norm) and size > GROWTH * early[moment.stage, key]:
+                return False
+    return True
 
 
 def _erratic(sides: Sides) -> str:
@@ -62,13 +91,6 @@ def _erratic(sides: Sides) -> str:
         f"{'AB'[sides.quiet]} differs too much from itself, when its weights move by a rounding error; "
         "it may draw random numbers that no seed fixes"
     )
-
-
-def _not_finite(sides: Sides) -> Excess | None:
-    for moment in sides.moments:
-        if pairs := tuple(pair for pair in moment.pairs if pair.distance == math.inf):
-            return Excess(moment, pairs, 0.0)
-    return None
 
 
 def _may_hide_an_error(sides: Sides) -> bool:
@@ -80,11 +102,13 @@ def _blurred_from(sides: Sides, size: float) -> Moment | None:
     return next((moment for moment in sides.moments if moment.stage == "gradient" and moment.size > size), None)
 
 
-def _by_float64(sides: Sides, measured: Sides, excess: Excess | None) -> Decision | None:
+def _by_float64(sides: Sides) -> Decision | None:
     """None if the programs do not run in float64."""
-    if excess:
+    if excess := sides.excess:
         # Most suspicions are right, so this run is traced for the narrowing down too.
         wide = sides.up_to(excess.step).widened(traced=excess.moment)
+        if not wide.is_complete:
+            wide = sides.up_to(excess.step).widened()
         if not wide.is_complete:
             return None
         if not wide.is_within_tolerance:
@@ -93,7 +117,7 @@ def _by_float64(sides: Sides, measured: Sides, excess: Excess | None) -> Decisio
             if wide.excess:
                 return Decision("different", wide, wide.excess, in_float64=True)
         floor = COMPILERS_ERROR if sides.is_compiled else LOSS_OF_PRECISION
-        if excess.size == math.inf or (excess.size > floor and _recurs(measured, excess)):
+        if excess.size == math.inf or (excess.size > floor and _recurs(sides, excess)):
             return Decision("different", sides, excess, is_gone_in_float64=True)
 
     wide = sides.widened()
@@ -101,9 +125,17 @@ def _by_float64(sides: Sides, measured: Sides, excess: Excess | None) -> Decisio
         return None
     if wide.excess:
         return Decision("different", wide, wide.excess, in_float64=True)
-    if not_finite := _not_finite(sides):
+    if not_finite := _first_not_finite(sides):
         return Decision("different", sides, not_finite, is_gone_in_float64=True)
     return _same(wide)
+
+
+def _first_not_finite(sides: Sides) -> Excess | None:
+    """In one run alone."""
+    for moment in sides.moments:
+        if pairs := tuple(pair for pair in moment.pairs if pair.distance == math.inf):
+            return Excess(moment, pairs, 0.0)
+    return None
 
 
 def _first_beyond_tolerance(sides: Sides) -> tuple[int, str] | None:

@@ -32,9 +32,15 @@ class Node:
     stack: Stack
     inputs: list["Node"]
     has_weights: bool  # whether it is computed from any
+    site: Hashable  # the same in each micro-batch, and on each rank
+    turn: int  # how often its site has run since the last backward
     users: list["Node"] = field(default_factory=list)
     unions: list["Union"] = field(default_factory=list)
     is_apart: bool = False  # whether the other run has nothing equal to it
+
+    @property
+    def call(self) -> Hashable:
+        return self.site, self.turn
 
     @property
     def is_known(self) -> bool:
@@ -112,6 +118,11 @@ class Flow:
         return {self.ranks[0][index] for backward in reaching for index in backward["inputs"]} - set(self.losses(0))
 
     @cached_property
+    def by_call(self) -> dict[Hashable, Node]:
+        """Those of the first rank, from its first micro-batch."""
+        return {node.call: node for node in reversed(self.ranks[0])}
+
+    @cached_property
     def calls(self) -> set[Hashable]:
         return {call_of(operation, stack) for operation, stack in self.operations()}
 
@@ -123,12 +134,16 @@ def call_of(operation: Operation, stack: Stack) -> Hashable:
 
 def _nodes(dataflow: Dataflow) -> list[Node]:
     nodes: list[Node] = []
+    turns: Counter[Hashable] = Counter()
     for order, value in enumerate(dataflow["values"]):
         operation = dataflow["operations"][value["operation"]]
+        stack = dataflow["stacks"][operation["stack"]]
         is_computed = value["kind"] in ("result", "view")
         inputs = [nodes[index] for index in operation["inputs"]] if is_computed else []
         has_weights = value["kind"] == "weight" or value["requires_grad"] or any(each.has_weights for each in inputs)
-        node = Node(order, value, operation, dataflow["stacks"][operation["stack"]], inputs, has_weights)
+        site = (tuple(map(tuple, stack)), operation["name"], operation["module"], value["kind"], value["position"])
+        turns[site, operation["backwards"]] += 1
+        node = Node(order, value, operation, stack, inputs, has_weights, site, turns[site, operation["backwards"]])
         for each in inputs:
             each.users.append(node)
         nodes.append(node)
@@ -138,25 +153,11 @@ def _nodes(dataflow: Dataflow) -> list[Node]:
 def _unions(ranks: list[list[Node]]) -> list[Union]:
     members: defaultdict[Hashable, list[Node]] = defaultdict(list)
     for rank, nodes in enumerate(ranks):
-        turns: Counter[Hashable] = Counter()
-        calls: dict[Node, Hashable] = {}
-        for node in nodes:
-            operation, value = node.operation, node.value
-            site = (
-                tuple(map(tuple, node.stack)),
-                operation["name"],
-                operation["module"],
-                value["kind"],
-                value["position"],
-            )
-            turns[site, operation["backwards"]] += 1
-            calls[node] = (site, turns[site, operation["backwards"]])
-            if not node.is_known:
-                continue
-            keys = [calls[node], site]
+        for node in (node for node in nodes if node.is_known):
+            keys = [node.call, node.site]
             if len(node.inputs) > 1 and node.inputs[1].source.value["kind"] == "weight":
                 # Layers that get the same input may be one layer in the other run.
-                keys.append((operation["name"], calls[node.inputs[0].source]))
+                keys.append((node.operation["name"], node.inputs[0].source.call))
             members[rank, node.order].append(node)
             for key in keys:
                 members["of a rank", rank, key].append(node)

@@ -64,8 +64,18 @@ def in_forward(flows: Flows, trusts_scalars: bool) -> Location | None:
     firsts = {side: node for side, flow in enumerate(flows) if (node := _first_apart(flow, trusts_scalars))}
     if not firsts:
         return None
+    # A value may equal an earlier one of the other run, as `x * 1` does. Its run then seems to part only later.
+    for side, node in list(firsts.items()):
+        twin, rival = flows[1 - side].by_call.get(node.call), firsts.get(1 - side)
+        if twin and rival and twin.order > rival.order and flows[side].by_call.get(rival.call) is not node:
+            del firsts[side]
+    if len(firsts) == 1:
+        [(side, node)] = firsts.items()
+        if twin := flows[1 - side].by_call.get(node.call):
+            firsts = dict(sorted({side: node, 1 - side: twin}.items()))
+
     spots = tuple(_spot_of(side, node) for side, node in firsts.items())
-    if len(firsts) == 2 and (location := _by_inputs(flows, firsts, spots)):
+    if len(firsts) == 2 and (location := _by_inputs(flows, (firsts[0], firsts[1]), spots)):
         return location
     rearranged = [spot for side, node in firsts.items() for spot in _rearranging(side, node, flows[1 - side])]
     # The line that only one run has is the likelier slip.
@@ -96,26 +106,44 @@ def _behind(tops: Iterable[Node], takes: Callable[[Node], bool]) -> set[Node]:
     return reached
 
 
-def _by_inputs(flows: Flows, firsts: dict[int, Node], spots: tuple[Spot, ...]) -> Location | None:
+def _by_inputs(flows: Flows, firsts: tuple[Node, Node], spots: tuple[Spot, ...]) -> Location | None:
     """Where the first operation that differs is given something else in each run."""
-    data = [_behind(node.inputs, lambda each: each.is_apart and not each.has_weights) for node in firsts.values()]
+    if firsts[0].operation["name"] == firsts[1].operation["name"]:
+        operands = zip(*([each.source for each in node.inputs] for node in firsts), strict=False)
+        unequal = [(one, other) for one, other in operands if not _are_equal(one, other)]
+        given = [one for one, _ in unequal], [other for _, other in unequal]
+    else:
+        unequal = []
+        given = tuple([each for each in node.inputs if each.is_apart] for node in firsts)
+
+    data = [_data_behind(nodes) for nodes in given]
     drawn = [[node for node in nodes if node.is_computed and node.operation["is_random"]] for nodes in data]
-    causes: tuple[tuple[Cause, Sequence[Iterable[Node]]], ...] = (("random", drawn), ("data", data))
+    causes: tuple[tuple[Cause, list[list[Node]]], ...] = (("random", drawn), ("data", data))
     for cause, found in causes:
         if all(found):
             origins = (_spot_of(side, min(nodes, key=_order)) for side, nodes in enumerate(found))
             return Location("forward", (*origins, *spots), cause)
 
-    if all(node.operation["is_random"] for node in firsts.values()) and spots[0].call == spots[1].call:
+    if all(node.operation["is_random"] for node in firsts) and spots[0].call == spots[1].call:
         return Location("forward", spots, "random")
 
-    ours, theirs = ([each.source for each in node.inputs if each.is_apart] for node in firsts.values())
-    for one, other in zip(ours, theirs, strict=False):
+    for one, other in unequal:
         if one.value["kind"] == other.value["kind"] == "weight" and one.value["name"] == other.value["name"]:
             if written := writes(flows, "weights"):
                 return Location("update", written, detail="the program itself changes the weights, between two steps")
             return Location("forward", spots, "weights", f"`{one.value['name']}` has other values in B")
     return None
+
+
+def _are_equal(one: Node, other: Node) -> bool:
+    """As far as the sums show."""
+    is_matched = any(other in partner.nodes for union in one.unions for partner in union.partners)
+    return is_matched or not (one.is_known or other.is_known)
+
+
+def _data_behind(operands: list[Node]) -> list[Node]:
+    data = [node for node in operands if not node.has_weights]
+    return [*data, *_behind((each for node in data for each in node.inputs), lambda each: each.is_apart)]
 
 
 def _rearranging(side: int, node: Node, other: Flow) -> Iterator[Spot]:

@@ -23,7 +23,7 @@ JITTER = 4
 HALF_MARGIN = 6
 # A weight's noise at a step is the largest from this many steps before it, up to the next.
 MEMORY = 3
-# In half precision, the noise is measured for so many steps. Later it has grown too large to show anything.
+# These are judged first, and closely.
 EARLY_STEPS = 8
 
 
@@ -39,8 +39,8 @@ def jitter_size(*runs: Run) -> float:
 
 def likely_noise_run(first: Experiment, steps: int) -> Experiment:
     """The one that `Sides` asks for in most cases, so that it can go beside the second configuration's run."""
-    most = min(steps, EARLY_STEPS) if coarsest(first.run) else steps
-    return first.varied(horizon=Horizon(min(most, first.run.iterations)), jitter=Jitter(jitter_size(first.run)))
+    horizon = Horizon(min(steps, EARLY_STEPS, first.run.iterations))
+    return first.varied(horizon=horizon, jitter=Jitter(jitter_size(first.run)))
 
 
 @dataclass(frozen=True)
