@@ -1,12 +1,14 @@
-"""Repairs typical programs on a GPU within ten minutes, and prints a table for the docs.
+"""Repairs typical programs on a GPU and holds one against the CPU, within ten minutes. Prints a table for the docs.
 
 `--device cpu` is a rehearsal, with a small batch for the surface recurrence.
-Exits 1 unless every patch is verified, and the patched program then runs without safegrad.
+Exits 1 unless every patch is verified, and the patched program then runs without safegrad, and `compare`
+finds that the GPU trains as the CPU does. In a rehearsal, it has to say that it cannot tell.
 """
 
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -79,6 +81,14 @@ def repair(subject: Subject, device: str, deadline: float) -> Row:
     return Row(subject.name, verdict, f"{fixing / running:.1f} ({fixing:.0f} s)", verdict == f"verified on {device}")
 
 
+def against_the_cpu(device: str, deadline: float) -> Row:
+    command = shlex.join((sys.executable, "train.py"))
+    with project((ROOT / "bench" / "programs" / "convolutions.py").read_text()) as folder:
+        compared, _ = timed(folder, deadline, "-m", "safegrad", "compare", "--without", "cuda", command)
+    verdict = " ".join(compared.stdout.split()) or compared.stderr.strip()
+    return Row("`compare --without cuda`", verdict, is_right=compared.returncode == (0 if device == "cuda" else 2))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=list(SURFACE_BATCH), default="cuda")
@@ -91,7 +101,9 @@ def main() -> int:
         sys.exit(f"torch sees no CUDA device ({hardware}); `--device cpu` rehearses without one")
 
     print(f"On {hardware}:\n\n| Program | Verdict | `fix`, in plain runs with start-up |\n|---|---|---:|", flush=True)
-    failures = 0
+    row = against_the_cpu(device, deadline)
+    print(f"| {row.name} | {row.verdict} | |", flush=True)
+    failures = int(not row.is_right)
     for subject in subjects(device):
         try:
             row = repair(subject, device, deadline)

@@ -239,7 +239,8 @@ def _evidence(trial: Trial) -> str:
     tensors = max(by_iteration.values())
     largest = max(pair.distance / pair.expected[0] for pair in compared)
 
-    gradients = "the gradient equals that" if tensors == 1 else f"all {tensors} gradients equal those"
+    few = {1: "the gradient equals that", 2: "both gradients equal those"}
+    gradients = few.get(tensors, f"all {tensors} gradients equal those")
     precision = ", in float64" if trial.agreement.is_widened else ""
     evidence = f"for {plural(len(by_iteration), 'step')}, {gradients} of {trial.reference.program}{precision}"
     return f"{evidence} (largest difference {largest:.2g})"

@@ -4,7 +4,10 @@
 
 A pattern is `faults`, `healthy`, `pairs`, `batch-N` or a glob of names, and a program has to match them all. The first
 result of each program is added to first-results.tsv, and is never replaced. The pairs are for `safegrad compare`, and
-have that table in their own folder. Linux only.
+have that table in their own folder. It needs Linux and a C++ compiler.
+
+`run` has named a fault if any place that it prints, a caller too, is among the labelled lines. The cost of `fix` is its
+CPU time with all its descendants, over that of the program on the fixed release.
 """
 
 import collections

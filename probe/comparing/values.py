@@ -114,8 +114,8 @@ class Values(Observer):
 
         is_view = call.operation.is_view and all(each.numel() == call.inputs[0].numel() for each in call.results)
         self._note_results(call.results, "view" if is_view else "result")
-        for tensor in call.written:
-            self.last_writes[torch_api.address(tensor)] = len(self.flow["values"]) - 1
+        for address in filter(None, map(torch_api.address, call.written)):
+            self.last_writes[address] = len(self.flow["values"]) - 1
 
     def _apply(self, apply: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_open or torch_api.is_in_backward():

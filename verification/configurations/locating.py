@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from ..comparing.pairs import FLOAT32
+from ..comparing.compare import tolerance
+from ..comparing.pairs import FLOAT32, distance
 from .decision import Decision
 from .matching import Flow, match
 from .moments import Moment, Stage, index_of, settings_apart
@@ -74,14 +75,14 @@ def _tolerance(excess: Excess, is_wide: bool) -> float:
     return min(math.sqrt(max(excess.noise, FLOAT32) * size), MOST_TOLERANCE)
 
 
-def _in_flows(flows: Flows, traced: Sides, excess: Excess, tolerance: float) -> Location:
+def _in_flows(flows: Flows, traced: Sides, excess: Excess, within: float) -> Location:
     if excess.moment.stage == "update":
         settings = settings_apart(traced.lineup, traced.runs, [excess.step])
         return in_optimizers(flows, settings, traced.lineup.is_resumed)
     if excess.moment.stage == "state":
         return in_module(flows, traced.lineup.buffers[index_of(excess.pairs[0])].module)
-    match(*flows, tolerance)
-    location = in_forward(flows, trusts_scalars=tolerance < LOOSE) or left_over(flows) or in_backward(flows, tolerance)
+    match(*flows, within)
+    location = in_forward(flows, trusts_scalars=within < LOOSE) or left_over(flows) or in_backward(flows, within)
     if location:
         return location
     groups = (traced.lineup.groups[index_of(pair)] for pair in excess.pairs)
@@ -106,5 +107,9 @@ def constant_factor(moment: Moment) -> float | None:
     if not 0 < squares < math.inf or not all(map(math.isfinite, found)):
         return None
     factor = math.fsum(one * other for one, other in zip(expected, found, strict=True)) / squares
-    rest = math.dist([factor * number for number in expected], found)
-    return factor if rest < UNEXPLAINED * min(abs(factor), abs(factor - 1)) * math.sqrt(squares) else None
+    slack = UNEXPLAINED * min(abs(factor), abs(factor - 1))
+    for pair in moment.pairs:
+        rest = distance([abs(factor) * pair.expected[0], *(factor * each for each in pair.expected[1:])], pair.found)
+        if rest > slack * pair.expected[0] + max(abs(factor), 1) * tolerance(pair):
+            return None
+    return factor if slack else None

@@ -162,12 +162,18 @@ def _unions(ranks: list[list[Node]]) -> list[Union]:
             for key in keys:
                 members["of a rank", rank, key].append(node)
                 members["of all", key].append(node)
+        # The micro-batches of the data may come from anywhere, and meet only where they are used.
+        for node in (node for node in nodes if node.has_weights):
+            for position, operand in enumerate(each.source for each in node.inputs):
+                if operand.is_known and not operand.has_weights:
+                    members["used on a rank", rank, node.call, position].append(operand)
+                    members["used", node.call, position].append(operand)
 
-    distinct = {tuple(nodes): Union(nodes) for nodes in members.values()}
-    for union in distinct.values():
+    unions = [Union(list(nodes)) for nodes in dict.fromkeys(tuple(dict.fromkeys(each)) for each in members.values())]
+    for union in unions:
         for node in union.nodes:
             node.unions.append(union)
-    return list(distinct.values())
+    return unions
 
 
 def match(first: Flow, second: Flow, tolerance: float) -> None:

@@ -67,7 +67,7 @@ def in_forward(flows: Flows, trusts_scalars: bool) -> Location | None:
     # A value may equal an earlier one of the other run, as `x * 1` does. Its run then seems to part only later.
     for side, node in list(firsts.items()):
         twin, rival = flows[1 - side].by_call.get(node.call), firsts.get(1 - side)
-        if twin and rival and twin.order > rival.order and flows[side].by_call.get(rival.call) is not node:
+        if twin and rival and twin.order > rival.order and rival.call in flows[side].by_call:
             del firsts[side]
     if len(firsts) == 1:
         [(side, node)] = firsts.items()
