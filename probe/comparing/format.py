@@ -43,7 +43,7 @@ class Operation(TypedDict):
     module: str  # the innermost one that is running
     inputs: list[int]  # in `Dataflow.values`
     backwards: int  # how many the step has had before it
-    is_random: bool
+    drawn_from: int  # if it draws random numbers, a checksum of its generator's state before; else 0
     is_inner: bool  # whether it runs in the forward of a custom Function
     backward: Stack  # for the call of a custom Function: where its backward is defined
     writes: Literal["gradients", "weights"] | None

@@ -7,6 +7,7 @@ run with other micro-batches, other ranks or another implementation: see `verifi
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,10 +96,12 @@ class Values(Observer):
         takes_only_shape = name.endswith("_like") or name.startswith("new_")
         operation = self._begin(name, call.operation.frames, [] if takes_only_shape else call.inputs)
         operation["arguments"] = _arguments(call)
-        before = _random_state()
+        generators = _generators(call)
+        before = [generator.get_state() for generator in generators]
         result = run(call)
-        has_drawn = not all(map(torch.equal, before, _random_state()))
-        operation["is_random"] = has_drawn or call.kwargs.get("generator") is not None
+        for generator, state in zip(generators, before):
+            if not torch.equal(state, generator.get_state()):
+                operation["drawn_from"] = zlib.crc32(bytes(state.tolist()))
         return result
 
     def on_operation(self, call: Call) -> None:
@@ -179,7 +182,7 @@ class Values(Observer):
             module=self._module_name(),
             inputs=[],
             backwards=self.backwards,
-            is_random=False,
+            drawn_from=0,
             is_inner=self.depth > 0,
             backward=[],
             writes=None,
@@ -329,11 +332,12 @@ def _arguments(call: Call) -> str:
     return ", ".join(f"{name}{value!r}" for name, value in given if type(value) in PLAIN)
 
 
-def _random_state() -> list[torch.Tensor]:
-    states = [torch.default_generator.get_state()]
+def _generators(call: Call) -> list[torch.Generator]:
+    if call.kwargs.get("generator") is not None:
+        return [call.kwargs["generator"]]
     if torch.cuda.is_initialized():
-        states.append(torch.cuda.get_rng_state())
-    return states
+        return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
+    return [torch.default_generator]
 
 
 def _state(optimizer: Any) -> dict[str, float]:

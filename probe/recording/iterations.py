@@ -1,8 +1,8 @@
 """Counts a run's iterations, and says which of them to record, and when it has had enough.
 
 An iteration is one turn of the training loop: it ends when an optimizer is about to step for the second time, or a new
-one is built. So optimizers that take turns share an iteration, and a second phase of training goes on counting.
-Where no optimizer steps, backward passes are counted instead.
+one steps after a backward. So optimizers that take turns share an iteration, and a second phase of training goes on
+counting. Where no optimizer steps, backward passes are counted instead.
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ class IterationCounter:
         self.started: float | None = None  # the time of the first backward
         self.stepped: set[Hashable] = set()  # in this iteration; empty before a new one
         self.has_optimizer = False
+        self.has_new_optimizer = False  # since the last step
         self.has_stepped = False
         self.idle_backwards = 0  # since the last optimizer step
         self.uncounted = 0  # backward passes for updates by hand that began no iteration
@@ -55,9 +56,13 @@ class IterationCounter:
 
     def note_optimizer(self) -> None:
         self.has_optimizer = True
-        self.stepped.clear()
+        self.has_new_optimizer = True
 
     def before_step(self, optimizer: int, own_steps: int) -> None:
+        # Pyro builds an optimizer for each weight, just before it first steps that one.
+        if self.has_new_optimizer and self.idle_backwards:
+            self.stepped.clear()
+        self.has_new_optimizer = False
         self.has_stepped = True
         self.idle_backwards = 0
         self._advance(optimizer, own_steps)

@@ -26,6 +26,8 @@ from .sides import Excess, Sides
 # In float64, two values are equal within this share of the difference that is to be explained, and these bounds.
 SHARE = 1e-2
 WIDE_BOUNDS = (1e-8, 1e-5)
+# A loss hardly moves where a new model's outputs do, so single numbers have to agree more closely.
+WIDE_SCALARS = 1e-9
 LOOSE = 1e-3
 MOST_TOLERANCE = 0.05
 # A factor explains a difference if no more than this share of it is left.
@@ -81,7 +83,7 @@ def _in_flows(flows: Flows, traced: Sides, excess: Excess, within: float) -> Loc
         return in_optimizers(flows, settings, traced.lineup.is_resumed)
     if excess.moment.stage == "state":
         return in_module(flows, traced.lineup.buffers[index_of(excess.pairs[0])].module)
-    match(*flows, within)
+    match(*flows, within, WIDE_SCALARS if traced.is_widened else within)
     location = in_forward(flows, trusts_scalars=within < LOOSE) or left_over(flows) or in_backward(flows, within)
     if location:
         return location

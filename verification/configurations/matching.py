@@ -176,14 +176,15 @@ def _unions(ranks: list[list[Node]]) -> list[Union]:
     return unions
 
 
-def match(first: Flow, second: Flow, tolerance: float) -> None:
+def match(first: Flow, second: Flow, tolerance: float, of_scalars: float) -> None:
     """Fills in `partners` and `is_apart`."""
     entries = sorted(_entries(second), key=lambda entry: entry[0])
     sizes = [size for size, _, _ in entries]
     for size, sums, union in _entries(first):
         near = entries[bisect_left(sizes, size * (1 - tolerance)) : bisect_right(sizes, size * (1 + tolerance))]
         for _, other_sums, other in near:
-            if len(sums) == len(other_sums) and _are_equal(sums, other_sums, tolerance):
+            allowed = of_scalars if union.is_scalar else tolerance
+            if len(sums) == len(other_sums) and _are_equal(sums, other_sums, allowed):
                 union.partners.append(other)
                 other.partners.append(union)
 

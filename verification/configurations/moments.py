@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple, cast
 from ...probe.protocol import Sketch
 from ..comparing.by_value import Group
 from ..comparing.pairs import Pair, distance, is_finite, largest_norm, value_pair
-from ..comparing.tracks import Member, Settings, Track, joined
+from ..comparing.tracks import Settings, Track, joined
 from .buffers import States, states_of
 from .lineup import Lineup
-from .ranks import Runs, tracks_by_member
+from .ranks import Runs, Tracks
 
 Stage = Literal["gradient", "update", "state"]
 LEARNING_RATE = "learning rate"
@@ -89,15 +89,16 @@ class _Side(NamedTuple):
 
 
 def _sides(lineup: Lineup, runs: Runs) -> Iterator[tuple[_Side, _Side]]:
-    ours, theirs = map(tracks_by_member, runs)
+    ours, theirs = map(Tracks, runs)
     for group in lineup.groups:
         first = _Side(group, _whole(group.first, ours), lineup.offsets[0])
         yield first, _Side(group, _whole(group.second, theirs), lineup.offsets[1])
 
 
-def _whole(parts: Sequence[Track], tracks: dict[Member, Track]) -> Track:
+def _whole(parts: Sequence[Track], tracks: Tracks) -> Track:
     """A run that was stopped early may not have met them all."""
-    return joined([tracks.get(member) or replace(part, turns={}) for part in parts for member in part.members])
+    found = (tracks.find(member, part.name) or replace(part, turns={}) for part in parts for member in part.members)
+    return joined(list(found))
 
 
 def moments_of(lineup: Lineup, runs: Runs, most_steps: int) -> list[Moment]:

@@ -117,14 +117,15 @@ def _by_inputs(flows: Flows, firsts: tuple[Node, Node], spots: tuple[Spot, ...])
         given = tuple([each for each in node.inputs if each.is_apart] for node in firsts)
 
     data = [_data_behind(nodes) for nodes in given]
-    drawn = [[node for node in nodes if node.is_computed and node.operation["is_random"]] for nodes in data]
+    drawn = [[node for node in nodes if node.is_computed and node.operation["drawn_from"]] for nodes in data]
     causes: tuple[tuple[Cause, list[list[Node]]], ...] = (("random", drawn), ("data", data))
     for cause, found in causes:
         if all(found):
             origins = (_spot_of(side, min(nodes, key=_order)) for side, nodes in enumerate(found))
             return Location("forward", (*origins, *spots), cause)
 
-    if all(node.operation["is_random"] for node in firsts) and spots[0].call == spots[1].call:
+    ours, theirs = (_draws(flow, node) for flow, node in zip(flows, firsts, strict=True))
+    if ours and theirs and ours != theirs and spots[0].call == spots[1].call:
         return Location("forward", spots, "random")
 
     for one, other in unequal:
@@ -133,6 +134,12 @@ def _by_inputs(flows: Flows, firsts: tuple[Node, Node], spots: tuple[Spot, ...])
                 return Location("update", written, detail="the program itself changes the weights, between two steps")
             return Location("forward", spots, "weights", f"`{one.value['name']}` has other values in B")
     return None
+
+
+def _draws(flow: Flow, node: Node) -> list[int]:
+    """The states from which its call draws random numbers, in each micro-batch and on each rank."""
+    same = (each for nodes in flow.ranks for each in nodes if each.call == node.call)
+    return [each.operation["drawn_from"] for each in same if each.operation["drawn_from"]]
 
 
 def _are_equal(one: Node, other: Node) -> bool:
@@ -214,7 +221,7 @@ def _blamed(side: int, equals: list[Node], flows: Flows) -> list[tuple[bool, Spo
         return [(True, _spot(side, *call)) for call in flow.backwards(0)[-1:]]
 
     def is_ordinary(node: Node) -> bool:
-        return not (_is_own(node, other) or node.operation["backward"] or node.operation["is_random"])
+        return not (_is_own(node, other) or node.operation["backward"] or node.operation["drawn_from"])
 
     users = sorted(_users(equals), key=lambda node: (is_ordinary(node), -node.order))
     blamed = []

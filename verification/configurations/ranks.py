@@ -28,8 +28,21 @@ def steps_taken(run: Run) -> int:
     return min((record["steps"][-1]["iteration"] for record in trainers(run).values()), default=0)
 
 
-def tracks_by_member(run: Run) -> dict[Member, Track]:
-    return {track.members[0]: track for name, record in trainers(run).items() for track in tracks_in(name, record)}
+class Tracks:
+    """Finds the weights that another run of the same program has had."""
+
+    def __init__(self, run: Run) -> None:
+        self.by_member: dict[Member, Track] = {}
+        self.by_name: defaultdict[tuple[str, str], list[Track]] = defaultdict(list)
+        for process, record in trainers(run).items():
+            for track in tracks_in(process, record):
+                self.by_member[track.members[0]] = track
+                self.by_name[process, track.name].append(track)
+
+    def find(self, member: Member, name: str) -> Track | None:
+        """A program that keeps its weights in a set numbers them otherwise each time."""
+        namesakes = self.by_name[member[0], name]
+        return namesakes[0] if len(namesakes) == 1 else self.by_member.get(member)
 
 
 def weights_of(run: Run) -> list[Track]:
