@@ -210,14 +210,10 @@ class Tracker(TorchFunctionMode):
             self.recorder.record["reads_gradients"] |= name == "grad"
             return call.run()
         result = self._operate(call)
-        if (
-            name in UNINITIALISED
-            and self.is_repeatable
-            and torch_api.has_values(result)
-            and not torch_api.in_transform()
-        ):
-            # Whatever the memory held would differ between two runs.
-            result.data.zero_()
+        if name in UNINITIALISED and self.is_repeatable and not torch_api.in_transform():
+            # Whatever the memory held would differ between two runs. `empty_like` of a TensorDict gives no tensor.
+            for tensor in filter(torch_api.has_values, tensors_in(result)):
+                tensor.data.zero_()
         return result
 
     def _operate(self, call: Call) -> Any:

@@ -61,7 +61,8 @@ def in_forward(flows: Flows, trusts_scalars: bool) -> Location | None:
 
     Within a loose tolerance, two losses may be equal by chance.
     """
-    firsts = {side: node for side, flow in enumerate(flows) if (node := _first_apart(flow, trusts_scalars))}
+    found = (_first_apart(flow, flows[1 - side], trusts_scalars) for side, flow in enumerate(flows))
+    firsts = {side: node for side, node in enumerate(found) if node}
     if not firsts:
         return None
     # A value may equal an earlier one of the other run, as `x * 1` does. Its run then seems to part only later.
@@ -83,16 +84,28 @@ def in_forward(flows: Flows, trusts_scalars: bool) -> Location | None:
     return Location("forward", (*ordered, *rearranged))
 
 
-def _first_apart(flow: Flow, trusts_scalars: bool) -> Node | None:
+def _first_apart(flow: Flow, other: Flow, trusts_scalars: bool) -> Node | None:
     def leads_on(node: Node) -> bool:
         return node.is_apart or (not trusts_scalars and node.value["is_scalar"])
 
     for rank in range(len(flow.ranks)):
-        reached = _behind(flow.losses(rank), leads_on)
-        apart = [node for node in reached if node.is_apart and node.is_known and node.is_computed and node.has_weights]
+        losses = flow.losses(rank)
+        tops = losses if any(map(leads_on, losses)) else _apart_behind_equal(losses, other)
+        apart = [node for node in _behind(tops, leads_on) if _is_telling(node)]
         if apart:
             return min(apart, key=_order)
     return None
+
+
+def _is_telling(node: Node) -> bool:
+    return node.is_apart and node.is_known and node.is_computed and node.has_weights
+
+
+def _apart_behind_equal(losses: list[Node], other: Flow) -> list[Node]:
+    """The first loss of DPO is log 2, whatever the model computes. So look for one call with two results."""
+    apart = (node for node in _behind(losses, lambda _: True) if _is_telling(node) and node.value["gradient"])
+    twins = ((node, other.by_call.get(node.call)) for node in apart if not node.value["is_scalar"])
+    return [node for node, twin in twins if twin and twin.is_apart]
 
 
 def _behind(tops: Iterable[Node], takes: Callable[[Node], bool]) -> set[Node]:
