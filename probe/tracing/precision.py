@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .. import torch_api
-from ..log.history import map_tensors
-from ..observer import Call, Observer
+from ..log.history import Operation, map_tensors
+from ..observer import BackwardCall, Call, Observer
 from ..patches import Patches
+from ..recording.recorder import RunBackward
 from ..torch_api import HALF_EPSILONS, TF32_EPSILON
-from ..torch_facts import is_in_place
+from ..torch_facts import QUERIES, is_in_place
 
 WIDE_TYPES = {
     torch.float16: torch.float64,
@@ -96,6 +99,29 @@ class Widening(Observer):
         args, kwargs = map_tensors(lambda _: narrow, (call.args, call.kwargs))
         with torch.no_grad():
             return target.copy_(call.function(*args, **kwargs))
+
+
+class WideningBackward(Widening):
+    """The tracker's mode is off during a backward, where custom Functions and checkpoints run the program's code."""
+
+    def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
+        with _WideningMode(self):
+            return run(backward.roots, backward.retains_graph)
+
+
+class _WideningMode(TorchFunctionMode):
+    def __init__(self, widening: Widening) -> None:
+        super().__init__()
+        self.widening = widening
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = torch_api.dispatcher(func, sys._getframe(1))
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__") or name in QUERIES:
+            return func(*args, **(kwargs or {}))
+        call = Call(Operation(name, ()), func, args, kwargs or {})
+        self.widening.on_call(call)
+        return self.widening.run_operation(call, Call.run)
 
 
 def _argument(value: Any) -> Any:

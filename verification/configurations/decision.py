@@ -174,6 +174,8 @@ def _same(sides: Sides) -> Decision:
     step = sides.lineup.unbroken_step(moment.step)
     earlier = [sides.noise.size(each) for each in sides.moments if each.stage == "gradient" and each.step < moment.step]
     doubt = f"from step {step}, the noise moves the gradients by more than {blurred:.1%}, and may hide an error"
+    if sides.is_half and not earlier:
+        return Decision("unknown", sides, doubt=f"{doubt}, and float64 cannot decide it here")
     if sides.noise.size(moment) >= JUMPED * max(earlier, default=0.0):
         return Decision("unknown", sides, doubt=f"{doubt}; does the program draw random numbers that no seed fixes?")
     return Decision("same", sides, in_float64=sides.is_widened, doubt=doubt)

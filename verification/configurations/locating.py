@@ -31,7 +31,8 @@ WIDE_SCALARS = 1e-9
 LOOSE = 1e-3
 MOST_TOLERANCE = 0.05
 # A factor explains a difference if no more than this share of it is left.
-UNEXPLAINED = 0.05
+UNEXPLAINED = 1e-3
+UNEXPLAINED_IN_HALF = 0.05
 # Where a difference lies, as far as the stage alone tells.
 PARTS: dict[Stage, Part] = {"gradient": "backward", "update": "update", "state": "state"}
 
@@ -41,7 +42,7 @@ def locate(plain: Sides, decision: Decision, excess: Excess) -> Location:
     short = plain.up_to(excess.step)
     traced = short.widened(excess.moment) if is_wide else short.followed(traced=excess.moment)
     part = PARTS[excess.moment.stage]
-    flows = _flows(traced)
+    flows = _flows(traced, is_update=part == "update")
     if flows is None:
         return Location(part, detail="safegrad could not trace that step, so its cause may lie earlier in it")
 
@@ -49,24 +50,25 @@ def locate(plain: Sides, decision: Decision, excess: Excess) -> Location:
     if not is_wide and plain.is_compiled and moment and moment.size < excess.moment.size / 4:
         return Location(part, _compile_calls(traced, plain), "compilation")
 
-    location = _in_flows(flows, traced, excess, _tolerance(excess, is_wide))
+    factor = _constant_factor(moment or excess.moment, UNEXPLAINED_IN_HALF if traced.is_half else UNEXPLAINED)
+    location = _in_flows(flows, traced, excess, _tolerance(excess, is_wide), is_factor=factor is not None)
     if decision.is_gone_in_float64:
         return replace(location, cause="precision", detail="")
-    factor = constant_factor(moment or excess.moment)
     if factor is not None and location.cause is None:
         detail = f"each {excess.moment.stage} of B is {factor:.4g} times that of A"
         return replace(location, cause="factor", detail="; ".join(filter(None, (detail, location.detail))))
     return location
 
 
-def _flows(traced: Sides) -> Flows | None:
+def _flows(traced: Sides, is_update: bool) -> Flows | None:
     flows = []
     for run in traced.runs:
         dataflows = [each["dataflow"] for each in configurations(run) if each["dataflow"]]
         if not dataflows:
             return None
         flows.append(Flow(dataflows))
-    return (flows[0], flows[1]) if traced.is_complete else None
+    has_backwards = all(flow.backwards(0) or is_update for flow in flows)
+    return (flows[0], flows[1]) if traced.is_complete and has_backwards else None
 
 
 def _tolerance(excess: Excess, is_wide: bool) -> float:
@@ -77,7 +79,7 @@ def _tolerance(excess: Excess, is_wide: bool) -> float:
     return min(math.sqrt(max(excess.noise, FLOAT32) * size), MOST_TOLERANCE)
 
 
-def _in_flows(flows: Flows, traced: Sides, excess: Excess, within: float) -> Location:
+def _in_flows(flows: Flows, traced: Sides, excess: Excess, within: float, is_factor: bool) -> Location:
     if excess.moment.stage == "update":
         settings = settings_apart(traced.lineup, traced.runs, [excess.step])
         return in_optimizers(flows, settings, traced.lineup.is_resumed)
@@ -89,7 +91,7 @@ def _in_flows(flows: Flows, traced: Sides, excess: Excess, within: float) -> Loc
         return location
     groups = (traced.lineup.groups[index_of(pair)] for pair in excess.pairs)
     names = {track.name for group in groups for track in (*group.first, *group.second)}
-    return at_weights(flows, names, are_all=constant_factor(excess.moment) is not None)
+    return at_weights(flows, names, are_all=is_factor)
 
 
 def _compile_calls(traced: Sides, plain: Sides) -> tuple[Spot, ...]:
@@ -101,7 +103,7 @@ def _compile_calls(traced: Sides, plain: Sides) -> tuple[Spot, ...]:
     return tuple(spots)
 
 
-def constant_factor(moment: Moment) -> float | None:
+def _constant_factor(moment: Moment, unexplained: float) -> float | None:
     """By which the second run's numbers are the first's, if there is one."""
     expected = [number for pair in moment.pairs for number in pair.expected]
     found = [number for pair in moment.pairs for number in pair.found]
@@ -109,7 +111,7 @@ def constant_factor(moment: Moment) -> float | None:
     if not 0 < squares < math.inf or not all(map(math.isfinite, found)):
         return None
     factor = math.fsum(one * other for one, other in zip(expected, found, strict=True)) / squares
-    slack = UNEXPLAINED * min(abs(factor), abs(factor - 1))
+    slack = unexplained * min(abs(factor), abs(factor - 1))
     for pair in moment.pairs:
         rest = distance([abs(factor) * pair.expected[0], *(factor * each for each in pair.expected[1:])], pair.found)
         if rest > slack * pair.expected[0] + max(abs(factor), 1) * tolerance(pair):
