@@ -174,12 +174,10 @@ class _Comparing:
         for side, run in enumerate(self.runs):
             if not run.succeeded:
                 return replace(report, message=f"{agreed}, and then {'AB'[side]} {run.problem}")
-        for side, run in enumerate(self.runs):
-            if (
-                not run.stopped
-                and taken[side] <= sides.steps
-                and (taken[1 - side] > taken[side] or self.runs[1 - side].stopped)
-            ):
+        # A run that was stopped was about to take a further step.
+        goes_on = [run.stopped or count > sides.steps for run, count in zip(self.runs, taken, strict=True)]
+        for side in (0, 1):
+            if goes_on[1 - side] and not goes_on[side]:
                 message = f"{agreed}, and then {'AB'[side]} ends, while {'AB'[1 - side]} trains on"
                 step = sides.lineup.unbroken_step(sides.steps + 1)
                 return replace(report, verdict="different", message=message, difference=Difference(step, "length"))

@@ -7,7 +7,7 @@ the measured noise is only a suspicion. It is real if it stays in float64, or co
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..comparing.compare import is_informative, tolerance
@@ -127,7 +127,13 @@ def _by_float64(sides: Sides) -> Decision | None:
         return Decision("different", wide, wide.excess, in_float64=True)
     if not_finite := _first_not_finite(sides):
         return Decision("different", sides, not_finite, is_gone_in_float64=True)
-    return _same(wide)
+    decision = _same(wide)
+    if excess and sides.is_compiled and not decision.doubt:
+        step = sides.lineup.unbroken_step(excess.step)
+        return replace(
+            decision, doubt=f"rounding grows from step {step}, so later steps are judged without compilation"
+        )
+    return decision
 
 
 def _first_not_finite(sides: Sides) -> Excess | None:
@@ -151,7 +157,7 @@ def _by_noise(sides: Sides) -> Decision:
         return Decision("different", sides, excess)
     again = sides.jittered()
     if again.is_complete and again.excess_over(sides.noise) is None:
-        return _same(again)
+        return _same(sides)
     step = sides.lineup.unbroken_step(excess.step)
     doubt = f"they part at step {step}, which may be rounding that has grown, and float64 cannot decide it here"
     return Decision("unknown", sides, doubt=doubt)

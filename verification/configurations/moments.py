@@ -144,6 +144,12 @@ def _buffers(lineup: Lineup, states: tuple[States, States], step: int) -> Iterat
             yield value_pair(ours[each.first], theirs[each.second], index, step, step, each.name)
 
 
+def apart_at_start(lineup: Lineup, runs: Runs) -> float:
+    """The relative difference of all the weights together."""
+    values = [(one.value(0), other.value(0)) for one, other in _sides(lineup, runs)]
+    return share(math.hypot(*(distance(*each) for each in values)), math.hypot(*(ours[0] for ours, _ in values)))
+
+
 def settings_apart(lineup: Lineup, runs: Runs, steps: Iterable[int]) -> dict[str, tuple[float, float]]:
     """The optimizers' settings that differ for some weight at these steps, each with its first two values."""
     found: dict[str, tuple[float, float]] = {}

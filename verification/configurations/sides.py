@@ -10,11 +10,11 @@ from typing import Any
 from ...probe.protocol import Jitter
 from ...probe.vocabulary import Intervention
 from ..comparing.compare import tolerance
-from ..comparing.pairs import FLOAT32, NOISE_MARGIN, Pair, distance
+from ..comparing.pairs import FLOAT32, NOISE_MARGIN, Pair
 from ..running.experiments import Experiment, anticipating
 from ..running.runs import Horizon, Run
 from .lineup import Lineup
-from .moments import Moment, index_of, moments_of, norm_of, share
+from .moments import Moment, apart_at_start, index_of, moments_of, norm_of, share
 from .ranks import Runs, configurations
 
 # In rounding errors of float32. Another order of summation is worth a few.
@@ -98,7 +98,7 @@ class Sides:
     experiments: tuple[Experiment, Experiment]
     lineup: Lineup
     steps: int  # to compare
-    jitter: float  # for the noise
+    rounding: float  # the least jitter
     quiet: int  # the side whose noise is measured
     is_half: bool = False  # whether either computes in less than float32
 
@@ -107,9 +107,8 @@ class Sides:
         runs = experiments[0].run, experiments[1].run
         # Where a run loses precision, it may lose the jitter too. A resumed run is the shorter, and so is one rank.
         quiet = min((0, 1), key=lambda side: (coarsest(runs[side]), lineup.offsets[side], len(runs[side].records)))
-        jitter = max(jitter_size(*runs), _apart_at_start(lineup))
         steps = min(steps, *lineup.steps_in(runs))
-        return Sides(experiments, lineup, steps, jitter, quiet, is_half=any(map(coarsest, runs)))
+        return Sides(experiments, lineup, steps, jitter_size(*runs), quiet, is_half=any(map(coarsest, runs)))
 
     @cached_property
     def runs(self) -> Runs:
@@ -142,7 +141,9 @@ class Sides:
         return self.experiments[side].varied(*more, horizon=horizon, **changes)
 
     def _jittered(self, side: int) -> Experiment:
-        return self._varied(side, jitter=Jitter(self.jitter, self.lineup.offsets[side]))
+        """Weights that one run has read from a checkpoint may be a rounding error away, also in float64."""
+        size = max(self.rounding, apart_at_start(self.lineup, self.runs))
+        return self._varied(side, jitter=Jitter(size, self.lineup.offsets[side]))
 
     def jittered(self) -> "Sides":
         """Both get the same jitter, so a real difference stays, and one that came of chance does not."""
@@ -159,7 +160,7 @@ class Sides:
         return replace(self, experiments=(experiments[0], experiments[1]))
 
     def widened(self, traced: Moment | None = None) -> "Sides":
-        return replace(self.followed("float64", traced=traced), jitter=0.0, is_half=False)
+        return replace(self.followed("float64", traced=traced), rounding=0.0, is_half=False)
 
     def _step_of(self, moment: Moment, side: int) -> tuple[int, int]:
         """The iteration, and the optimizer of the weight that differs most."""
@@ -216,13 +217,3 @@ def _beyond_in_half(moment: Moment, noise: Noise) -> tuple[Pair, ...]:
     if moment.distance <= allowed:
         return ()
     return tuple(pair for pair in moment.pairs if pair.distance > share(allowed, moment.norm) * norm_of(pair))
-
-
-def _apart_at_start(lineup: Lineup) -> float:
-    """Relatively. The start of a resumed run may be a rounding error away, which is then the size of the jitter."""
-    norms, distances = [], []
-    for group in (group for group in lineup.groups if group.is_ordered):
-        ours = group.first[0].value_after(lineup.offsets[0]).ordered
-        norms.append(ours[0])
-        distances.append(distance(ours, group.second[0].value_after(lineup.offsets[1]).ordered))
-    return share(math.hypot(*distances), math.hypot(*norms))
