@@ -1,7 +1,7 @@
 """Traces the operations that lead to one step, with a few sums over each value and over its gradient.
 
 The sums ignore the order of the elements, and add up over the parts of a batch. So they can be held against those of a
-run with other micro-batches, other ranks or another implementation: see `verification/configurations/matching.py`.
+run with other micro-batches, other ranks or another implementation: see `verification/configurations/narrowing`.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from ...faults.diagnosis import findings_for
 from ...faults.registry import SYMPTOMS
 from ...probe.protocol import STEPS_PAST_FAULT
 from ...probe.vocabulary import Intervention
-from ...verification.configurations.narrowing import Location
+from ...verification.configurations.narrowing.spots import Location
 from ...verification.configurations.sides import Sides
 from ...verification.running.experiments import Experiment, anticipating
 from ...verification.running.runs import Horizon, is_silent

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ...source.text import Sources
-from ...verification.configurations.narrowing import Cause, Part, Role
+from ...verification.configurations.narrowing.spots import Cause, Part, Role
 from ..mapping.lines import SourceLine
 
 Outcome = Literal["same", "different", "unknown"]

@@ -11,7 +11,7 @@ from ...verification.comparing.by_value import Pairing
 from ...verification.comparing.tracks import joined
 from ...verification.configurations.decision import decide
 from ...verification.configurations.lineup import Lineup, line_up
-from ...verification.configurations.locating import locate
+from ...verification.configurations.narrowing.locating import locate
 from ...verification.configurations.ranks import Runs, configurations, trainers
 from ...verification.configurations.sides import Sides, likely_noise_run
 from ...verification.running.experiments import anticipating

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ...verification.comparing.by_value import Pairing
 from ...verification.configurations.decision import Decision
 from ...verification.configurations.moments import Moment, Stage, index_of, norm_of, share
-from ...verification.configurations.narrowing import Cause, Location, Spot
+from ...verification.configurations.narrowing.spots import Cause, Location, Spot
 from ...verification.configurations.sides import Excess, Sides
 from ...verification.verdicts import plural
 from ..mapping.layers import layers_by_name

@@ -3,25 +3,17 @@
 import math
 from dataclasses import replace
 
-from ..comparing.compare import tolerance
-from ..comparing.pairs import FLOAT32, distance
-from .decision import Decision
+from ...comparing.compare import tolerance
+from ...comparing.pairs import FLOAT32, distance
+from ..decision import Decision
+from ..moments import Moment, Stage, index_of, settings_apart
+from ..ranks import configurations
+from ..sides import Excess, Sides
+from .backward import at_weights, in_backward, left_over
+from .forward import in_forward
 from .matching import Flow, match
-from .moments import Moment, Stage, index_of, settings_apart
-from .narrowing import (
-    Flows,
-    Location,
-    Part,
-    Spot,
-    at_weights,
-    in_backward,
-    in_forward,
-    in_module,
-    in_optimizers,
-    left_over,
-)
-from .ranks import configurations
-from .sides import Excess, Sides
+from .spots import Flows, Location, Part, Spot
+from .update import in_module, in_optimizers
 
 # In float64, two values are equal within this share of the difference that is to be explained, and these bounds.
 SHARE = 1e-2

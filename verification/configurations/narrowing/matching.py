@@ -12,8 +12,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ...probe.comparing.format import Dataflow, Operation, Value
-from ...probe.protocol import Stack
+from ....probe.comparing.format import Dataflow, Operation, Value
+from ....probe.protocol import Stack
 
 # Random errors average out over the elements of a sum. This share of them is taken to point the same way.
 COHERENT = 0.05

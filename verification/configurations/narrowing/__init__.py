@@ -1,0 +1,1 @@
+"""Finds the operation at which two traced steps part."""
