@@ -5,6 +5,7 @@ python tracing.py OUTPUT own|float64 nothing|compile|checkpoint|autocast train.p
 
 import collections
 import contextlib
+import io
 import os
 import runpy
 import sys
@@ -24,6 +25,8 @@ def widen(text: str) -> None:
     if ".float()" in text:
         torch.Tensor.float = torch.Tensor.double
     if ".to(torch.bfloat16)" in text:
+        # torch notes how to save each dtype when it first saves one.
+        torch.save(torch.zeros(1), io.BytesIO())
         torch.bfloat16 = torch.float64
 
 

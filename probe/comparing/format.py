@@ -79,6 +79,7 @@ class Dataflow(TypedDict):
     stacks: list[Stack]
     operations: list[Operation]
     values: list[Value]
+    is_scaled: bool  # by a GradScaler
     optimizer: OptimizerState | None  # None until that step comes
 
 
@@ -88,5 +89,6 @@ class Configuration(TypedDict):
     coarsest: float  # the rounding error of the half-precision or TF32 arithmetic in its graphs, or 0
     has_loaded: bool  # whether it loaded a module's state before its first step
     steps_before: int  # by the state that its optimizers and schedulers start with
+    skipped: list[int]  # for each step that GradScaler has skipped, the iteration that came next
     removed: dict[Feature, Stack]  # the features that the plan takes out, each with where the program first used it
     dataflow: Dataflow | None

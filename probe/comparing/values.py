@@ -46,7 +46,9 @@ class Values(Observer):
         assert comparing and comparing["traced"] and weights
         self.iteration, self.optimizer = comparing["traced"]
         self.name_of_weight = weights.name
-        self.flow = weights.found["dataflow"] = Dataflow(stacks=[], operations=[], values=[], optimizer=None)
+        self.flow = weights.found["dataflow"] = Dataflow(
+            stacks=[], operations=[], values=[], is_scaled=False, optimizer=None
+        )
 
         self.seen: torch_api.ByIdentity[Seen] = torch_api.ByIdentity()
         self.last_writes: dict[int, int] = {}  # the value that each gave, by address
@@ -56,6 +58,7 @@ class Values(Observer):
         self.gradient_addresses: set[int] = set()
         self.weight_addresses: set[int] = set()
         self.backwards = 0
+        self.scale = 1.0  # of the last loss
         self.depth = 0  # in custom Functions
 
     @property
@@ -67,7 +70,19 @@ class Values(Observer):
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.autograd.Function, "apply", self._apply)
+        patches.wrap(torch_api.GRAD_SCALER, "scale", self._scale)
         torch_api.wrap_module_calls(patches, self._call_module)
+
+    def _scale(self, scale: Any, scaler: Any, outputs: Any) -> Any:
+        """The scaled loss passes for the loss, and the gradients are divided by the scale."""
+        scaled = scale(scaler, outputs)
+        with torch_api.unobserved():
+            self.scale = scaler.get_scale()
+            self.flow["is_scaled"] |= self.scale != 1
+            for loss, result in zip(tensors_in(outputs), tensors_in(scaled)):
+                if seen := self.seen.get(loss):
+                    self.seen[result] = Seen(seen.value, torch_api.version(result))
+        return scaled
 
     def _call_module(self, call: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self.modules.append(module)
@@ -203,7 +218,8 @@ class Values(Observer):
             # Another view has written to it.
             return [seen.value, written]
         # A write to `.data` makes no new version.
-        if seen and written <= seen.value and seen.version == torch_api.version(tensor):
+        is_unchanged = seen and written <= seen.value and seen.version == torch_api.version(tensor)
+        if seen and is_unchanged and is_weight == (self.flow["values"][seen.value]["kind"] == "weight"):
             return [seen.value]
         value = self._add(tensor, position, "weight" if is_weight else "input")
         value["name"] = self.name_of_weight(tensor) if is_weight else ""
@@ -213,7 +229,7 @@ class Values(Observer):
         for position, tensor in enumerate(results):
             value = self._add(tensor, position, kind)
             if kind == "result" and value["sums"] and tensor.grad_fn is not None:
-                tensor.register_hook(_GradientHook(self.flow, value, tensor.detach()))
+                tensor.register_hook(_GradientHook(self, value, tensor.detach()))
 
     def _add(self, tensor: torch.Tensor, position: int, kind: Any) -> Value:
         value = Value(
@@ -251,14 +267,14 @@ class Values(Observer):
 
 
 class _GradientHook:
-    def __init__(self, flow: Dataflow, value: Value, tensor: torch.Tensor) -> None:
-        self.flow = flow
+    def __init__(self, tracer: Values, value: Value, tensor: torch.Tensor) -> None:
+        self.tracer = tracer
         self.value = value
         self.tensor = tensor
         self.version = torch_api.version(tensor)
 
     def __call__(self, gradient: torch.Tensor | None) -> None:
-        if gradient is None or torch_api.in_transform() or self.flow["optimizer"]:
+        if gradient is None or torch_api.in_transform() or self.tracer.flow["optimizer"]:
             return
         with torch_api.aside():
             is_intact = torch_api.version(self.tensor) == self.version and _is_readable(self.tensor)
@@ -269,7 +285,8 @@ class _GradientHook:
         # DistributedDataParallel averages over the ranks.
         _, ranks = torch_api.rank_and_ranks()
         squares, *products = sums[:4]
-        found = [squares / ranks**2, *(each / ranks for each in products)]
+        factor = ranks * self.tracer.scale
+        found = [squares / factor**2, *(each / factor for each in products)]
         earlier = self.value["gradient"] or [0.0] * len(found)
         self.value["gradient"] = [old + new for old, new in zip(earlier, found)]
         self.value["live_sums"] = sums[4:]

@@ -41,7 +41,14 @@ class WeightsByValue:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.found = Configuration(
-            weights=[], modules={}, coarsest=0.0, has_loaded=False, steps_before=0, removed={}, dataflow=None
+            weights=[],
+            modules={},
+            coarsest=0.0,
+            has_loaded=False,
+            steps_before=0,
+            skipped=[],
+            removed={},
+            dataflow=None,
         )
         recorder.record["configuration"] = self.found
         self.numbers: torch_api.ByIdentity[int] = torch_api.ByIdentity()
@@ -52,6 +59,16 @@ class WeightsByValue:
 
     def install(self, patches: Patches) -> None:
         torch_api.call_after(patches, torch.nn.Module, "load_state_dict", self._note_loading)
+        patches.wrap(torch_api.GRAD_SCALER, "step", self._step_scaled)
+
+    def _step_scaled(self, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch_api.is_compiling():
+            return step(*args, **kwargs)
+        before = sum(self.recorder.step_counts)
+        result = step(*args, **kwargs)
+        if sum(self.recorder.step_counts) == before:
+            self.found["skipped"].append(self.recorder.iteration)
+        return result
 
     def _note_loading(self, _: torch.nn.Module) -> None:
         self.found["has_loaded"] |= not self.found["weights"]

@@ -131,6 +131,7 @@ from .training import (
     own_children,
     own_parameters,
     plain_attributes,
+    scale_in_float64,
     scale_without_gradients,
     skips_step,
     step_depth,

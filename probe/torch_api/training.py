@@ -234,6 +234,30 @@ def disable_grad_scalers(patches: Patches) -> None:
     call_after(patches, GRAD_SCALER, "__init__", lambda scaler: setattr(scaler, "_enabled", False))
 
 
+def scale_in_float64(patches: Patches) -> None:
+    """GradScaler's kernels take their factors and flags only in float32. These take any."""
+    update_scale = torch._amp_update_scale_
+
+    def unscale(gradients: list[torch.Tensor], found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            for gradient in gradients:
+                found_inf.masked_fill_(~gradient.isfinite().all(), 1.0)
+                gradient.mul_(inverse)
+
+    def update(scale: torch.Tensor, tracker: torch.Tensor, found_inf: torch.Tensor, *settings: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            narrow = scale.to(torch.float32)
+            update_scale(narrow, tracker, found_inf.to(torch.float32), *settings)
+            scale.copy_(narrow)
+
+    def leave_no_unscaling_to_kernel(_: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        optimizer._step_supports_amp_scaling = False
+
+    patches.replace(torch, "_amp_foreach_non_finite_check_and_unscale_", unscale)
+    patches.replace(torch, "_amp_update_scale_", update)
+    call_before(patches, GRAD_SCALER, "step", leave_no_unscaling_to_kernel)
+
+
 def is_still_scaled(scaler: Any, optimizer: Any) -> bool:
     """Whether the optimizer's gradients await `unscale_`."""
     state = scaler._per_optimizer_states.get(id(optimizer)) if scaler.is_enabled() else None

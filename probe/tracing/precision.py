@@ -58,11 +58,14 @@ class Widening(Observer):
         # No mode sees the backward of a custom Function.
         for narrow, wide in WIDE_METHODS.items():
             patches.replace(torch.Tensor, narrow.__name__, wide)
-        # Their kernels take no float64, which needs no scaling either.
-        torch_api.disable_grad_scalers(patches)
+        self._adapt_scalers(patches)
         # No mode sees this one.
         from_numpy = torch.from_numpy
         patches.replace(torch, "from_numpy", lambda array: _widened(from_numpy(array)))
+
+    def _adapt_scalers(self, patches: Patches) -> None:
+        """Their kernels take no float64, which needs no scaling either."""
+        torch_api.disable_grad_scalers(patches)
 
     def on_call(self, call: Call) -> None:
         # A copy of a tensor that is written to, or only viewed, would not share its memory.
@@ -101,10 +104,15 @@ class Widening(Observer):
             return target.copy_(call.function(*args, **kwargs))
 
 
-class WideningBackward(Widening):
-    """The tracker's mode is off during a backward, where custom Functions and checkpoints run the program's code."""
+class ThoroughWidening(Widening):
+    """For `compare`, which calls whatever float64 removes rounding. So this takes away nothing else."""
+
+    def _adapt_scalers(self, patches: Patches) -> None:
+        """A program that clips its gradients while they are scaled has to do so here too."""
+        torch_api.scale_in_float64(patches)
 
     def run_backward(self, backward: BackwardCall, run: RunBackward) -> Any:
+        """The tracker's mode is off in a backward, where custom Functions and checkpoints run the program's code."""
         with _WideningMode(self):
             return run(backward.roots, backward.retains_graph)
 

@@ -32,7 +32,7 @@ from .dormant import Dormant
 from .fault_log import FaultLog, ViolationLog
 from .learning import Learning
 from .loop import LoopEvents
-from .precision import Precision, Widening, WideningBackward
+from .precision import Precision, ThoroughWidening, Widening
 from .printing import Measurements, Printing
 from .readouts import Lineage, Readouts
 from .stops import Stops
@@ -42,7 +42,7 @@ from .taps import Aliases, Taps
 FIRST_OBSERVERS = (Widening, Dormant, Builders, Copying, ApartFromNumpy, LoopEvents, Lifting, CutOffs, Learning)
 LAST_OBSERVERS = (Aliases, Taps, Lineage, Readouts, Printing, Measurements, Stops, Precision, *charting.OBSERVERS)
 # Those of a run that looks for no fault.
-BARE_OBSERVERS = (Values, WideningBackward, LoopEvents)
+BARE_OBSERVERS = (Values, ThoroughWidening, LoopEvents)
 
 
 class Tracker(TorchFunctionMode):

@@ -12,6 +12,7 @@ from surface import cli, share
 import safegrad
 
 START = """\
+import copy
 import os
 import sys
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ...probe.protocol import Record, Sketch, Step, Tensor
 from .pairs import OPTIMIZER_STATE, SAME_VALUE, distance
-from .tracks import Sketches, Track, joined, tracks_in
+from .tracks import Sketches, Track, added, joined, tracks_in
 
 # Weights that start equal, as biases do, are told apart by their gradients in so many iterations.
 TELLING_ITERATIONS = 4
@@ -96,7 +96,7 @@ def _pair_singly(pairing: Pairing, offsets: tuple[int, int]) -> None:
     for other in pairing.second:
         by_layout[_layout(other)].append(other)
     candidates = [
-        ((start, _gradients_apart(one, other, offsets), one.name != other.name), one, other)
+        ((start, _gradients_apart(one, [other], offsets, is_ordered=True), one.name != other.name), one, other)
         for one in pairing.first
         for other in by_layout[_layout(one)]
         if (start := apart(one, other)) < math.inf
@@ -112,10 +112,13 @@ def _layout(track: Track) -> Hashable:
     return track.shape, track.counts
 
 
-def _gradients_apart(one: Track, other: Track, offsets: tuple[int, int]) -> float:
-    steps = range(1, TELLING_ITERATIONS + 1)
-    gradients = ((one.gradient_at(offsets[0] + step), other.gradient_at(offsets[1] + step)) for step in steps)
-    return sum(distance(ours.ordered, theirs.ordered) for ours, theirs in gradients)
+def _gradients_apart(one: Track, others: Sequence[Track], offsets: tuple[int, int], is_ordered: bool) -> float:
+    total = 0.0
+    for step in range(1, TELLING_ITERATIONS + 1):
+        ours = one.gradient_at(offsets[0] + step)
+        theirs = added([other.gradient_at(offsets[1] + step) for other in others])
+        total += distance(ours.ordered, theirs.ordered) if is_ordered else distance(ours.unordered, theirs.unordered)
+    return total
 
 
 def _pair_with_parts(pairing: Pairing) -> None:
@@ -136,14 +139,15 @@ def _parts_of(whole: Track, others: list[Track]) -> list[Track]:
     if whole.is_constant:
         # Any zeros would do, so only a name can tell.
         others = [other for other in others if other.name == whole.name]
+    found = []
     for kind in KINDS:
         alike: defaultdict[Hashable, list[Track]] = defaultdict(list)
         for other in others:
             alike[kind(other)].append(other)
-        for parts in (parts for tracks in alike.values() for parts in _stretches(tracks, whole.count)):
-            if sum(part.checksum for part in parts) % 2**64 == whole.checksum:
-                return parts
-    return []
+        stretches = (parts for tracks in alike.values() for parts in _stretches(tracks, whole.count))
+        found += [parts for parts in stretches if sum(part.checksum for part in parts) % 2**64 == whole.checksum]
+    # Layers that are copies of one start equal.
+    return min(found, key=lambda parts: _gradients_apart(whole, parts, (0, 0), is_ordered=False), default=[])
 
 
 def _stretches(tracks: list[Track], count: int) -> Iterator[list[Track]]:

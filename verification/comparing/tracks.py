@@ -113,8 +113,8 @@ def joined(tracks: Sequence[Track]) -> Track:
     turns = {}
     for iteration in sorted({iteration for track in tracks for iteration in track.turns}):
         turn = next(track.turns[iteration] for track in tracks if iteration in track.turns)
-        gradient = _sum([track.gradient_at(iteration) for track in tracks])
-        value = _sum([track.value_after(iteration) for track in tracks])
+        gradient = added([track.gradient_at(iteration) for track in tracks])
+        value = added([track.value_after(iteration) for track in tracks])
         turns[iteration] = turn._replace(gradient=gradient, value=value)
     return replace(
         first,
@@ -123,12 +123,15 @@ def joined(tracks: Sequence[Track]) -> Track:
         is_constant=all(track.is_constant for track in tracks),
         checksum=sum(track.checksum for track in tracks) % 2**64,
         epsilon=max(track.epsilon for track in tracks),
-        start=_sum([track.start for track in tracks]),
+        start=added([track.start for track in tracks]),
         turns=turns,
     )
 
 
-def _sum(parts: Sequence[Sketches]) -> Sketches:
+def added(parts: Sequence[Sketches]) -> Sketches:
+    if len(parts) == 1:
+        return parts[0]
+
     def total(sketches: Sequence[Sketch]) -> Sketch:
         norms, *projections = zip(*sketches, strict=True)
         return [math.hypot(*norms), *map(sum, projections)]

@@ -99,7 +99,9 @@ def _users(nodes: Sequence[Node]) -> set[Node]:
 
 def at_weights(flows: Flows, names: set[str], are_all: bool) -> Location:
     """For where every value has the same gradient, and these weights do not."""
-    written = writes(flows, "gradients")
+    # A write that both make has another effect where only one has scaled its gradients.
+    is_scaled = [flow.dataflows[0]["is_scaled"] for flow in flows]
+    written = writes(flows, "gradients", are_alike_too=is_scaled[0] != is_scaled[1])
     if written:
         return Location("update", written, detail="the gradients are changed between the backward and the step")
     spots = []

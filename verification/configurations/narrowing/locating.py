@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from ...comparing.compare import tolerance
 from ...comparing.pairs import FLOAT32, distance
+from ...verdicts import plural
 from ..decision import Decision
 from ..moments import Moment, Stage, index_of, settings_apart
-from ..ranks import configurations
+from ..ranks import configurations, trainers
 from ..sides import Excess, Sides
 from .backward import at_weights, in_backward, left_over
 from .forward import in_forward
@@ -31,9 +32,11 @@ PARTS: dict[Stage, Part] = {"gradient": "backward", "update": "update", "state":
 
 def locate(plain: Sides, decision: Decision, excess: Excess) -> Location:
     is_wide = decision.sides.is_widened
+    if not is_wide and (skipping := _skipping(plain, excess)):
+        return skipping
     short = plain.up_to(excess.step)
     traced = short.widened(excess.moment) if is_wide else short.followed(traced=excess.moment)
-    part = PARTS[excess.moment.stage]
+    part = "forward" if _have_other_losses(plain, excess) else PARTS[excess.moment.stage]
     flows = _flows(traced, is_update=part == "update")
     if flows is None:
         return Location(part, detail="safegrad could not trace that step, so its cause may lie earlier in it")
@@ -50,6 +53,29 @@ def locate(plain: Sides, decision: Decision, excess: Excess) -> Location:
         detail = f"each {excess.moment.stage} of B is {factor:.4g} times that of A"
         return replace(location, cause="factor", detail="; ".join(filter(None, (detail, location.detail))))
     return location
+
+
+def _skipping(plain: Sides, excess: Excess) -> Location | None:
+    """Steps are paired by their count, so after a skipped one the runs are at other batches."""
+    counts = [
+        sum(offset < each <= offset + excess.step for each in configurations(run)[0]["skipped"])
+        for run, offset in zip(plain.runs, plain.lineup.offsets, strict=True)
+    ]
+    if counts[0] == counts[1]:
+        return None
+    detail = f"GradScaler has skipped {plural(counts[0], 'step')} of A and {counts[1]} of B for overflows"
+    return Location("update", (), "precision", f"{detail}; a lower `init_scale` may avoid that")
+
+
+def _have_other_losses(plain: Sides, excess: Excess) -> bool:
+    """For where no operation can be followed. The losses of micro-batches and ranks cannot be told from others."""
+    ours, theirs = (
+        [each["loss"] for record in trainers(run).values() for each in record["backwards"] if each["iteration"] == at]
+        for run, at in zip(plain.runs, (offset + excess.step for offset in plain.lineup.offsets), strict=True)
+    )
+    within = SHARE * min(excess.moment.size, 1.0)
+    pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) and excess.moment.stage == "gradient" else ()
+    return any(not math.isclose(one or 0, other or 0, rel_tol=within) for one, other in pairs)
 
 
 def _flows(traced: Sides, is_update: bool) -> Flows | None:

@@ -74,7 +74,8 @@ class Union:
 
     @cached_property
     def live_sums(self) -> list[float]:
-        return self._total(lambda value: value["live_sums"])
+        is_known = all(node.value["live_sums"] for node in self.nodes)
+        return self._total(lambda value: value["live_sums"]) if is_known else []
 
     @cached_property
     def gradient(self) -> list[float]:

@@ -10,7 +10,7 @@ from .spots import MOST_SPOTS, Flows, Location, Spot, spot_at
 SAME_STATE = 1e-3  # relatively
 
 
-def writes(flows: Flows, target: str) -> tuple[Spot, ...]:
+def writes(flows: Flows, target: str, are_alike_too: bool = False) -> tuple[Spot, ...]:
     """The lines that write to the gradients or the weights, unless both runs do just the same there."""
     lines: list[dict[object, list[tuple[Operation, Stack]]]] = [{}, {}]
     for side, flow in enumerate(flows):
@@ -27,7 +27,7 @@ def writes(flows: Flows, target: str) -> tuple[Spot, ...]:
     for side in (0, 1):
         for line, calls in lines[side].items():
             writing = [call for call in calls if call[0]["writes"] == target]
-            if writing and (deeds(0, line) != deeds(1, line) or count(0, line) != count(1, line)):
+            if writing and (are_alike_too or deeds(0, line) != deeds(1, line) or count(0, line) != count(1, line)):
                 spots.append(Spot(side, writing[0][1], "written"))
     return tuple(spots[: 2 * MOST_SPOTS])
 
