@@ -242,8 +242,9 @@ def test_rule_lists_and_explains(tmp_path):
         (
             "verify",
             "against from prefer python device steps seconds until-failure timeout exclude allow-network"
-            " allow-unconfined",
+            " allow-unconfined output-format",
         ),
+        ("compare", "without output-format html python device steps timeout exclude allow-network allow-unconfined"),
         (
             "fix",
             "diff from interactive no-verify unsafe-fixes prefer python device steps seconds until-failure timeout"
